@@ -1,0 +1,1 @@
+//! Model files, chat templates, tokens and placeholders, exactly as Hugging Face has them.

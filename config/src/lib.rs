@@ -1,0 +1,1 @@
+//! Plumbline's configuration file: schema and validation.

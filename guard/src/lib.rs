@@ -1,0 +1,1 @@
+//! Streaming loop detectors: text in, decisions out.

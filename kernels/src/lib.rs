@@ -1,0 +1,1 @@
+//! One device interface for the reference model, on the CPU and on CUDA.

@@ -1,0 +1,1 @@
+//! The proxy: guard, failover, dialects, shadow sampling, metrics and admin.

@@ -1,0 +1,1 @@
+//! The reference model: checkpoints, families, scoring and its server.

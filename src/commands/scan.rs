@@ -1,0 +1,12 @@
+//! `plumbline scan`.
+
+use anyhow::{Result, bail};
+
+use super::Outcome;
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: Args) -> Result<Outcome> {
+    bail!("`scan` is not built yet")
+}

@@ -1,0 +1,5 @@
+//! The scoring protocol, and the statistics that compare a backend with the reference.
+//!
+//! Nothing here does I/O: `proxy` and `shadow` both use these types and meet nowhere else.
+
+pub mod protocol;
