@@ -1,1 +1,62 @@
 //! One device interface for the reference model, on the CPU and on CUDA.
+//!
+//! A model family turns a checkpoint into a [`Network`]: its weights, arranged in the [`Block`]s
+//! that transformers' modules would hold. A [`Device`] loads that into a [`Model`], which scores
+//! [`Batch`]es of prompts.
+//!
+//! A family describes blocks rather than calling operations one by one. A device that sees the
+//! whole network can fuse across operations, cut a long prompt into pieces that fit its memory, and
+//! copy the next weights in while it works on these, and no family has to know. A new kind of layer
+//! is a new variant of [`Block`]; a device that lacks it refuses the network when it loads.
+
+mod batch;
+mod cuda;
+mod error;
+mod network;
+mod tensor;
+
+pub use batch::{Batch, MAX_TOP, Readout, Scores, Sequence};
+pub use cuda::CudaOptions;
+pub use error::{Error, Result};
+pub use network::{Attention, Block, GatedMlp, Linear, Network, RmsNorm, Rope};
+pub use tensor::{Dtype, Storage, Tensor};
+
+/// How much rounding a device may trade for speed. Sums and the residual stream are always fp32.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// Matrix products may round their operands to bf16.
+    Fast,
+    /// Results are as good as fp32's.
+    Exact,
+}
+
+/// Somewhere to run networks.
+pub trait Device: Send + Sync {
+    /// What to call it in a log line, such as `cpu` or `cuda (NVIDIA H200)`.
+    fn name(&self) -> String;
+
+    /// Checks the network with [`Network::validate`] and makes it ready to run.
+    fn load(&self, network: Network, precision: Precision) -> Result<Box<dyn Model>>;
+}
+
+/// A network on a device. Calls from several threads may take turns.
+pub trait Model: Send + Sync {
+    /// Runs one prefill over the batch, and returns for each sequence the scores of its readouts.
+    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>>;
+
+    /// The most tokens that one batch may hold, over all its sequences.
+    fn max_batch_tokens(&self) -> usize {
+        usize::MAX
+    }
+
+    /// Starts an empty sequence with a KV cache, for generation.
+    fn decoder(&self) -> Result<Box<dyn Decoder>> {
+        Err(Error::Unsupported("generation on this device".into()))
+    }
+}
+
+/// One growing sequence and its KV cache.
+pub trait Decoder: Send {
+    /// Appends at least one token, and returns every logit of the token that would follow.
+    fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>>;
+}
