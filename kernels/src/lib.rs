@@ -10,12 +10,14 @@
 //! is a new variant of [`Block`]; a device that lacks it refuses the network when it loads.
 
 mod batch;
+mod cpu;
 mod cuda;
 mod error;
 mod network;
 mod tensor;
 
 pub use batch::{Batch, MAX_TOP, Readout, Scores, Sequence};
+pub use cpu::Cpu;
 pub use cuda::CudaOptions;
 pub use error::{Error, Result};
 pub use network::{Attention, Block, GatedMlp, Linear, Network, RmsNorm, Rope};

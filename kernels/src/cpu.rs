@@ -1,0 +1,102 @@
+//! The CPU device: fp32 arithmetic on weights that stay where, and as, the checkpoint has them.
+//!
+//! Both precisions compute the same thing here, since rounding to bf16 would save nothing.
+
+mod attention;
+mod forward;
+mod head;
+mod linear;
+mod matrix;
+mod mlp;
+mod norm;
+mod panel;
+mod pool;
+mod rope;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::{Batch, Decoder, Device, Error, Model, Network, Precision, Result, Scores, Sequence};
+use forward::{Cache, Extension};
+use pool::Pool;
+use simd::Isa;
+
+/// This machine's processor.
+pub struct Cpu {
+    /// Callers take turns a block at a time. This lock is fair, which the standard one is not.
+    cores: Arc<Mutex<Cores>>,
+}
+
+/// What a kernel runs on.
+struct Cores {
+    pool: Pool,
+    isa: Isa,
+}
+
+impl Cpu {
+    /// Uses `threads` threads, the caller's among them, and the best vector instructions present.
+    pub fn new(threads: NonZeroUsize) -> Result<Self> {
+        Self::with_isa(threads.get(), Isa::available().last().unwrap_or(Isa::Portable))
+    }
+
+    fn with_isa(threads: usize, isa: Isa) -> Result<Self> {
+        let pool = Pool::new(threads).map_err(|error| {
+            Error::Unavailable(format!("cannot start {threads} threads: {error}"))
+        })?;
+        Ok(Self { cores: Arc::new(Mutex::new(Cores { pool, isa })) })
+    }
+}
+
+impl Device for Cpu {
+    fn name(&self) -> String {
+        let cores = self.cores.lock();
+        format!("cpu ({}, threads: {})", cores.isa.name(), cores.pool.threads())
+    }
+
+    fn load(&self, network: Network, _: Precision) -> Result<Box<dyn Model>> {
+        network.validate()?;
+        Ok(Box::new(CpuModel { network: Arc::new(network), cores: Arc::clone(&self.cores) }))
+    }
+}
+
+#[derive(Clone)]
+struct CpuModel {
+    network: Arc<Network>,
+    cores: Arc<Mutex<Cores>>,
+}
+
+impl Model for CpuModel {
+    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
+        batch.validate(self.network.vocab())?;
+        let mut extensions: Vec<_> = (batch.sequences.iter())
+            .map(|sequence| Extension { tokens: &sequence.tokens, cache: None })
+            .collect();
+        let hidden = self.forward(&mut extensions)?;
+        Ok(self.read_out(&hidden, batch))
+    }
+
+    fn decoder(&self) -> Result<Box<dyn Decoder>> {
+        Ok(Box::new(CpuDecoder { cache: Cache::new(&self.network), model: self.clone() }))
+    }
+}
+
+struct CpuDecoder {
+    model: CpuModel,
+    cache: Cache,
+}
+
+impl Decoder for CpuDecoder {
+    fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let sequences = vec![Sequence { tokens: tokens.to_vec(), readouts: Vec::new() }];
+        Batch { sequences, top: 0 }.validate(self.model.network.vocab())?;
+        let hidden =
+            self.model.forward(&mut [Extension { tokens, cache: Some(&mut self.cache) }])?;
+        let last = hidden.select([tokens.len() - 1]);
+        Ok(self.model.cores.lock().logits(&self.model.network, last).values)
+    }
+}
