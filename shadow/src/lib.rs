@@ -1,1 +1,25 @@
 //! The reference model: checkpoints, families, scoring and its server.
+//!
+//! [`Reference::load`] reads a model's config, has its family describe the network over the mapped
+//! checkpoint, and picks a device. A [`Reference`] then scores prompts directly, or [`serve`]s them.
+//!
+//! Nothing is guessed: an architecture, a config value or a tensor that isn't understood is refused
+//! by name, because a judge that is quietly wrong would convict healthy backends.
+
+mod checkpoint;
+mod config;
+mod error;
+mod family;
+mod generate;
+mod memory;
+mod reference;
+mod rope;
+mod scoring;
+mod server;
+mod supervised;
+
+pub use bytesize::ByteSize;
+pub use error::{Error, Result};
+pub use reference::{DeviceChoice, Options, Reference};
+pub use server::{ServerOptions, serve};
+pub use supervised::follow_supervisor;

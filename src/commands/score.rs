@@ -1,12 +1,136 @@
 //! `plumbline score`.
 
-use anyhow::{Result, bail};
+use std::cell::LazyCell;
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use plumbline_canonicalizer::{Canonicalizer, Settings};
+use plumbline_kernels::MAX_TOP;
+use plumbline_verdict::protocol::{PositionScores, ScoreRequest, TokenScore};
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::Outcome;
+use super::reference::ModelArgs;
+use crate::input::{self, Line};
+
+/// How many lines are read ahead, to be batched.
+const READ_AHEAD: usize = 64;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// How many of the likeliest tokens to print
+    #[arg(long, value_name = "K", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..=MAX_TOP as i64))]
+    top: u16,
+    /// JSON lines, each a chat request or {"token_ids": [...]}; - for stdin
+    file: PathBuf,
+}
 
-pub fn run(_args: Args) -> Result<Outcome> {
-    bail!("`score` is not built yet")
+/// The fields of a line that aren't the canonicalizer's.
+#[derive(Deserialize)]
+#[serde(expecting = "a chat request or {\"token_ids\": [...]}")]
+struct Row {
+    token_ids: Option<Vec<u32>>,
+    messages: Option<IgnoredAny>,
+    #[serde(default)]
+    answer_ids: Vec<u32>,
+    /// As `render` writes them.
+    #[serde(default)]
+    placeholders: Vec<IgnoredAny>,
+}
+
+#[derive(Serialize)]
+struct Output {
+    top: Vec<TokenScore>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    answer: Vec<PositionScores>,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let lines = read_ahead(args.file)?;
+    let (files, mut reference) = args.model.load()?;
+    reference.warm_up()?;
+    // Token ids need no tokenizer, and some checkpoints have none.
+    let canonicalizer = LazyCell::new(|| Canonicalizer::load(&files, Settings::default()));
+    let parse = |line: Result<Line>| {
+        let canonicalizer = || canonicalizer.as_ref().map_err(|error| anyhow!("{error}"));
+        line.map(|line| (line.number, request(&line.text, args.top.into(), canonicalizer)))
+    };
+
+    let mut stdout = io::stdout().lock();
+    let mut waiting = VecDeque::new();
+    let mut failures = 0;
+    loop {
+        if waiting.is_empty() {
+            waiting.extend(lines.recv().map(parse));
+        }
+        waiting.extend(lines.try_iter().take(READ_AHEAD - waiting.len()).map(parse));
+        let requests: Vec<_> =
+            waiting.iter().map_while(|row| row.as_ref().ok()?.1.as_ref().ok()).collect();
+        let count = reference.batch_len(requests.iter().copied());
+        let mut results = reference.score(&requests[..count.min(requests.len())])?.into_iter();
+        if waiting.is_empty() {
+            break;
+        }
+        for row in waiting.drain(..count) {
+            let (number, request) = row?;
+            let result = request.and_then(|_| Ok(results.next().context("no scores")??));
+            let output = match result {
+                Ok(scores) => {
+                    serde_json::to_string(&Output { top: scores.top, answer: scores.answer })?
+                }
+                Err(error) => {
+                    failures += 1;
+                    tracing::error!("line {number}: {error:#}");
+                    json!({"error": format!("{error:#}")}).to_string()
+                }
+            };
+            writeln!(stdout, "{output}")?;
+        }
+    }
+    ensure!(failures == 0, "{failures} of the lines could not be scored");
+    Ok(Outcome::Fine)
+}
+
+/// Reads on a thread of its own, so that a file is batched and a pipe is answered line by line.
+fn read_ahead(file: PathBuf) -> Result<Receiver<Result<Line>>> {
+    let (report, opened) = mpsc::channel();
+    let (sender, receiver) = mpsc::sync_channel(READ_AHEAD);
+    thread::spawn(move || match input::lines(&file) {
+        Ok(mut lines) => report.send(Ok(())).is_ok() && lines.all(|line| sender.send(line).is_ok()),
+        Err(error) => report.send(Err(error)).is_ok(),
+    });
+    opened.recv()??;
+    Ok(receiver)
+}
+
+fn request<'a>(
+    line: &str,
+    top: usize,
+    canonicalizer: impl FnOnce() -> Result<&'a Canonicalizer>,
+) -> Result<ScoreRequest> {
+    let row: Row = serde_json::from_str(line)?;
+    let (token_ids, media) = match row.token_ids {
+        Some(ids) => (ids, row.placeholders.len()),
+        None => {
+            ensure!(row.messages.is_some(), "expected `messages` or `token_ids`");
+            let prompt = canonicalizer()?.canonicalize(line)?;
+            (prompt.token_ids, prompt.media)
+        }
+    };
+    ensure!(media == 0, "the reference takes no images, audio or video");
+    Ok(ScoreRequest {
+        token_ids,
+        top,
+        answer_ids: row.answer_ids,
+        answer_top: top,
+        ..ScoreRequest::default()
+    })
 }

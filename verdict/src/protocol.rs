@@ -22,6 +22,15 @@ pub struct ScoreRequest {
     /// Next tokens to score however unlikely they are: the ones that a backend favoured.
     #[serde(default)]
     pub candidates: Vec<u32>,
+    /// Tokens that followed the prompt. Each is scored given all that came before it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub answer_ids: Vec<u32>,
+    /// How many of the likeliest tokens to return at each position of the answer.
+    #[serde(default)]
+    pub answer_top: usize,
+    /// The temperature of [`PositionScores::tempered_log_sum_exp`]: positive, and 1 if absent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f32>,
 }
 
 /// The reference's view of the next token, before any temperature or penalty.
@@ -32,6 +41,22 @@ pub struct Scores {
     /// The request's candidates, in its order.
     #[serde(default)]
     pub candidates: Vec<TokenScore>,
+    /// One entry for each of the request's `answer_ids`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub answer: Vec<PositionScores>,
+}
+
+/// The reference's view of one position of an answer, with enough to replay a sampler on it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PositionScores {
+    /// The token that the answer has here.
+    pub token: TokenScore,
+    /// The likeliest tokens, best first.
+    pub top: Vec<TokenScore>,
+    /// `ln Σ exp(logit)`. Added to a logprob it gives the logit, which repetition penalties scale.
+    pub log_sum_exp: f32,
+    /// `ln Σ exp(logit / temperature)`, over the whole vocabulary.
+    pub tempered_log_sum_exp: f32,
 }
 
 /// One token and its natural log-probability.

@@ -1,0 +1,172 @@
+//! The modules that families share, built from a config and a checkpoint.
+
+use plumbline_kernels::{Attention, Block, GatedMlp, Linear, Network, RmsNorm, Rope, Tensor};
+use serde_json::json;
+
+use super::Description;
+use crate::checkpoint::Checkpoint;
+use crate::config::{Config, unsupported};
+use crate::rope::RopeParameters;
+use crate::{Error, Result};
+
+/// A place in transformers' tree of modules, such as `model.layers.3.mlp`.
+#[derive(Clone)]
+pub struct Module<'a> {
+    checkpoint: &'a Checkpoint,
+    prefix: String,
+}
+
+impl<'a> Module<'a> {
+    pub fn root(checkpoint: &'a Checkpoint) -> Self {
+        Self { checkpoint, prefix: String::new() }
+    }
+
+    pub fn child(&self, name: impl std::fmt::Display) -> Self {
+        Self { checkpoint: self.checkpoint, prefix: format!("{}{name}.", self.prefix) }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.has(&format!("{}{name}", self.prefix))
+    }
+
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.checkpoint.tensor(&format!("{}{name}", self.prefix), shape)
+    }
+
+    /// Takes its arguments in the order of `nn.Linear`.
+    pub fn linear(&self, name: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
+        let module = self.child(name);
+        Ok(Linear {
+            weight: module.tensor("weight", &[outputs, inputs])?,
+            bias: bias.then(|| module.tensor("bias", &[outputs])).transpose()?,
+        })
+    }
+}
+
+/// The settings that every decoder has, and the modules that follow from them.
+pub struct Decoder {
+    pub config: Config,
+    pub hidden_size: usize,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: usize,
+    pub head_dim: usize,
+    pub rms_norm_eps: f32,
+    pub rope_parameters: RopeParameters,
+}
+
+impl Decoder {
+    /// `defaults` are those of the family's config class, for keys that old configs leave out.
+    pub fn new(config: &Config, defaults: serde_json::Value) -> Result<Self> {
+        let config = config.with_defaults(defaults)?;
+        config.allow_only("hidden_act", &[json!("silu"), json!("swish")])?;
+        config.allow_only("is_causal", &[json!(true)])?;
+        config.allow_only("dual_chunk_attention_config", &[])?;
+        let hidden_size = config.size("hidden_size")?;
+        let heads = config.size("num_attention_heads")?;
+        Ok(Self {
+            hidden_size,
+            num_attention_heads: heads,
+            num_key_value_heads: config.optional_size("num_key_value_heads")?.unwrap_or(heads),
+            head_dim: config.optional_size("head_dim")?.unwrap_or(hidden_size / heads),
+            rms_norm_eps: config.positive("rms_norm_eps")? as f32,
+            rope_parameters: RopeParameters::read(&config)?,
+            config,
+        })
+    }
+
+    pub fn norm(&self, parent: &Module, name: &str, width: usize) -> Result<RmsNorm> {
+        Ok(RmsNorm {
+            weight: parent.child(name).tensor("weight", &[width])?,
+            eps: self.rms_norm_eps,
+        })
+    }
+
+    /// A layer's `input_layernorm` and `self_attn`, as Llama has them.
+    pub fn attention(&self, layer: &Module, qkv_bias: bool, o_bias: bool) -> Result<Attention> {
+        let (module, hidden) = (layer.child("self_attn"), self.hidden_size);
+        let q_width = self.num_attention_heads * self.head_dim;
+        let kv_width = self.num_key_value_heads * self.head_dim;
+        Ok(Attention {
+            norm: self.norm(layer, "input_layernorm", hidden)?,
+            q_proj: module.linear("q_proj", hidden, q_width, qkv_bias)?,
+            k_proj: module.linear("k_proj", hidden, kv_width, qkv_bias)?,
+            v_proj: module.linear("v_proj", hidden, kv_width, qkv_bias)?,
+            o_proj: module.linear("o_proj", q_width, hidden, o_bias)?,
+            q_norm: None,
+            k_norm: None,
+            heads: self.num_attention_heads,
+            kv_heads: self.num_key_value_heads,
+            head_dim: self.head_dim,
+            scale: (self.head_dim as f64).powf(-0.5) as f32,
+            sliding_window: None,
+        })
+    }
+
+    /// A layer's `post_attention_layernorm` and `mlp`, as Llama has them.
+    pub fn mlp(&self, layer: &Module, bias: bool) -> Result<Block> {
+        let (module, hidden) = (layer.child("mlp"), self.hidden_size);
+        let intermediate = self.config.size("intermediate_size")?;
+        Ok(Block::GatedMlp(GatedMlp {
+            norm: self.norm(layer, "post_attention_layernorm", hidden)?,
+            gate_proj: module.linear("gate_proj", hidden, intermediate, bias)?,
+            up_proj: module.linear("up_proj", hidden, intermediate, bias)?,
+            down_proj: module.linear("down_proj", intermediate, hidden, bias)?,
+        }))
+    }
+
+    /// The entry of `layer_types` for a layer, if the config has that list.
+    pub fn layer_type(&self, index: usize) -> Result<Option<String>> {
+        let Some(types) = self.config.optional::<Vec<String>>("layer_types")? else {
+            return Ok(None);
+        };
+        if types.len() != self.config.count("num_hidden_layers")? {
+            return Err(Error::Config("`layer_types` needs one entry for each layer".into()));
+        }
+        Ok(types.into_iter().nth(index))
+    }
+
+    /// A layer's window: as `layer_types` says, or without that list, as `slides` does.
+    pub fn sliding_window(&self, index: usize, slides: bool) -> Result<Option<usize>> {
+        match self.layer_type(index)?.as_deref() {
+            None if slides => self.config.optional_size("sliding_window"),
+            None | Some("full_attention") => Ok(None),
+            Some("sliding_attention") => self.config.size("sliding_window").map(Some),
+            Some(other) => Err(unsupported("layer_types", json!(other))),
+        }
+    }
+
+    /// The usual `…ForCausalLM`, around the blocks that `layer` makes of each layer.
+    pub fn causal_lm(
+        &self,
+        checkpoint: &Checkpoint,
+        layer: impl Fn(&Module, usize) -> Result<[Block; 2]>,
+    ) -> Result<Description> {
+        let rope = self.rope_parameters.whole(self.head_dim)?;
+        self.causal_lm_with(&Module::root(checkpoint).child("model"), rope, layer)
+    }
+
+    /// The same, for a family with its own RoPE or its own place for the decoder.
+    pub fn causal_lm_with(
+        &self,
+        model: &Module,
+        rope: Rope,
+        layer: impl Fn(&Module, usize) -> Result<[Block; 2]>,
+    ) -> Result<Description> {
+        let shape = [self.config.size("vocab_size")?, self.hidden_size];
+        let embed_tokens = model.tensor("embed_tokens.weight", &shape)?;
+        let mut blocks = Vec::new();
+        for index in 0..self.config.count("num_hidden_layers")? {
+            blocks.extend(layer(&model.child("layers").child(index), index)?);
+        }
+        let norm = self.norm(model, "norm", self.hidden_size)?;
+        // transformers doesn't tie a head that the checkpoint stores.
+        let root = Module::root(model.checkpoint);
+        let lm_head = if self.config.flag("tie_word_embeddings")? && !root.has("lm_head.weight") {
+            embed_tokens.clone()
+        } else {
+            root.tensor("lm_head.weight", &shape)?
+        };
+        let network = Network { embed_tokens, blocks, rope, norm, lm_head };
+        Ok(Description { network, context: self.rope_parameters.context()? })
+    }
+}

@@ -1,0 +1,102 @@
+//! Generation: a prompt in, and a step out for each token. It knows nothing of HTTP.
+
+mod sampler;
+mod text;
+
+use plumbline_canonicalizer::Tokenizer;
+use plumbline_kernels::Model;
+use plumbline_verdict::protocol::TokenScore;
+
+use crate::Result;
+use sampler::Sampler;
+pub use sampler::Sampling;
+use text::Text;
+
+/// The prompt goes in by pieces of this size, so that a client that has left is soon noticed.
+const PREFILL_TOKENS: usize = 256;
+
+/// What to generate, already checked.
+pub struct Plan {
+    pub prompt: Vec<u32>,
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    /// How many alternatives to give with each token, if logprobs are wanted at all.
+    pub top_logprobs: Option<usize>,
+    /// The model's own ends of turn.
+    pub eos_ids: Vec<u32>,
+    pub stop_token_ids: Vec<u32>,
+    pub stop: Vec<String>,
+    pub include_stop: bool,
+    pub skip_special_tokens: bool,
+}
+
+pub struct Step {
+    pub id: u32,
+    /// The text that this token settled, which may be none, or include some that was held back.
+    pub text: String,
+    pub logprobs: Option<Logprobs>,
+    pub finish: Option<Finish>,
+}
+
+/// The model's own, before any penalty or temperature.
+pub struct Logprobs {
+    pub token: TokenScore,
+    pub top: Vec<TokenScore>,
+}
+
+pub enum Finish {
+    EndOfTurn,
+    StopToken(u32),
+    StopString(String),
+    Length,
+}
+
+/// Where the steps go.
+pub trait Listener {
+    fn has_left(&self) -> bool;
+    /// Returns whether the step was taken.
+    fn take(&mut self, step: Step) -> bool;
+}
+
+/// Generates until a step has a `finish`, or the listener leaves.
+pub fn generate(
+    model: &dyn Model,
+    tokenizer: &Tokenizer,
+    plan: &Plan,
+    listener: &mut impl Listener,
+) -> Result<()> {
+    let mut decoder = model.decoder()?;
+    let mut logits = Vec::new();
+    for piece in plan.prompt.chunks(PREFILL_TOKENS) {
+        if listener.has_left() {
+            return Ok(());
+        }
+        logits = decoder.extend(piece)?;
+    }
+
+    let mut sampler = Sampler::new(plan.sampling, &plan.prompt);
+    let mut text = Text::new(&plan.stop, plan.include_stop);
+    for count in 1..=plan.max_tokens {
+        let id = sampler.pick(&logits)?;
+        let stop_token = if plan.eos_ids.contains(&id) {
+            Some(Finish::EndOfTurn)
+        } else {
+            plan.stop_token_ids.contains(&id).then_some(Finish::StopToken(id))
+        };
+        let hidden = (stop_token.is_some() && !plan.include_stop)
+            || (plan.skip_special_tokens && tokenizer.is_special(id));
+        let bytes = tokenizer.token_bytes(id).filter(|_| !hidden).unwrap_or_default();
+        let stop_string = text.push(bytes).map(|stop| Finish::StopString(stop.to_owned()));
+        let finish =
+            stop_string.or(stop_token).or((count == plan.max_tokens).then_some(Finish::Length));
+
+        let last = finish.is_some();
+        let logprobs = plan.top_logprobs.map(|top| sampler::logprobs(&logits, id, top));
+        let text = if last { text.take_all() } else { text.take_settled() };
+        if !listener.take(Step { id, text, logprobs, finish }) || last {
+            break;
+        }
+        logits = decoder.extend(&[id])?;
+    }
+    Ok(())
+}

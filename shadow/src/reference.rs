@@ -1,0 +1,186 @@
+//! A loaded model, and the device that scores with it.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use plumbline_canonicalizer::ModelFiles;
+use plumbline_kernels::{
+    self as kernels, Batch, Cpu, CudaOptions, Device, Model, Network, Precision,
+};
+use plumbline_verdict::protocol::{ScoreRequest, Scores};
+
+use crate::checkpoint::{Checkpoint, Shards};
+use crate::config::Config;
+use crate::scoring::{self, Limits};
+use crate::{Error, Result, family, memory};
+
+/// The most tokens in one sequence, whatever the model allows: a prompt of 32,768 and as many more.
+const MAX_CONTEXT: usize = 65_536;
+/// Past this, a larger batch on the CPU only keeps its first prompts waiting.
+const CPU_BATCH_TOKENS: usize = 2048;
+/// Enough to hide the copying of streamed weights.
+const GPU_BATCH_TOKENS: usize = 32_768;
+
+/// Where to score.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// A GPU if there is one that can run the model, else the CPU.
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// A GPU, or an error.
+    Cuda,
+}
+
+/// How to run a model.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Where to score.
+    pub device: DeviceChoice,
+    /// How much a GPU may round.
+    pub precision: Precision,
+    /// The CPU's threads.
+    pub threads: NonZeroUsize,
+    /// The GPU's budgets.
+    pub cuda: CudaOptions,
+}
+
+/// A model that is ready to score.
+pub struct Reference {
+    pub(crate) limits: Limits,
+    /// Costs nothing, since its weights stay in the mapping. It also does all generation.
+    pub(crate) cpu: Arc<dyn Model>,
+    cpu_name: String,
+    gpu: Gpu,
+    options: Options,
+}
+
+/// `Waiting` becomes `Loaded`, or `Unused` if the GPU refuses the model and the CPU may step in.
+enum Gpu {
+    Unused,
+    /// Holds no GPU memory yet, so that a backend on the same card can size its cache first.
+    Waiting(Box<dyn Device>, Box<Network>),
+    Loaded(Box<dyn Model>),
+}
+
+impl Reference {
+    /// Checks the device, the config and the room in memory, and only then fetches the weights.
+    ///
+    /// A GPU is left untouched until [`Self::warm_up`] or the first [`Self::score`].
+    pub fn load(files: &ModelFiles, options: Options) -> Result<Self> {
+        let gpu = open_gpu(&options)?;
+        let config = files.json("config.json")?;
+        let missing = || Error::Config(format!("{} has no such file", files.name()));
+        let config = Config::new(config.ok_or_else(missing)?)?;
+        family::describe(&config, &Checkpoint::Hollow)?;
+
+        let shards = Shards::list(files)?;
+        let resident = gpu.is_some() && shards.bytes < options.cuda.gpu_memory;
+        memory::check_fit(files.name(), if resident { 0 } else { shards.bytes })?;
+        let description = family::describe(&config, &shards.open(files)?)?;
+        let network = description.network;
+
+        let cpu = Cpu::new(options.threads)?;
+        Ok(Self {
+            limits: Limits {
+                vocab: network.vocab(),
+                context: description.context.min(MAX_CONTEXT),
+            },
+            cpu: cpu.load(network.clone(), options.precision)?.into(),
+            cpu_name: cpu.name(),
+            gpu: gpu.map_or(Gpu::Unused, |gpu| Gpu::Waiting(gpu, Box::new(network))),
+            options,
+        })
+    }
+
+    /// Puts the model on the GPU, if that is still to do. After `OutOfMemory` it can be tried again.
+    pub fn warm_up(&mut self) -> Result<()> {
+        let Gpu::Waiting(device, network) = &self.gpu else { return Ok(()) };
+        match device.load(Network::clone(network), self.options.precision) {
+            Ok(model) => {
+                tracing::info!("scoring on {}", device.name());
+                self.gpu = Gpu::Loaded(model);
+            }
+            Err(error @ kernels::Error::OutOfMemory(_)) => return Err(error.into()),
+            Err(error) if self.options.device == DeviceChoice::Auto => {
+                tracing::warn!("falling back to the CPU: {error}");
+                self.gpu = Gpu::Unused;
+            }
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+
+    /// Whether a request can be scored at all.
+    pub fn check(&self, request: &ScoreRequest) -> Result<()> {
+        self.limits.check(request)?;
+        let (tokens, most) = (scoring::tokens(request), self.model().max_batch_tokens());
+        if tokens > most {
+            return Err(Error::Request(format!(
+                "{tokens} tokens are more than the {most} that fit in the GPU memory budget"
+            )));
+        }
+        Ok(())
+    }
+
+    /// How many of the waiting requests, from the first on, make a good batch: one at least.
+    pub fn batch_len<'a>(&self, waiting: impl IntoIterator<Item = &'a ScoreRequest>) -> usize {
+        let wanted = if self.uses_gpu() { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS };
+        let mut room = Some(wanted.min(self.model().max_batch_tokens()));
+        let fitting = waiting.into_iter().take_while(|request| {
+            room = room.and_then(|room| room.checked_sub(scoring::tokens(request)));
+            room.is_some()
+        });
+        fitting.count().max(1)
+    }
+
+    /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
+    pub fn score(&mut self, requests: &[&ScoreRequest]) -> Result<Vec<Result<Scores>>> {
+        self.warm_up()?;
+        let checks: Vec<_> = requests.iter().map(|request| self.check(request)).collect();
+        let good =
+            || requests.iter().zip(&checks).filter(|(_, check)| check.is_ok()).map(|pair| pair.0);
+        let batch = Batch {
+            sequences: good().map(|request| scoring::sequence(request)).collect(),
+            top: good().map(|request| request.top.max(request.answer_top)).max().unwrap_or(0),
+        };
+        let rows =
+            if batch.sequences.is_empty() { Vec::new() } else { self.model().score(&batch)? };
+        let mut rows = rows.into_iter();
+        let results = requests.iter().zip(checks).map(|(request, check)| {
+            check.and_then(|()| scoring::scores(request, &rows.next().unwrap_or_default()))
+        });
+        Ok(results.collect())
+    }
+
+    pub(crate) fn uses_gpu(&self) -> bool {
+        !matches!(self.gpu, Gpu::Unused)
+    }
+
+    pub(crate) fn cpu_name(&self) -> &str {
+        &self.cpu_name
+    }
+
+    fn model(&self) -> &dyn Model {
+        match &self.gpu {
+            Gpu::Loaded(model) => model.as_ref(),
+            _ => self.cpu.as_ref(),
+        }
+    }
+}
+
+fn open_gpu(options: &Options) -> Result<Option<Box<dyn Device>>> {
+    if options.device == DeviceChoice::Cpu {
+        return Ok(None);
+    }
+    let opened: kernels::Result<Box<dyn Device>> =
+        Err(kernels::Error::Unavailable("this build has no CUDA device".into()));
+    match opened {
+        Ok(gpu) => Ok(Some(gpu)),
+        Err(error) if options.device == DeviceChoice::Auto => {
+            tracing::info!("falling back to the CPU: {error}");
+            Ok(None)
+        }
+        Err(error) => Err(error.into()),
+    }
+}

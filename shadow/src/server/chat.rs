@@ -1,0 +1,152 @@
+//! `/v1/chat/completions`. Each answer has a thread, and the CPU device makes them take turns.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::StatusCode;
+use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Settings};
+use plumbline_kernels::Model;
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::spawn_blocking;
+
+use super::CLIENT_TIMEOUT;
+use super::reply::{self, Refusal, Reply};
+use super::request::{self, Fields};
+use super::wire::Wire;
+use crate::generate::{Listener, Plan, Step, generate};
+use crate::scoring::Limits;
+use crate::{Error, Reference};
+
+/// Answers under way, each with its KV cache. The others wait in order of arrival.
+const MAX_GENERATING: usize = 16;
+/// How many tokens generation may run ahead of its client.
+const STEPS_AHEAD: usize = 64;
+
+pub struct Chat {
+    model_name: String,
+    model: Arc<dyn Model>,
+    limits: Limits,
+    canonicalizer: Arc<Canonicalizer>,
+    generation_config: Fields,
+    turns: Arc<Semaphore>,
+}
+
+type Steps = mpsc::Receiver<crate::Result<Step>>;
+type StepSender = mpsc::Sender<crate::Result<Step>>;
+
+impl Chat {
+    pub fn load(
+        files: &ModelFiles,
+        reference: &Reference,
+        model_name: &str,
+    ) -> crate::Result<Self> {
+        let generation_config = files.json("generation_config.json")?.unwrap_or_default();
+        Ok(Self {
+            model_name: model_name.to_owned(),
+            model: Arc::clone(&reference.cpu),
+            limits: reference.limits,
+            canonicalizer: Arc::new(Canonicalizer::load(files, Settings::default())?),
+            generation_config: serde_json::from_value(generation_config).unwrap_or_default(),
+            turns: Arc::new(Semaphore::new(MAX_GENERATING)),
+        })
+    }
+
+    /// `place` is held for as long as the request costs anything.
+    pub async fn complete(
+        self: Arc<Self>,
+        body: Bytes,
+        place: OwnedSemaphorePermit,
+    ) -> reply::Result<Reply> {
+        let chat = Arc::clone(&self);
+        let (prepared, place) = spawn_blocking(move || (chat.prepare(&body), place)).await?;
+        let (plan, wire) = prepared?;
+        let turn = Arc::clone(&self.turns).acquire_owned().await.map_err(Refusal::unavailable)?;
+
+        let (mut sender, mut steps) = mpsc::channel(STEPS_AHEAD);
+        spawn_blocking(move || {
+            let _held = (place, turn);
+            if let Err(error) =
+                generate(&*self.model, self.canonicalizer.tokenizer(), &plan, &mut sender)
+            {
+                send(&sender, Err(error));
+            }
+        });
+
+        // Waiting for the first token lets an early failure have a status of its own.
+        let first = next(&mut steps).await?;
+        if wire.streams {
+            return Ok(streamed(first, steps, wire));
+        }
+        let mut all = vec![first];
+        while all.last().is_some_and(|step| step.finish.is_none()) {
+            all.push(next(&mut steps).await?);
+        }
+        Ok(spawn_blocking(move || reply::json(&wire.completion(&all))).await?)
+    }
+
+    fn prepare(&self, body: &[u8]) -> reply::Result<(Plan, Wire)> {
+        let fields: Fields = request::parse(body)?;
+        if let Some(model) =
+            fields.get::<String>("model")?.filter(|model| *model != self.model_name)
+        {
+            let message =
+                format!("The model `{model}` does not exist. This is `{}`.", self.model_name);
+            return Err(Refusal::new(StatusCode::NOT_FOUND, message));
+        }
+        fields.refuse_unsupported()?;
+        let prompt = match fields.get("prompt_token_ids")? {
+            Some(ids) => ids,
+            None => {
+                let prompt = self.canonicalizer.canonicalize(&String::from_utf8_lossy(body));
+                let prompt = prompt.map_err(Error::from)?;
+                if prompt.media > 0 {
+                    return Err(Error::Request("the reference takes no media".into()).into());
+                }
+                prompt.token_ids
+            }
+        };
+        let plan = fields.plan(
+            prompt,
+            self.canonicalizer.stop_ids(),
+            &self.generation_config,
+            self.limits,
+        )?;
+        let wire =
+            Wire::new(&fields, &self.model_name, &plan.prompt, Arc::clone(&self.canonicalizer))?;
+        Ok((plan, wire))
+    }
+}
+
+fn streamed(first: Step, steps: Steps, mut wire: Wire) -> Reply {
+    let opening = [vec![wire.role_chunk()], wire.chunks(&first)];
+    let rest = stream::unfold(first.finish.is_none().then_some((steps, wire)), |more| async {
+        let (mut steps, mut wire) = more?;
+        Some(match next(&mut steps).await {
+            Ok(step) => (wire.chunks(&step), step.finish.is_none().then_some((steps, wire))),
+            Err(refusal) => (vec![refusal.body()], None),
+        })
+    });
+    reply::events(stream::iter(opening).chain(rest).flat_map(stream::iter))
+}
+
+/// Steps that end without a `finish` were cut off, and must not pass for a whole answer.
+async fn next(steps: &mut Steps) -> reply::Result<Step> {
+    Ok(steps.recv().await.ok_or_else(|| Refusal::unavailable("generation was cut off"))??)
+}
+
+impl Listener for StepSender {
+    fn has_left(&self) -> bool {
+        self.is_closed()
+    }
+
+    fn take(&mut self, step: Step) -> bool {
+        send(self, Ok(step))
+    }
+}
+
+/// Fails if the client has left, or has stopped reading.
+fn send(steps: &StepSender, step: crate::Result<Step>) -> bool {
+    Handle::current().block_on(steps.send_timeout(step, CLIENT_TIMEOUT)).is_ok()
+}
