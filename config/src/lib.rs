@@ -1,1 +1,19 @@
-//! Plumbline's configuration file: schema and validation.
+//! Plumbline's configuration: the file's schema, its validation, and the rules that adjust it
+//! per request.
+//!
+//! [`Config::load`] reads a file, flags may then change it, and [`Config::validate`] checks what
+//! no single value can show. [`Config::plan`] gives the settings for one request.
+
+mod backend;
+mod file;
+mod rules;
+mod schema;
+mod values;
+
+pub use backend::{Backend, Dialect, Role};
+pub use file::Error;
+pub use rules::{Plan, RequestFacts};
+pub use schema::{
+    Canonicalize, CanonicalizeMode, Config, Device, Guard, Mode, Model, OnLoop, Precision, Shadow,
+};
+pub use values::{BaseUrl, Fraction, ListenAddress, Secret};

@@ -1,0 +1,240 @@
+//! The file's sections and their defaults. `docs/configuration.md` describes each key.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::backend::Backend;
+use crate::rules::Rule;
+use crate::values::{self, BaseUrl, Fraction, ListenAddress, Secret};
+
+/// Everything that `plumbline serve` can be told.
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// The file's format. Absent means 1.
+    pub(crate) version: u32,
+    /// How much the proxy may do.
+    pub mode: Mode,
+    /// Where clients connect.
+    pub listen: ListenAddress,
+    /// Where metrics, health and status are served.
+    pub admin: ListenAddress,
+    /// If any are given, a client must present one of them.
+    pub client_keys: Vec<Secret>,
+    /// The model that the backends serve. Without it: guard and failover only.
+    pub model: Option<Model>,
+    /// The inference servers, in order of preference within their role.
+    pub backends: Vec<Backend>,
+    /// Loop detection and rescue.
+    pub guard: Guard,
+    /// Checking and forcing prompts.
+    pub canonicalize: Canonicalize,
+    /// Comparing backends with the reference.
+    pub shadow: Shadow,
+    pub(crate) rules: Vec<Rule>,
+    pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) admission: Option<toml::Table>,
+    pub(crate) rollout: Option<toml::Table>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            version: 1,
+            mode: Mode::default(),
+            listen: ListenAddress::loopback(8080),
+            admin: ListenAddress::loopback(9090),
+            client_keys: Vec::new(),
+            model: None,
+            backends: Vec::new(),
+            guard: Guard::default(),
+            canonicalize: Canonicalize::default(),
+            shadow: Shadow::default(),
+            rules: Vec::new(),
+            state_dir: None,
+            admission: None,
+            rollout: None,
+        }
+    }
+}
+
+/// How much the proxy may do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Everything.
+    #[default]
+    Guard,
+    /// Alter, hold and retry nothing, and count what was seen.
+    Observe,
+    /// Only relay.
+    Bypass,
+}
+
+/// The model that the backends serve.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Model {
+    /// A Hugging Face id or a folder.
+    pub source: String,
+    /// The branch, tag or commit of a Hugging Face id.
+    pub revision: Option<String>,
+    /// Other names that clients call this model by.
+    #[serde(default)]
+    pub names: Vec<String>,
+    /// The chat template that the servers were given in place of the model's own.
+    pub template: Option<PathBuf>,
+    /// The default template variables that the servers were given.
+    #[serde(default)]
+    pub template_kwargs: serde_json::Map<String, serde_json::Value>,
+    /// A built-in model profile's name, or a profile's path.
+    pub profile: Option<String>,
+}
+
+/// Loop detection and rescue.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Guard {
+    /// What a loop leads to.
+    pub on_loop: OnLoop,
+    /// The longest that repeating text waits before it goes out anyway.
+    #[serde(deserialize_with = "values::duration")]
+    pub max_hold: Duration,
+    /// Whether a certain loop is continued once more, with a repetition penalty.
+    pub nudge: bool,
+    /// Whether non-streaming requests are streamed from the backend, so that loops stop early.
+    pub stream_upstream: bool,
+    /// How long a stream may take to its first token.
+    #[serde(deserialize_with = "values::some_duration")]
+    pub first_token_timeout: Option<Duration>,
+    /// How long a stream may be silent after its first token.
+    #[serde(deserialize_with = "values::some_duration")]
+    pub stall_timeout: Option<Duration>,
+    /// Rescues that each request earns.
+    pub retry_budget: Fraction,
+    /// Rescues that can be saved up.
+    pub retry_burst: u32,
+}
+
+impl Default for Guard {
+    fn default() -> Self {
+        Self {
+            on_loop: OnLoop::Failover,
+            max_hold: Duration::from_secs(2),
+            nudge: true,
+            stream_upstream: false,
+            first_token_timeout: None,
+            stall_timeout: None,
+            retry_budget: Fraction(0.2),
+            retry_burst: 20,
+        }
+    }
+}
+
+/// What a loop leads to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnLoop {
+    /// Move the answer on suspicion; nudge or end it on certainty.
+    Failover,
+    /// End the answer on certainty.
+    Stop,
+    /// Count it.
+    Observe,
+    /// Don't look for loops.
+    Off,
+}
+
+/// Checking and forcing prompts.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Canonicalize {
+    /// When the canonical ids are sent.
+    pub mode: CanonicalizeMode,
+    /// Whether a mismatch's log line may quote the prompt around it.
+    pub log_text: bool,
+}
+
+/// When the canonical ids are sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CanonicalizeMode {
+    /// Where a model profile or a known fault of the server calls for it.
+    #[default]
+    Auto,
+    /// Wherever the backend takes them.
+    Enforce,
+    /// Never, but differences are reported.
+    Verify,
+    /// Never, and nothing is compared.
+    Off,
+}
+
+/// Comparing backends with the reference.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Shadow {
+    /// The share of requests that is checked.
+    pub sample: Fraction,
+    /// A running `plumbline reference`. Without it, `serve` starts its own.
+    pub url: Option<BaseUrl>,
+    /// The first-token divergence, in nats, above which a check counts as a mismatch.
+    pub tolerance: f64,
+    /// Where the reference that `serve` starts runs.
+    pub device: Device,
+    /// How precisely it computes.
+    pub precision: Option<Precision>,
+    /// The most GPU memory that it uses, in bytes.
+    #[serde(deserialize_with = "values::some_size")]
+    pub gpu_memory: Option<u64>,
+    /// The most page-locked host memory that it uses, in bytes.
+    #[serde(deserialize_with = "values::some_size")]
+    pub pinned_memory: Option<u64>,
+    /// The largest share of the GPU's time that it takes.
+    pub gpu_share: Fraction,
+}
+
+impl Default for Shadow {
+    fn default() -> Self {
+        Self {
+            sample: Fraction(0.01),
+            url: None,
+            // Five times the worst that healthy bf16 and 8-bit servers showed.
+            tolerance: 0.05,
+            device: Device::Auto,
+            precision: None,
+            gpu_memory: Some(3 << 30),
+            pinned_memory: None,
+            gpu_share: Fraction(0.05),
+        }
+    }
+}
+
+/// Where the reference runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    /// On a GPU if there is one.
+    Auto,
+    /// On the CPU.
+    Cpu,
+    /// On a GPU, or not at all.
+    Cuda,
+}
+
+/// How precisely the reference computes on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// In bf16.
+    Fast,
+    /// To fp32's grade.
+    Exact,
+}
