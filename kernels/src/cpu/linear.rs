@@ -20,6 +20,9 @@ const DEPTH: usize = 320;
 const OUTPUTS: usize = 96;
 /// The tallest strip that a panel product keeps in registers.
 const STRIP: usize = 12;
+/// How far ahead to ask for weights. The processor's own prefetching stops at each page's end.
+const AHEAD_BYTES: usize = 2048;
+const AHEAD_ROWS: usize = 4;
 
 impl Cores {
     pub fn linear(&mut self, x: &Matrix, layer: &Linear) -> Matrix {
@@ -115,6 +118,7 @@ fn dot<S: Simd>(simd: S, dtype: Dtype, weights: &[u8], x: &[f32]) -> f32 {
     let (mut even, mut odd) = (simd.splat(0.0), simd.splat(0.0));
     let pairs = x.as_chunks::<LANES>().0.as_chunks::<2>().0;
     for (bytes, [first, second]) in weights.chunks_exact(2 * size).zip(pairs) {
+        simd::prefetch(bytes, AHEAD_BYTES);
         even = simd.mul_add(load(simd, dtype, bytes), simd.load(first), even);
         odd = simd.mul_add(load(simd, dtype, &bytes[size..]), simd.load(second), odd);
     }
@@ -126,8 +130,10 @@ fn dot<S: Simd>(simd: S, dtype: Dtype, weights: &[u8], x: &[f32]) -> f32 {
 fn widen<S: Simd>(simd: S, weight: &Tensor, start: usize, out: &mut [f32]) {
     let dtype = weight.dtype();
     let bytes = stored(weight, start..start + out.len());
+    let ahead = AHEAD_ROWS * weight.shape()[1] * dtype.size();
     let (whole, rest) = out.as_chunks_mut::<LANES>();
     for (out, bytes) in whole.iter_mut().zip(bytes.chunks_exact(LANES * dtype.size())) {
+        simd::prefetch(bytes, ahead);
         *out = simd.store(load(simd, dtype, bytes));
     }
     if !rest.is_empty() {

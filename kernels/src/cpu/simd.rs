@@ -8,7 +8,10 @@
 mod x86;
 
 #[cfg(target_arch = "x86_64")]
-pub use x86::{Avx2, Avx512};
+pub use x86::{Avx2, Avx512, prefetch};
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn prefetch(_: &[u8], _ahead: usize) {}
 
 pub const LANES: usize = 16;
 

@@ -7,6 +7,13 @@ use std::mem::transmute;
 
 use super::{LANES, Simd};
 
+/// Asks for the cache line that lies `ahead` bytes after the start of `bytes`.
+#[inline(always)]
+pub fn prefetch(bytes: &[u8], ahead: usize) {
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address is only a hint.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(bytes.as_ptr().wrapping_add(ahead).cast()) }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
