@@ -11,8 +11,9 @@ use plumbline_verdict::protocol::{ScoreRequest, Scores};
 
 use crate::checkpoint::{Checkpoint, Shards};
 use crate::config::Config;
+use crate::family::{self, Description};
 use crate::scoring::{self, Limits};
-use crate::{Error, Result, family, memory};
+use crate::{Error, Result, memory};
 
 /// The most tokens in one sequence, whatever the model allows: a prompt of 32,768 and as many more.
 const MAX_CONTEXT: usize = 65_536;
@@ -50,7 +51,6 @@ pub struct Reference {
     pub(crate) limits: Limits,
     /// Costs nothing, since its weights stay in the mapping. It also does all generation.
     pub(crate) cpu: Arc<dyn Model>,
-    cpu_name: String,
     gpu: Gpu,
     options: Options,
 }
@@ -68,7 +68,13 @@ impl Reference {
     ///
     /// A GPU is left untouched until [`Self::warm_up`] or the first [`Self::score`].
     pub fn load(files: &ModelFiles, options: Options) -> Result<Self> {
-        let gpu = open_gpu(&options)?;
+        let (gpu, absence) = match (options.device != DeviceChoice::Cpu).then(|| open_gpu(&options))
+        {
+            None => (None, None),
+            Some(Ok(gpu)) => (Some(gpu), None),
+            Some(Err(error)) if options.device == DeviceChoice::Auto => (None, Some(error)),
+            Some(Err(error)) => return Err(error.into()),
+        };
         let config = files.json("config.json")?;
         let missing = || Error::Config(format!("{} has no such file", files.name()));
         let config = Config::new(config.ok_or_else(missing)?)?;
@@ -77,42 +83,62 @@ impl Reference {
         let shards = Shards::list(files)?;
         let resident = gpu.is_some() && shards.bytes < options.cuda.gpu_memory;
         memory::check_fit(files.name(), if resident { 0 } else { shards.bytes })?;
-        let description = family::describe(&config, &shards.open(files)?)?;
-        let network = description.network;
+        let model = family::describe(&config, &shards.open(files)?)?;
+        // Said only now, so that a model that fails to load gives one message.
+        if let Some(absence) = absence {
+            tracing::info!("falling back to the CPU: {absence}");
+        }
+        Self::new(model, gpu, options)
+    }
 
+    pub(crate) fn new(
+        model: Description,
+        gpu: Option<Box<dyn Device>>,
+        options: Options,
+    ) -> Result<Self> {
+        let Description { network, context } = model;
         let cpu = Cpu::new(options.threads)?;
+        if gpu.is_none() {
+            tracing::info!("scoring on {}", cpu.name());
+        }
         Ok(Self {
-            limits: Limits {
-                vocab: network.vocab(),
-                context: description.context.min(MAX_CONTEXT),
-            },
+            limits: Limits { vocab: network.vocab(), context: context.min(MAX_CONTEXT) },
             cpu: cpu.load(network.clone(), options.precision)?.into(),
-            cpu_name: cpu.name(),
             gpu: gpu.map_or(Gpu::Unused, |gpu| Gpu::Waiting(gpu, Box::new(network))),
             options,
         })
     }
 
-    /// Puts the model on the GPU, if that is still to do. After `OutOfMemory` it can be tried again.
+    /// Settles on a device now. If the GPU is full, [`DeviceChoice::Auto`] takes the CPU.
     pub fn warm_up(&mut self) -> Result<()> {
+        self.try_gpu().or_else(|error| self.fall_back(error))
+    }
+
+    /// Puts the model on the GPU, if that is still to do. A full GPU can be tried again later.
+    pub(crate) fn try_gpu(&mut self) -> Result<()> {
         let Gpu::Waiting(device, network) = &self.gpu else { return Ok(()) };
         match device.load(Network::clone(network), self.options.precision) {
             Ok(model) => {
                 tracing::info!("scoring on {}", device.name());
                 self.gpu = Gpu::Loaded(model);
+                Ok(())
             }
-            Err(error @ kernels::Error::OutOfMemory(_)) => return Err(error.into()),
-            Err(error) if self.options.device == DeviceChoice::Auto => {
-                tracing::warn!("falling back to the CPU: {error}");
-                self.gpu = Gpu::Unused;
-            }
-            Err(error) => return Err(error.into()),
+            Err(error @ kernels::Error::OutOfMemory(_)) => Err(error.into()),
+            Err(error) => self.fall_back(error.into()),
         }
+    }
+
+    fn fall_back(&mut self, error: Error) -> Result<()> {
+        if self.options.device != DeviceChoice::Auto {
+            return Err(error);
+        }
+        tracing::warn!("falling back to the CPU: {error}");
+        self.gpu = Gpu::Unused;
         Ok(())
     }
 
     /// Whether a request can be scored at all.
-    pub fn check(&self, request: &ScoreRequest) -> Result<()> {
+    fn check(&self, request: &ScoreRequest) -> Result<()> {
         self.limits.check(request)?;
         let (tokens, most) = (scoring::tokens(request), self.model().max_batch_tokens());
         if tokens > most {
@@ -136,7 +162,7 @@ impl Reference {
 
     /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
     pub fn score(&mut self, requests: &[&ScoreRequest]) -> Result<Vec<Result<Scores>>> {
-        self.warm_up()?;
+        self.try_gpu()?;
         let checks: Vec<_> = requests.iter().map(|request| self.check(request)).collect();
         let good =
             || requests.iter().zip(&checks).filter(|(_, check)| check.is_ok()).map(|pair| pair.0);
@@ -157,10 +183,6 @@ impl Reference {
         !matches!(self.gpu, Gpu::Unused)
     }
 
-    pub(crate) fn cpu_name(&self) -> &str {
-        &self.cpu_name
-    }
-
     fn model(&self) -> &dyn Model {
         match &self.gpu {
             Gpu::Loaded(model) => model.as_ref(),
@@ -169,18 +191,7 @@ impl Reference {
     }
 }
 
-fn open_gpu(options: &Options) -> Result<Option<Box<dyn Device>>> {
-    if options.device == DeviceChoice::Cpu {
-        return Ok(None);
-    }
-    let opened: kernels::Result<Box<dyn Device>> =
-        Err(kernels::Error::Unavailable("this build has no CUDA device".into()));
-    match opened {
-        Ok(gpu) => Ok(Some(gpu)),
-        Err(error) if options.device == DeviceChoice::Auto => {
-            tracing::info!("falling back to the CPU: {error}");
-            Ok(None)
-        }
-        Err(error) => Err(error.into()),
-    }
+fn open_gpu(_options: &Options) -> kernels::Result<Box<dyn Device>> {
+    let opened = Err(kernels::Error::Unavailable("this build has no CUDA device".into()));
+    opened
 }

@@ -74,7 +74,7 @@ pub fn serve(
     ready: impl FnOnce() -> io::Result<()>,
 ) -> Result<()> {
     if !options.defer_gpu {
-        match reference.warm_up() {
+        match reference.try_gpu() {
             Err(Error::Device(error @ kernels::Error::OutOfMemory(_))) => {
                 tracing::warn!("{error}; trying again when a prompt arrives");
             }
@@ -85,7 +85,6 @@ pub fn serve(
         tracing::warn!("serving scores only, without chat completions: {error}");
         format!("this reference serves scores only: {error}")
     });
-    tracing::info!("loaded {} for {}", files.name(), reference.cpu_name());
     let limits = reference.limits;
     let (worker, failure) = Worker::start(reference, options.gpu_share).map_err(Error::Server)?;
     let server = Arc::new(Server {

@@ -1,7 +1,7 @@
 //! The thread that scores: it batches what is queued, and rests to leave a shared GPU its time.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{io, thread};
 
 use plumbline_kernels as kernels;
@@ -11,9 +11,6 @@ use tokio::sync::{mpsc, oneshot};
 use super::MAX_REQUESTS;
 use super::reply::{self, Refusal};
 use crate::{Error, Reference};
-
-/// How long to refuse prompts after memory ran out, rather than ask a full card again at once.
-const OUT_OF_MEMORY_PAUSE: Duration = Duration::from_secs(if cfg!(test) { 0 } else { 5 });
 
 pub struct Worker {
     queue: mpsc::Sender<Job>,
@@ -55,57 +52,40 @@ fn work(
     gpu_share: f64,
 ) -> crate::Result<()> {
     let mut waiting = VecDeque::new();
-    let mut paused: Option<(Instant, Refusal)> = None;
     loop {
         if waiting.is_empty() {
             let Some(job) = jobs.blocking_recv() else { return Ok(()) };
             waiting.push_back(job);
         }
-        waiting.extend(std::iter::from_fn(|| jobs.try_recv().ok()));
-        waiting.retain(|job| !job.answer.is_closed());
-        if let Some((_, refusal)) = paused.as_ref().filter(|(until, _)| Instant::now() < *until) {
-            refuse(waiting.drain(..), refusal);
-        }
-        if waiting.is_empty() {
+        // Loading comes first, since it decides how large a batch may be.
+        if let Err(error) = reference.try_gpu() {
+            refuse(waiting.drain(..), &Refusal::unavailable(&error));
+            if !matches!(error, Error::Device(kernels::Error::OutOfMemory(_))) {
+                return Err(error);
+            }
+            tracing::warn!("{error}; trying again when a prompt arrives");
             continue;
         }
 
-        let (error, fatal) = match reference.warm_up() {
-            // A model that the GPU won't take at all will never be scored by this process.
-            Err(error) => (error, true),
-            Ok(()) => match score_batch(&mut reference, &mut waiting, gpu_share) {
-                Ok(()) => continue,
-                Err(error) => (error, false),
-            },
-        };
-        let refusal = Refusal::unavailable(&error);
-        match error {
-            Error::Device(kernels::Error::OutOfMemory(_)) => {
-                tracing::warn!("{error}");
-                refuse(waiting.drain(..), &refusal);
-                paused = Some((Instant::now() + OUT_OF_MEMORY_PAUSE, refusal));
-            }
-            _ if fatal || matches!(error, Error::Device(kernels::Error::Lost(_))) => {
-                refuse(waiting.drain(..), &refusal);
-                return Err(error);
-            }
-            _ => tracing::warn!("a batch was refused: {error}"),
+        waiting.extend(std::iter::from_fn(|| jobs.try_recv().ok()));
+        waiting.retain(|job| !job.answer.is_closed());
+        if waiting.is_empty() {
+            continue;
+        }
+        let count = reference.batch_len(waiting.iter().map(|job| &job.request));
+        let start = Instant::now();
+        answer(&mut reference, waiting.drain(..count).collect())?;
+        let busy = start.elapsed();
+        tracing::debug!("scored a batch of {count} in {busy:.1?}");
+        if reference.uses_gpu() {
+            thread::sleep(busy.mul_f64(gpu_share.recip() - 1.0));
         }
     }
 }
 
-/// Answers the first waiting jobs, then rests.
-fn score_batch(
-    reference: &mut Reference,
-    waiting: &mut VecDeque<Job>,
-    gpu_share: f64,
-) -> crate::Result<()> {
-    let count = reference.batch_len(waiting.iter().map(|job| &job.request));
-    let batch: Vec<_> = waiting.drain(..count).collect();
-    let start = Instant::now();
-    let results = reference.score(&batch.iter().map(|job| &job.request).collect::<Vec<_>>());
-    let busy = start.elapsed();
-    match results {
+/// Fails only if the device is lost.
+fn answer(reference: &mut Reference, batch: Vec<Job>) -> crate::Result<()> {
+    match reference.score(&batch.iter().map(|job| &job.request).collect::<Vec<_>>()) {
         Ok(results) => {
             for (job, result) in batch.into_iter().zip(results) {
                 let _ = job.answer.send(result.map_err(Refusal::from));
@@ -113,12 +93,11 @@ fn score_batch(
         }
         Err(error) => {
             refuse(batch, &Refusal::from(&error));
-            return Err(error);
+            if matches!(error, Error::Device(kernels::Error::Lost(_))) {
+                return Err(error);
+            }
+            tracing::warn!("cannot score a batch: {error}");
         }
-    }
-    tracing::debug!("scored {count} prompts in {busy:.1?}");
-    if reference.uses_gpu() {
-        thread::sleep(busy.mul_f64(gpu_share.recip() - 1.0));
     }
     Ok(())
 }
@@ -129,3 +108,6 @@ fn refuse(jobs: impl IntoIterator<Item = Job>, refusal: &Refusal) {
         let _ = job.answer.send(Err(refusal.clone()));
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,176 @@
+//! `plumbline score` as a user meets it. tests/oracle holds its numbers to transformers'.
+
+#![cfg(test)]
+
+mod tiny_model;
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
+use std::process::{Command, Output, Stdio};
+
+use serde_json::{Value, json};
+
+const ROW: &str = r#"{"token_ids": [1, 2, 3]}"#;
+
+fn command(model: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_plumbline"));
+    command.args(["score", "--model"]).arg(model).env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+fn score(model: &Path, flags: &[&str], input: &str) -> Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, input).unwrap();
+    command(model).args(flags).arg(file.path()).output().unwrap()
+}
+
+fn rows(output: &Output) -> Vec<Value> {
+    output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
+}
+
+#[track_caller]
+fn assert_refused(model: &Path, flags: &[&str], words: &str) {
+    let output = score(model, flags, ROW);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{stderr}");
+    assert!(stderr.contains(words) && stderr.lines().count() == 1, "{words:?} in {stderr}");
+}
+
+fn edit_config(model: &Path, changes: Value) {
+    let path = model.join("config.json");
+    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    fs::write(path, config.to_string()).unwrap();
+}
+
+#[test]
+fn a_chat_request_scores_as_its_ids_do_however_the_file_was_saved() {
+    let model = tiny_model::write();
+    let chat = json!({"messages": [{"role": "user", "content": "Hi"}]});
+    let ids = b"user:Hi".map(u32::from).into_iter().chain([256]).chain(b"assistant:".map(u32::from));
+    let ids = json!({"token_ids": ids.collect::<Vec<_>>()});
+    let output = score(model.path(), &["--top", "3"], &format!("\u{feff}{chat}\r\n\r\n{ids}"));
+    assert!(output.status.success());
+    assert!(String::from_utf8_lossy(&output.stderr).contains("falling back to the CPU"));
+    let [from_chat, from_ids] = &rows(&output)[..] else { panic!("{output:?}") };
+    assert_eq!(from_chat.as_object().unwrap().len(), 1);
+    assert_eq!(from_chat["top"].as_array().unwrap().len(), 3);
+    for (a, b) in (0..3).map(|rank| (&from_chat["top"][rank], &from_ids["top"][rank])) {
+        assert_eq!(a["id"], b["id"]);
+        assert!((a["logprob"].as_f64().unwrap() - b["logprob"].as_f64().unwrap()).abs() < 1e-5);
+    }
+}
+
+#[test]
+fn a_bad_line_costs_only_itself() {
+    let model = tiny_model::write();
+    let bad = [
+        ("{".to_owned(), "EOF"),
+        ("{}".to_owned(), "`messages` or `token_ids`"),
+        (json!({"token_ids": []}).to_string(), "no tokens"),
+        (json!({"token_ids": [tiny_model::VOCAB]}).to_string(), "outside the vocabulary"),
+        (json!({"token_ids": vec![0; tiny_model::CONTEXT + 1]}).to_string(), "context length"),
+        (json!({"token_ids": [1], "placeholders": [{}]}).to_string(), "no images"),
+    ];
+    let input: String = bad.iter().map(|(line, _)| format!("{line}\n{ROW}\n")).collect();
+    let output = score(model.path(), &[], &input);
+    assert_eq!(output.status.code(), Some(2));
+    let rows = rows(&output);
+    assert_eq!(rows.len(), 2 * bad.len());
+    for (pair, (_, words)) in rows.chunks(2).zip(bad) {
+        assert!(pair[0]["error"].as_str().unwrap().contains(words), "{words:?} in {}", pair[0]);
+        assert_eq!(pair[1]["top"][0]["id"], rows[1]["top"][0]["id"].as_u64().unwrap());
+    }
+}
+
+#[test]
+fn a_pipe_is_answered_line_by_line_without_a_tokenizer() {
+    let model = tiny_model::write();
+    fs::remove_file(model.path().join("tokenizer.json")).unwrap();
+    let mut command = command(model.path());
+    let mut child = command.arg("-").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut answers = BufReader::new(child.stdout.take().unwrap()).lines();
+    for _ in 0..2 {
+        writeln!(child.stdin.as_ref().unwrap(), "{ROW}").unwrap();
+        assert!(answers.next().unwrap().unwrap().starts_with(r#"{"top":[{"id":"#));
+    }
+    assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn a_missing_model_or_gpu_is_one_message() {
+    assert_refused(Path::new("/no/such/model"), &[], "/no/such/model");
+    assert_refused(tempfile::tempdir().unwrap().path(), &[], "config.json");
+    assert_refused(tiny_model::write().path(), &["--device", "cuda"], "CUDA");
+}
+
+#[test]
+fn a_damaged_checkpoint_is_one_message() {
+    let model = tiny_model::write();
+    let path = model.path().join("model.safetensors");
+    let whole = fs::read(&path).unwrap();
+    for length in [whole.len() - 1, 100, 5, 0] {
+        fs::write(&path, &whole[..length]).unwrap();
+        assert_refused(model.path(), &[], "model.safetensors: truncated");
+    }
+    fs::write(&path, "version https://git-lfs.github.com/spec/v1\n").unwrap();
+    assert_refused(model.path(), &[], "git lfs pull");
+    fs::remove_file(&path).unwrap();
+    assert_refused(model.path(), &[], "has no weights");
+    let index = json!({"weight_map": {"lm_head.weight": "part-2.safetensors"}});
+    fs::write(model.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+    assert_refused(model.path(), &[], "part-2.safetensors");
+}
+
+#[test]
+fn nan_weights_give_an_error_and_no_scores() {
+    let model = tiny_model::write();
+    let path = model.path().join("model.safetensors");
+    let mut bytes = fs::read(&path).unwrap();
+    *bytes.last_chunk_mut().unwrap() = f32::NAN.to_le_bytes();
+    fs::write(path, bytes).unwrap();
+    assert!(rows(&score(model.path(), &[], ROW))[0]["error"].as_str().unwrap().contains("NaN"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_model_larger_than_memory_is_refused_unopened() {
+    let model = tiny_model::write();
+    // Sparse, so it takes no disk.
+    File::create(model.path().join("model.safetensors")).unwrap().set_len(8 << 40).unwrap();
+    assert_refused(model.path(), &[], "does not fit: it needs 8.0 TiB");
+}
+
+#[test]
+fn what_is_not_implemented_is_refused_by_name_before_any_weights_are_needed() {
+    for (changes, words) in [
+        (json!({"model_type": "gemma3"}), "gemma3"),
+        (json!({"architectures": ["LlamaForSequenceClassification"]}), "SequenceClassification"),
+        (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
+        (json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
+        (json!({"rope_parameters": {"rope_type": "llama3"}}), "`factor` is missing"),
+        (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
+        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"num_attention_heads": 0}), "num_attention_heads"),
+        (json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
+        (json!({"hidden_size": "16"}), "hidden_size"),
+    ] {
+        let model = tiny_model::write();
+        fs::remove_file(model.path().join("model.safetensors")).unwrap();
+        edit_config(model.path(), changes);
+        assert_refused(model.path(), &[], words);
+    }
+}
+
+#[test]
+fn a_config_that_does_not_match_its_weights_names_the_tensor() {
+    for (changes, words) in [
+        (json!({"intermediate_size": 17}), "layers.0.mlp.gate_proj.weight has shape [16, 16]"),
+        (json!({"num_hidden_layers": 2}), "layers.1.input_layernorm.weight is missing"),
+    ] {
+        let model = tiny_model::write();
+        edit_config(model.path(), changes);
+        assert_refused(model.path(), &[], words);
+    }
+}
