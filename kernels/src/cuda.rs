@@ -1,4 +1,49 @@
-//! The CUDA device.
+//! The CUDA device: cuBLASLt for matrix products, and kernels of our own for the rest.
+//!
+//! Nothing of CUDA is needed to build. The driver, NVRTC and cuBLASLt are found at run time, and
+//! the kernels in `cuda/cu` are compiled when a network loads.
+//!
+//! Loading cuts the network into stages (`stage`), decides what the budget allows (`plan`) and
+//! allocates all of it (`weights`). A batch then goes through `engine`, `pass` and `head`, which
+//! queue the operations in `ops`.
+#![allow(unsafe_code)]
+
+mod arena;
+mod blas;
+mod compile;
+mod driver;
+mod engine;
+mod head;
+mod image;
+mod lanes;
+mod launch;
+mod library;
+mod ops;
+mod pass;
+mod plan;
+mod stage;
+mod staging;
+mod support;
+#[cfg(test)]
+mod tests;
+mod tiles;
+mod usage;
+mod weights;
+
+use std::sync::Arc;
+
+use self::blas::CublasLt;
+use self::compile::{Nvrtc, Target};
+use self::driver::{Context, Gpu};
+use self::engine::Engine;
+use self::ops::Ops;
+use self::plan::Plan;
+use self::support::Shape;
+use crate::{Device, Error, Model, Network, Precision, Result};
+
+/// Kept back from the budget for what the driver adds later: cuBLASLt's kernels, which it loads on
+/// first use, and the rounding of allocations.
+const RESERVE: usize = 96 << 20;
 
 /// The limits within which the CUDA device works.
 #[derive(Clone, Debug)]
@@ -12,5 +57,95 @@ pub struct CudaOptions {
 impl Default for CudaOptions {
     fn default() -> Self {
         Self { gpu_memory: 3 << 30, pinned_memory: 1 << 30 }
+    }
+}
+
+/// The first GPU that `CUDA_VISIBLE_DEVICES` leaves visible.
+pub struct Cuda {
+    options: CudaOptions,
+    gpu: Gpu,
+    target: Target,
+    nvrtc: Nvrtc,
+    cublas: Arc<CublasLt>,
+}
+
+impl Cuda {
+    /// Finds the GPU and the libraries, or says what is missing.
+    ///
+    /// This takes no GPU memory. [`Device::load`] takes all that the model will ever use, and
+    /// dropping the model gives it back.
+    pub fn open(options: CudaOptions) -> Result<Self> {
+        if options.pinned_memory < staging::MIN_BYTES as u64 {
+            return Err(Error::Invalid(
+                "the CUDA device needs at least 1 MiB of pinned memory".into(),
+            ));
+        }
+        let gpu = Gpu::find()?;
+        let nvrtc = Nvrtc::open(gpu.cuda_version)?;
+        let cublas = Arc::new(CublasLt::open(gpu.cuda_version)?);
+        Ok(Self { options, target: nvrtc.target_for(gpu.architecture), gpu, nvrtc, cublas })
+    }
+
+    fn start(&self, shape: Shape) -> Result<(Arc<Context>, Ops)> {
+        let image = self.nvrtc.compile(self.target, &shape)?;
+        let context = Context::new(&self.gpu)?;
+        let ops = Ops::new(self, &context, shape, &image)?;
+        Ok((context, ops))
+    }
+
+    /// Plans within the budget, or within what the card has free if that is less.
+    fn plan(&self, context: &Context, network: &Network, shape: &Shape) -> Result<Plan> {
+        let budget = self.options.gpu_memory as usize;
+        let held = usage::overhead(&self.gpu) + RESERVE;
+        // Memory that is shared with the host looks full when it merely caches files.
+        let free = if self.gpu.integrated { usize::MAX } else { context.free_memory()? };
+        let room = budget.saturating_sub(held).min(free.saturating_sub(RESERVE));
+
+        let plan = Plan::new(network, shape, room)?;
+        // The GPU holds 8 bytes of page table for every pinned page.
+        let page_tables = plan.streamed_bytes().min(self.options.pinned_memory as usize) / 512;
+        let plan = if page_tables > 0 {
+            Plan::new(network, shape, room.saturating_sub(page_tables))?
+        } else {
+            plan
+        };
+
+        let needed = plan.bytes() + page_tables;
+        if held + needed > budget {
+            Err(Error::Invalid(format!(
+                "gpu_memory is {} MiB, but this model needs at least {} MiB, of which CUDA itself takes {}",
+                budget >> 20,
+                (held + needed).div_ceil(1 << 20),
+                held >> 20,
+            )))
+        } else if needed > room {
+            Err(Error::OutOfMemory(format!(
+                "the GPU has {} MiB free, but this model needs {} MiB",
+                free >> 20,
+                (needed + RESERVE).div_ceil(1 << 20),
+            )))
+        } else {
+            tracing::info!(
+                gpu_mib = (held + needed) >> 20,
+                streamed_mib = plan.streamed_bytes() >> 20,
+                max_tokens = plan.max_tokens(),
+                "planned the GPU's memory"
+            );
+            Ok(plan)
+        }
+    }
+}
+
+impl Device for Cuda {
+    fn name(&self) -> String {
+        format!("cuda ({})", self.gpu.name)
+    }
+
+    fn load(&self, network: Network, precision: Precision) -> Result<Box<dyn Model>> {
+        network.validate()?;
+        let shape = support::supported(&network, precision)?;
+        let (context, ops) = self.start(shape)?;
+        let plan = self.plan(&context, &network, &shape)?;
+        Ok(Box::new(Engine::new(context, ops, network, plan, self.options.pinned_memory as usize)?))
     }
 }

@@ -18,7 +18,7 @@ mod tensor;
 
 pub use batch::{Batch, MAX_TOP, Readout, Scores, Sequence};
 pub use cpu::Cpu;
-pub use cuda::CudaOptions;
+pub use cuda::{Cuda, CudaOptions};
 pub use error::{Error, Result};
 pub use network::{Attention, Block, GatedMlp, Linear, Network, RmsNorm, Rope};
 pub use tensor::{Dtype, Storage, Tensor};

@@ -84,6 +84,12 @@ impl Tensor {
         &(*self.storage).as_ref()[self.range.clone()]
     }
 
+    /// Some of the rows of a matrix.
+    pub(crate) fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let offset = self.range.start + rows.start * self.shape[1] * self.dtype.size();
+        Self::new(self.storage.clone(), offset, self.dtype, &[rows.len(), self.shape[1]])
+    }
+
     /// Fills `out` with the elements from the flat index `start` on.
     ///
     /// # Panics

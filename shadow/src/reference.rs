@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use plumbline_canonicalizer::ModelFiles;
 use plumbline_kernels::{
-    self as kernels, Batch, Cpu, CudaOptions, Device, Model, Network, Precision,
+    self as kernels, Batch, Cpu, Cuda, CudaOptions, Device, Model, Network, Precision,
 };
 use plumbline_verdict::protocol::{ScoreRequest, Scores};
 
@@ -191,7 +191,6 @@ impl Reference {
     }
 }
 
-fn open_gpu(_options: &Options) -> kernels::Result<Box<dyn Device>> {
-    let opened = Err(kernels::Error::Unavailable("this build has no CUDA device".into()));
-    opened
+fn open_gpu(options: &Options) -> kernels::Result<Box<dyn Device>> {
+    Ok(Box::new(Cuda::open(options.cuda.clone())?))
 }

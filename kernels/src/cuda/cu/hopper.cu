@@ -1,0 +1,83 @@
+// sm_90a's asynchronous machinery: barriers in shared memory, the tensor copy engine and wgmma.
+
+#if HOPPER_ATTENTION
+
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(shared_address(this)), "r"(arrivals));
+  }
+
+  DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+
+  DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(shared_address(this)), "r"(bytes) : "memory");
+  }
+
+  // Returns once phase `phase` is complete. Phase -1 always is.
+  DEVICE void wait(int phase) {
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }"
+                 :: "r"(shared_address(this)), "r"(phase & 1) : "memory");
+  }
+};
+
+// Copies one box of a matrix to shared memory. Rows past the matrix's end become zeros.
+DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+}
+
+// Describes rows of 128 swizzled bytes to wgmma. `next_box` is the way to the next 64 columns, which
+// only a transposed operand needs.
+DEVICE u64 descriptor(u32 address, u32 next_box = 16) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62, EIGHT_ROWS = 1024;
+  return SWIZZLE_128 | EIGHT_ROWS >> 4 << 32 | (u64)(next_box >> 4) << 16 | (address & 0x3ffff) >> 4;
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Keeps the compiler from moving work on these registers across this point.
+template <int N> DEVICE void pin(float (&values)[N]) {
+  UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i]) :: "memory");
+}
+
+// Waits until at most PENDING groups are in flight, after which `sum` may be read.
+template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+  pin(sum);
+}
+
+#define SUMS_8(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), \
+                     "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
+#define SUMS_64(s) SUMS_8(s, 0), SUMS_8(s, 8), SUMS_8(s, 16), SUMS_8(s, 24), \
+                   SUMS_8(s, 32), SUMS_8(s, 40), SUMS_8(s, 48), SUMS_8(s, 56)
+#define WGMMA_64x128 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+
+// sum = a · bᵀ, plus sum if `accumulate`.
+DEVICE void wgmma(float (&sum)[64], u64 a, u64 b, bool accumulate) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;\n" WGMMA_64x128 "%64, %65, add, 1, 1, 0, 0; }"
+               : SUMS_64(sum) : "l"(a), "l"(b), "r"((int)accumulate));
+}
+
+// sum += a · b, with `a` in registers.
+DEVICE void wgmma(float (&sum)[64], const u32* a, u64 b) {
+  asm volatile(WGMMA_64x128 "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+               : SUMS_64(sum) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}
+
+#endif

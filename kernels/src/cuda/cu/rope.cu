@@ -1,0 +1,80 @@
+// From the joint QKV product to attention's operands: bias, per-head norm and RoPE in one pass.
+// Heads come out PADDED_DIM wide, with zeros past HEAD_DIM.
+
+constexpr int HEAD_LANES = PADDED_DIM / 8;
+
+// The angle is rounded to fp32, as in transformers, and only then reduced, in fp64.
+DEVICE void sine_and_cosine(float angle, float* sine, float* cosine) {
+  double turns = angle * 0.15915494309189535;
+  sincospif(2 * (float)(turns - rint(turns)), sine, cosine);
+}
+
+// For each element, the other one of its pair, which another lane holds.
+DEVICE Eight partners(const Eight& x, int column) {
+  int lane = threadIdx.x % 32;
+  Eight other;
+  UNROLL for (int i = 0; i < 8; i++) {
+    bool is_first = column + i < ROTARY_PAIRS;
+    if (ROTARY_PAIRS % 8 == 0) {
+      other.at[i] = __shfl_sync(WARP, x.at[i], lane + (is_first ? 1 : -1) * (ROTARY_PAIRS / 8));
+    } else {
+      float later = __shfl_sync(WARP, x.at[(i + ROTARY_PAIRS) & 7], lane + ((i + ROTARY_PAIRS) >> 3));
+      float earlier = __shfl_sync(WARP, x.at[(i - ROTARY_PAIRS) & 7], lane + ((i - ROTARY_PAIRS) >> 3));
+      other.at[i] = is_first ? later : earlier;
+    }
+  }
+  return other;
+}
+
+// One block per token. `bias`, `q_norm` and `k_norm` may be null.
+KERNEL(ROW_THREADS) split_heads(
+    bf16* q, bf16* k, bf16* v, const product_t* qkv, const float* bias,
+    const float* q_norm, float q_eps, const float* k_norm, float k_eps,
+    const u32* positions, const float* inv_freq, float attention_factor, int heads, int kv_heads) {
+  constexpr int HEADS_AT_ONCE = ROW_THREADS / HEAD_LANES;
+  __shared__ __align__(16) float cosines[PADDED_DIM], sines[PADDED_DIM];
+  await_previous_kernel();
+  int column = threadIdx.x % HEAD_LANES * 8, all_heads = heads + 2 * kv_heads;
+  const product_t* row = qkv + (size_t)blockIdx.x * all_heads * HEAD_DIM + column;
+  auto exists = [&](int head) { return head < all_heads && column < HEAD_DIM; };
+  auto fetch = [&](int head) { return exists(head) ? load(row + head * HEAD_DIM) : Eight{}; };
+  Eight next = fetch(threadIdx.x / HEAD_LANES);
+
+  for (int i = threadIdx.x; i < PADDED_DIM; i += ROW_THREADS) {
+    float sine = 0, cosine = 1;
+    if (i < 2 * ROTARY_PAIRS) {
+      bool is_first = i < ROTARY_PAIRS;
+      sine_and_cosine(positions[blockIdx.x] * inv_freq[is_first ? i : i - ROTARY_PAIRS], &sine, &cosine);
+      sine *= is_first ? -attention_factor : attention_factor;
+      cosine *= attention_factor;
+    }
+    sines[i] = sine;
+    cosines[i] = cosine;
+  }
+  __syncthreads();
+  Eight sine = load(sines + column), cosine = load(cosines + column);
+
+  for (int first = 0; first < all_heads; first += HEADS_AT_ONCE) {
+    int head = first + threadIdx.x / HEAD_LANES;
+    bool is_query = head < heads, is_value = head >= heads + kv_heads;
+    Eight x = next;
+    next = fetch(head + HEADS_AT_ONCE);
+    if (bias && exists(head)) x += load(bias + head * HEAD_DIM + column);
+
+    float mean_square = sum_across<HEAD_LANES>(x.sum_of_squares()) / HEAD_DIM;
+    const float* norm = is_query ? q_norm : k_norm;
+    if (norm && !is_value && exists(head)) {
+      x.scale(rsqrtf(mean_square + (is_query ? q_eps : k_eps)), load(norm + column));
+    }
+
+    Eight other = partners(x, column);
+    if (!is_value) {
+      UNROLL for (int i = 0; i < 8; i++) x.at[i] = x.at[i] * cosine.at[i] + other.at[i] * sine.at[i];
+    }
+
+    if (head >= all_heads) continue;
+    int index = is_query ? head : is_value ? head - heads - kv_heads : head - heads;
+    store_operand(is_query ? q : is_value ? v : k, blockIdx.x, (is_query ? heads : kv_heads) * PADDED_DIM,
+                  index * PADDED_DIM + column, x);
+  }
+}

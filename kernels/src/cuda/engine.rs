@@ -1,0 +1,139 @@
+//! A loaded network, and the loop that takes a batch through its stages.
+
+use std::sync::{Arc, Mutex};
+
+use super::arena::Arena;
+use super::driver::{Address, Context, Owned};
+use super::head::Head;
+use super::ops::Ops;
+use super::pass::Pass;
+use super::plan::{MAX_ROWS, Plan};
+use super::stage::Work;
+use super::tiles;
+use super::weights::Weights;
+use crate::{Batch, Error, Model, Network, Readout, Result, Scores};
+
+pub struct Engine {
+    network: Network,
+    plan: Plan,
+    /// One batch runs at a time.
+    state: Mutex<State>,
+    context: Arc<Context>,
+}
+
+struct State {
+    ops: Ops,
+    weights: Weights,
+    activations: Owned<Address>,
+}
+
+impl Engine {
+    pub fn new(
+        context: Arc<Context>,
+        ops: Ops,
+        network: Network,
+        plan: Plan,
+        pinned: usize,
+    ) -> Result<Self> {
+        let activations = context.allocate(plan.activations)?;
+        let weights = Weights::new(&context, &plan, pinned)?;
+        Ok(Self { network, plan, state: Mutex::new(State { ops, weights, activations }), context })
+    }
+
+    fn run(
+        &self,
+        state: &mut State,
+        batch: &Batch,
+        readouts: &[(usize, &Readout)],
+    ) -> Result<Vec<Scores>> {
+        let (State { ops, weights, activations }, plan) = (state, &self.plan);
+        let tokens: Vec<u32> =
+            batch.sequences.iter().flat_map(|sequence| &sequence.tokens).copied().collect();
+        let mut arena = Arena::new(activations.raw(), plan.activations);
+        #[cfg(test)]
+        super::tests::poison(&ops.stream, activations.raw(), plan.activations);
+
+        let ids = arena.put(&ops.stream, tokens.iter().copied())?;
+        let max_rows = plan.footprint.max_rows(plan.activations, tokens.len()).min(MAX_ROWS);
+        let pass = Pass::new(ops, arena, batch, &self.network.rope, max_rows)?;
+        match weights.table() {
+            Some((base, table)) => ops.embed(pass.hidden, ids, tokens.len(), &table, base)?,
+            None => {
+                weights.send_rows(&ops.stream, pass.hidden, &self.network.embed_tokens, &tokens)?
+            }
+        }
+
+        // After the last attention, only the rows that are read out still matter.
+        let last_attention =
+            plan.stages.iter().rposition(|stage| matches!(stage.work, Work::Attention(_)));
+        let read_rows = tiles::covering(readouts.iter().map(|&(row, _)| row).collect());
+        let mut head = None;
+        for (index, stage) in plan.stages.iter().enumerate() {
+            let base = weights.acquire(index, stage, &ops.stream)?;
+            match &stage.work {
+                Work::Attention(block) => pass.attention(ops, block, base)?,
+                Work::Mlp(block) if Some(index) < last_attention => {
+                    pass.mlp(ops, 0..tokens.len(), block, base)?
+                }
+                Work::Mlp(block) => read_rows
+                    .iter()
+                    .try_for_each(|rows| pass.mlp(ops, rows.clone(), block, base))?,
+                Work::Head(slice) => {
+                    let head = match &head {
+                        Some(head) => head,
+                        None => &*head.insert(Head::new(
+                            ops,
+                            pass.scratch,
+                            readouts,
+                            batch.top.min(self.network.vocab()),
+                        )?),
+                    };
+                    head.run(ops, pass.hidden, slice, base)?;
+                }
+            }
+            weights.release(index, &ops.stream)?;
+        }
+        head.map_or(Ok(Vec::new()), |head| head.finish(ops))
+    }
+}
+
+impl Model for Engine {
+    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
+        batch.validate(self.network.vocab())?;
+        let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
+        if tokens > limit {
+            return Err(Error::Invalid(format!(
+                "{tokens} tokens are more than the {limit} that fit the GPU memory budget"
+            )));
+        }
+        let (mut readouts, mut first_row) = (Vec::new(), 0);
+        for sequence in &batch.sequences {
+            readouts.extend(
+                sequence.readouts.iter().map(|readout| (first_row + readout.position, readout)),
+            );
+            first_row += sequence.tokens.len();
+        }
+
+        let mut scores = Vec::new().into_iter();
+        if !readouts.is_empty() {
+            let mut state =
+                self.state.lock().map_err(|_| Error::Lost("an earlier batch panicked".into()))?;
+            self.context.bind()?;
+            let result = self.run(&mut state, batch, &readouts);
+            if result.is_err() {
+                // The next batch's copies assume that this one's work is over.
+                state.ops.stream.drain()?;
+            }
+            scores = result?.into_iter();
+        }
+        Ok(batch
+            .sequences
+            .iter()
+            .map(|sequence| scores.by_ref().take(sequence.readouts.len()).collect())
+            .collect())
+    }
+
+    fn max_batch_tokens(&self) -> usize {
+        self.plan.max_tokens()
+    }
+}

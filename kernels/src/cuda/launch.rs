@@ -1,0 +1,115 @@
+//! Loads compiled kernels, and launches them.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{from_ref, null_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+
+use super::driver::{Address, Context, Owned, Stream, call};
+use crate::Result;
+
+/// A value that a kernel takes as it is: an address, a 32-bit number or a tensor map.
+pub trait Argument {}
+impl Argument for Address {}
+impl Argument for u32 {}
+impl Argument for f32 {}
+impl Argument for sys::CUtensorMap {}
+
+pub struct Module {
+    module: Owned<sys::CUmodule>,
+    overlap: bool,
+}
+
+/// Lives no longer than its module.
+pub struct Kernel {
+    function: sys::CUfunction,
+    threads: u32,
+    shared_bytes: u32,
+    overlap: bool,
+}
+
+// SAFETY: the driver's handles are not tied to a thread.
+unsafe impl Send for Kernel {}
+
+impl Module {
+    /// With `overlap`, each kernel starts while the one before it drains, and itself waits for that.
+    pub fn load(context: &Arc<Context>, image: &[u8], overlap: bool) -> Result<Self> {
+        // SAFETY: the image is NVRTC's, and ends in NUL.
+        let create = |raw: &mut _| unsafe { call!(cuModuleLoadData(raw, image.as_ptr().cast())) };
+        Ok(Self { module: context.own(null_mut(), create, sys::cuModuleUnload)?, overlap })
+    }
+
+    pub fn kernel(&self, name: &CStr, threads: u32, shared_bytes: usize) -> Result<Kernel> {
+        let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let mut function = null_mut();
+        // SAFETY: the module is alive, and only the handle is written.
+        unsafe {
+            call!(cuModuleGetFunction(&mut function, self.module.raw(), name.as_ptr()))?;
+            call!(cuFuncSetAttribute(function, limit, shared_bytes as i32))?;
+        }
+        Ok(Kernel { function, threads, shared_bytes: shared_bytes as u32, overlap: self.overlap })
+    }
+}
+
+impl Kernel {
+    /// # Safety
+    /// The arguments must match the kernel's parameters in number and type.
+    pub unsafe fn launch<const N: usize>(
+        &self,
+        stream: &Stream,
+        grid: [usize; 2],
+        arguments: [&dyn Argument; N],
+    ) -> Result<()> {
+        let mut arguments =
+            arguments.map(|argument| from_ref(argument).cast::<c_void>().cast_mut());
+        // SAFETY: zeros are a valid attribute, and the driver copies the arguments before it returns.
+        unsafe {
+            let mut overlap: sys::CUlaunchAttribute = std::mem::zeroed();
+            overlap.id =
+                sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+            overlap.value.programmaticStreamSerializationAllowed = 1;
+            let config = sys::CUlaunchConfig {
+                gridDimX: grid[0] as u32,
+                gridDimY: grid[1] as u32,
+                gridDimZ: 1,
+                blockDimX: self.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: self.shared_bytes,
+                hStream: stream.raw(),
+                attrs: &mut overlap,
+                numAttrs: self.overlap.into(),
+            };
+            call!(cuLaunchKernelEx(&config, self.function, arguments.as_mut_ptr(), null_mut()))
+        }
+    }
+}
+
+/// Describes a bf16 matrix to Hopper's copy engine, in swizzled boxes of 64 columns.
+pub fn tensor_map(
+    matrix: Address,
+    rows: usize,
+    width: usize,
+    box_rows: u32,
+) -> Result<sys::CUtensorMap> {
+    let mut map = sys::CUtensorMap { opaque: [0; 16] };
+    // SAFETY: the arrays have the lengths that two dimensions call for, and `matrix` is not read.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            &mut map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+            2,
+            matrix as *mut c_void,
+            [width as u64, rows as u64].as_ptr(),
+            [2 * width as u64].as_ptr(),
+            [64, box_rows].as_ptr(),
+            [1, 1].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))?;
+    }
+    Ok(map)
+}

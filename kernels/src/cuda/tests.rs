@@ -1,0 +1,287 @@
+//! The CUDA device against the CPU device, at sizes that fit no tile. Networks of no block, or of
+//! one, single out the kernels. On a GPU: `cargo test -p plumbline-kernels -- --ignored gpu_`.
+
+mod random;
+
+use std::sync::OnceLock;
+
+use self::random::{Recipe, SMALL};
+use super::driver::{Address, Stream, call};
+use super::*;
+use crate::{Batch, Cpu, Dtype, MAX_TOP, Scores};
+
+/// Around the edges of tiles of 16, 64 and 128.
+const LENGTHS: &[usize] = &[1, 2, 17, 63, 64, 65, 127, 129, 128, 391, 700];
+
+/// Fills activations with NaN before each batch, so that reading what nothing wrote shows.
+pub fn poison(stream: &Stream, start: Address, bytes: usize) {
+    // SAFETY: it touches only GPU memory.
+    unsafe { call!(cuMemsetD8Async(start, 0xff, bytes, stream.raw())).unwrap() };
+}
+
+/// The ways in which the same network can run.
+#[derive(Clone, Copy, Debug)]
+enum Way {
+    Resident,
+    /// As on a GPU that has none of Hopper's instructions.
+    Portable,
+    /// In small chunks, through lanes of this many tenths of a stage, with this much pinned.
+    Streamed {
+        tenths: usize,
+        pinned: usize,
+    },
+}
+
+fn load(network: &Network, precision: Precision, way: Way, tokens: usize) -> Engine {
+    let mut cuda = Cuda::open(CudaOptions::default()).unwrap();
+    if matches!(way, Way::Portable) {
+        cuda.target = Target::Portable;
+    }
+    let shape = support::supported(network, precision).unwrap();
+    let (context, ops) = cuda.start(shape).unwrap();
+    let (plan, pinned) = match way {
+        Way::Resident | Way::Portable => (Plan::new(network, &shape, 1 << 30).unwrap(), 1 << 20),
+        Way::Streamed { tenths, pinned } => {
+            let mut plan = Plan::streamed(network, &shape, 0).unwrap();
+            plan.lanes =
+                plan.lanes.map(|lane| (lane * tenths / 10).next_multiple_of(image::ALIGNMENT));
+            plan.activations = plan.footprint.bytes(tokens, 300);
+            plan.resident = 1;
+            (plan, pinned)
+        }
+    };
+    Engine::new(context, ops, network.clone(), plan, pinned).unwrap()
+}
+
+fn on_cpu(network: &Network, batch: &Batch) -> Vec<Vec<Scores>> {
+    static CPU: OnceLock<Cpu> = OnceLock::new();
+    let cpu = CPU.get_or_init(|| Cpu::new(std::thread::available_parallelism().unwrap()).unwrap());
+    cpu.load(network.clone(), Precision::Exact).unwrap().score(batch).unwrap()
+}
+
+/// The largest difference in any figure. NaN counts as larger than all.
+fn difference(actual: &[Vec<Scores>], expected: &[Vec<Scores>]) -> f32 {
+    assert!(actual.iter().map(Vec::len).eq(expected.iter().map(Vec::len)));
+    let mut differences = Vec::new();
+    for (actual, expected) in actual.iter().flatten().zip(expected.iter().flatten()) {
+        assert_eq!(
+            (actual.top.len(), actual.chosen.len()),
+            (expected.top.len(), expected.chosen.len())
+        );
+        differences.push(actual.log_sum_exp - expected.log_sum_exp);
+        differences.push(actual.tempered_log_sum_exp - expected.tempered_log_sum_exp);
+        differences.extend(actual.chosen.iter().zip(&expected.chosen).map(|(a, b)| a - b));
+        for (&(id, logit), &(_, at_same_rank)) in actual.top.iter().zip(&expected.top) {
+            // Near ties may swap, and one at the end of the list may drop out of it.
+            let same_id = expected.top.iter().find(|token| token.0 == id).or(expected.top.last());
+            differences.extend([logit - at_same_rank, logit - same_id.unwrap().1]);
+        }
+    }
+    differences.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap()
+}
+
+/// Logits here have a deviation near 1.3, and a wrong index moves some by about that much. `fast`
+/// rounds to 8 bits a dozen times over, and `exact` to 16.
+fn check(recipe: Recipe, batch: &Batch, ways: &[Way]) {
+    let network = recipe.network();
+    let expected = on_cpu(&network, batch);
+    for (precision, tolerance) in [(Precision::Exact, 5e-4), (Precision::Fast, 0.2)] {
+        for &way in ways {
+            let model = load(&network, precision, way, batch.tokens());
+            let actual = model.score(batch).unwrap();
+            let difference = difference(&actual, &expected);
+            println!(
+                "{difference:.1e} {precision:?} {way:?} {} {} {:?}",
+                recipe.blocks, recipe.head_dim, recipe.window
+            );
+            assert!(
+                difference < tolerance,
+                "off by {difference}: {precision:?}, {way:?}, {recipe:?}"
+            );
+            assert!(
+                model.score(batch).unwrap() == actual,
+                "a second run differs: {way:?}, {recipe:?}"
+            );
+        }
+    }
+}
+
+const SLICED: Way = Way::Streamed { tenths: 15, pinned: 1 << 20 };
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_head_matches_the_cpu() {
+    for (vocab, hidden, top, stride) in
+        [(5, 8, 9, 1), (1003, 1032, 0, 1), (20_011, 72, MAX_TOP, 97), (151_936, 16, 20, 400)]
+    {
+        let recipe = Recipe { blocks: "", vocab, hidden, ..SMALL };
+        check(recipe, &recipe.batch(LENGTHS, stride, top), &[Way::Resident, SLICED]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_head_ranks_rising_logits_and_ties_and_reports_nan() {
+    let recipe = Recipe { blocks: "", vocab: 9001, hidden: 8, ..SMALL };
+    let batch = recipe.batch(&[9], 1, 100);
+    let with_head = |weight: fn(usize) -> f32| {
+        let row = |id| [weight(id), 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0];
+        let values: Vec<f32> = (0..9001).flat_map(row).collect();
+        Network {
+            lm_head: crate::Tensor::from_f32(&values, Dtype::Bf16, &[9001, 8]).unwrap(),
+            ..recipe.network()
+        }
+    };
+    let ids = |scores: Vec<Vec<Scores>>| -> Vec<u32> {
+        scores[0].iter().flat_map(|row| &row.top).map(|token| token.0).collect()
+    };
+    for way in [Way::Resident, SLICED] {
+        let steps = with_head(|id| (id / 40) as f32);
+        assert_eq!(
+            ids(load(&steps, Precision::Exact, way, 9).score(&batch).unwrap()),
+            ids(on_cpu(&steps, &batch))
+        );
+        let spoilt = with_head(|id| if id == 4321 { f32::NAN } else { 1.0 });
+        let scores = load(&spoilt, Precision::Fast, way, 9).score(&batch).unwrap();
+        assert!(scores[0].iter().all(|row| row.log_sum_exp.is_nan()));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_mlp_matches_the_cpu() {
+    for (hidden, intermediate, biases) in [(8, 3, true), (136, 331, false), (1160, 2059, true)] {
+        let recipe = Recipe { blocks: "m", hidden, intermediate, biases, ..SMALL };
+        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_attention_matches_the_cpu_at_every_head_width() {
+    for (head_dim, rotary_pairs, heads, kv_heads) in [
+        (8, 4, 1, 1),
+        (24, 12, 9, 3),
+        (64, 16, 7, 1),
+        (80, 40, 5, 5),
+        (128, 64, 14, 2),
+        (256, 37, 2, 1),
+    ] {
+        let (biases, head_norms) = (heads % 2 == 1, kv_heads < 5);
+        let recipe = Recipe {
+            blocks: "a",
+            head_dim,
+            rotary_pairs,
+            heads,
+            kv_heads,
+            biases,
+            head_norms,
+            ..SMALL
+        };
+        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_attention_matches_the_cpu_under_a_sliding_window() {
+    for window in [1, 37, 128, 300] {
+        let recipe = Recipe { blocks: "a", window: Some(window), ..SMALL };
+        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Portable, SLICED]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_long_prompt_matches_the_cpu() {
+    let recipe = Recipe { blocks: "am", heads: 2, kv_heads: 1, ..SMALL };
+    check(recipe, &recipe.batch(&[32_768], 331, 5), &[Way::Resident, Way::Portable]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_checkpoints_of_every_format_match_the_cpu() {
+    for (dtype, tied) in [(Dtype::Bf16, true), (Dtype::F16, false), (Dtype::F32, true)] {
+        let recipe = Recipe { dtype, tied, biases: true, ..SMALL };
+        check(recipe, &recipe.batch(LENGTHS, 5, 10), &[Way::Resident, SLICED]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_streaming_changes_no_bit_whatever_the_lanes_and_pinning() {
+    let recipe =
+        Recipe { blocks: "amamamamammaam", hidden: 520, intermediate: 1500, vocab: 9001, ..SMALL };
+    let (network, batch) = (recipe.network(), recipe.batch(LENGTHS, 300, 10));
+    let run = |tenths, pinned| {
+        load(&network, Precision::Exact, Way::Streamed { tenths, pinned }, batch.tokens())
+            .score(&batch)
+            .unwrap()
+    };
+    let first = run(10, 1 << 20);
+    assert!(difference(&first, &on_cpu(&network, &batch)) < 1e-3);
+    for (tenths, pinned) in [(10, 1 << 30), (14, 140 << 20), (20, 1 << 30), (20, 3 << 20)] {
+        assert!(run(tenths, pinned) == first, "{tenths} tenths, {pinned} bytes pinned");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_refuses_what_does_not_fit_and_goes_on() {
+    let network = SMALL.network();
+    let cuda = Cuda::open(CudaOptions { gpu_memory: 64 << 20, ..CudaOptions::default() }).unwrap();
+    let refusal = cuda.load(network.clone(), Precision::Fast).err().unwrap().to_string();
+    assert!(refusal.contains("gpu_memory is 64 MiB, but this model needs at least"), "{refusal}");
+
+    let model = load(&network, Precision::Exact, SLICED, 500);
+    let most = model.max_batch_tokens();
+    assert!(matches!(model.score(&SMALL.batch(&[most + 1], 1, 1)), Err(Error::Invalid(_))));
+    let mut greedy = SMALL.batch(&[9], 9, 1);
+    greedy.sequences[0].readouts[0].chosen = vec![0; 1 << 22];
+    assert!(matches!(model.score(&greedy), Err(Error::Invalid(_))));
+    for lengths in [vec![most], vec![1; most]] {
+        let full = SMALL.batch(&lengths, 1, MAX_TOP);
+        assert!(difference(&model.score(&full).unwrap(), &on_cpu(&network, &full)) < 1e-3);
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC, though no GPU"]
+fn gpu_kernels_compile_for_every_architecture() {
+    let nvrtc = Nvrtc::open(13).unwrap();
+    for architecture in [80, 86, 89, 90, 100, 110, 120] {
+        for exact in [false, true] {
+            let shape = Shape { exact, hidden: 4096, head_dim: 128, rotary_pairs: 64 };
+            nvrtc.compile(nvrtc.target_for(architecture), &shape).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_plan_stays_within_its_room_and_gives_prompts_theirs_first() {
+    let network =
+        Recipe { blocks: "amamamamamam", hidden: 520, intermediate: 1500, ..SMALL }.network();
+    let shape = support::supported(&network, Precision::Exact).unwrap();
+    let least = Plan::new(&network, &shape, 0).unwrap().bytes();
+    let mut last_tokens = plan::MIN_ROWS;
+    for room in (least..600 << 20).step_by(1_234_567) {
+        let plan = Plan::new(&network, &shape, room).unwrap();
+        assert!(plan.bytes() <= room);
+        assert!(plan.max_tokens() >= last_tokens.min(32_768));
+        assert!(plan.resident == 0 || plan.max_tokens() >= 32_768);
+        last_tokens = plan.max_tokens();
+    }
+    assert_eq!(Plan::new(&network, &shape, 600 << 20).unwrap().streamed_bytes(), 0);
+}
+
+#[test]
+fn widths_that_the_kernels_lack_are_refused_by_name() {
+    for (recipe, name) in [
+        (Recipe { hidden: 100, ..SMALL }, "hidden_size 100"),
+        (Recipe { head_dim: 132, ..SMALL }, "head_dim 132"),
+        (Recipe { head_dim: 512, ..SMALL }, "head_dim 512"),
+    ] {
+        let refusal = support::supported(&recipe.network(), Precision::Fast).unwrap_err();
+        assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(name)), "{refusal}");
+    }
+}

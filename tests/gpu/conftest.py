@@ -1,0 +1,74 @@
+"""Tests of the real binary on a real GPU. They need transformers and nvidia-ml-py."""
+
+import json
+import subprocess
+import time
+
+import pytest
+
+SMALL = {
+    "vocab_size": 32003,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def gpu():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Saves a seeded random model in which every weight matters, and gives its folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def save(model_type, **settings):
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            config = AutoConfig.for_model(model_type, **SMALL | settings)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        for name, weight in model.named_parameters():
+            if weight.ndim > 1:
+                weight.data.normal_(std=1.2 * weight.shape[-1] ** -0.5)
+            else:
+                weight.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
+        model.save_pretrained(tmp_path / "model")
+        return tmp_path / "model"
+
+    return save
+
+
+@pytest.fixture
+def score(plumbline, tmp_path):
+    """Runs `plumbline score` on the GPU. Gives every answer token's logprob, and the peak MiB."""
+    import pynvml
+    import torch
+
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+
+    def run(folder, rows, *flags):
+        given, taken = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+        given.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        command = [plumbline, "score", "--model", folder, "--device", "cuda", *flags, given]
+        peak = 0
+        with taken.open("w") as out, subprocess.Popen(command, stdout=out) as child:
+            while child.poll() is None:
+                for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+                    if process.pid == child.pid:
+                        peak = max(peak, process.usedGpuMemory >> 20)
+                time.sleep(0.01)
+        assert child.returncode == 0
+        answers = [json.loads(line)["answer"] for line in taken.read_text().splitlines()]
+        return torch.tensor([at["token"]["logprob"] for answer in answers for at in answer]), peak
+
+    return run
