@@ -30,7 +30,8 @@ fn command() -> Command {
 /// A greedy request for 30 tokens, with `changes`.
 fn request(changes: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Hi"}]);
-    let mut request = json!({"messages": messages, "temperature": 0, "max_tokens": 30, "ignore_eos": true});
+    let mut request =
+        json!({"messages": messages, "temperature": 0, "max_tokens": 30, "ignore_eos": true});
     request.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     request
 }
@@ -73,7 +74,10 @@ impl Server {
     fn assert_refuses(&self, path: &str, body: Value, expected: u16, words: &str) {
         let (status, answer) = self.post(path, &body);
         assert_eq!((status, &answer["error"]["code"]), (expected, &json!(expected)), "{answer}");
-        assert!(answer["error"]["message"].as_str().unwrap().contains(words), "{words:?} in {answer}");
+        assert!(
+            answer["error"]["message"].as_str().unwrap().contains(words),
+            "{words:?} in {answer}"
+        );
     }
 }
 
@@ -113,7 +117,8 @@ fn it_answers_to_its_name() {
 fn a_busy_port_is_reported_before_the_model_is_looked_for() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    let output = command().args(["--model", "/no/such/model", "--listen", &address]).output().unwrap();
+    let output =
+        command().args(["--model", "/no/such/model", "--listen", &address]).output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr);
     assert_eq!((output.status.code(), stderr.lines().count()), (Some(2), 1));
     assert!(stderr.contains(&format!("cannot listen on {address}")), "{stderr}");
@@ -131,14 +136,14 @@ fn a_supervised_server_ends_with_its_stdin_having_printed_nothing_more() {
 #[test]
 fn a_stream_adds_up_to_the_whole_answer() {
     let server = Server::start(&[]);
-    let mut settings =
-        json!({"temperature": 1, "seed": 3, "logprobs": true, "top_logprobs": 2, "return_token_ids": true});
+    let mut settings = json!({"temperature": 1, "seed": 3, "logprobs": true, "top_logprobs": 2, "return_token_ids": true});
     let (_, whole) = server.post(CHAT, &request(settings.clone()));
     settings["stream"] = true.into();
     settings["stream_options"] = json!({"include_usage": true});
     let (_, events) = reply(server.open(CHAT, &request(settings)));
     let events = events.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
-    let chunks: Vec<Value> = events.map(|event| serde_json::from_str(&event[6..]).unwrap()).collect();
+    let chunks: Vec<Value> =
+        events.map(|event| serde_json::from_str(&event[6..]).unwrap()).collect();
     let [role, tokens @ .., usage] = &chunks[..] else { panic!("{chunks:?}") };
 
     assert_eq!(role["choices"][0]["delta"]["role"], "assistant");
@@ -146,7 +151,8 @@ fn a_stream_adds_up_to_the_whole_answer() {
     assert_eq!((&usage["choices"], &usage["usage"]), (&json!([]), &whole["usage"]));
     assert_eq!(tokens.len(), 30);
     let (choices, whole) = (tokens.iter().map(|chunk| &chunk["choices"][0]), &whole["choices"][0]);
-    let text: String = choices.clone().filter_map(|choice| choice["delta"]["content"].as_str()).collect();
+    let text: String =
+        choices.clone().filter_map(|choice| choice["delta"]["content"].as_str()).collect();
     assert_eq!(text, whole["message"]["content"]);
     for (index, choice) in choices.enumerate() {
         assert_eq!(choice["token_ids"][0], whole["token_ids"][index]);
@@ -169,8 +175,12 @@ fn scoring_an_answer_gives_the_raw_logprobs_that_generated_it() {
     let scores: Scores = serde_json::from_value(server.post(SCORE_PATH, &request).1).unwrap();
     assert_eq!((scores.top.len(), scores.answer.len()), (1, 30));
     assert_eq!((scores.candidates[0].id, scores.candidates[1]), (9, scores.answer[0].token));
-    for (position, entry) in scores.answer.iter().zip(choice["logprobs"]["content"].as_array().unwrap()) {
-        for (ours, theirs) in [(position.token, entry), (position.top[2], &entry["top_logprobs"][2])] {
+    for (position, entry) in
+        scores.answer.iter().zip(choice["logprobs"]["content"].as_array().unwrap())
+    {
+        for (ours, theirs) in
+            [(position.token, entry), (position.top[2], &entry["top_logprobs"][2])]
+        {
             assert_eq!(theirs["id"], ours.id);
             assert!((theirs["logprob"].as_f64().unwrap() - f64::from(ours.logprob)).abs() < 1e-4);
         }
@@ -181,7 +191,8 @@ fn scoring_an_answer_gives_the_raw_logprobs_that_generated_it() {
 fn an_answer_ends_at_a_stop_token_a_stop_string_or_its_limit() {
     let server = Server::start(&[]);
     let whole = server.choice(json!({"return_token_ids": true, "max_completion_tokens": 20}));
-    let (ids, text) = (whole["token_ids"].as_array().unwrap(), whole["message"]["content"].as_str().unwrap());
+    let (ids, text) =
+        (whole["token_ids"].as_array().unwrap(), whole["message"]["content"].as_str().unwrap());
     assert_eq!((ids.len(), &whole["finish_reason"]), (20, &json!("length")));
 
     let stopped = server.choice(json!({"return_token_ids": true, "stop_token_ids": [ids[4]]}));
@@ -221,7 +232,9 @@ fn what_cannot_be_honoured_is_refused_by_name() {
     ] {
         server.assert_refuses(CHAT, request(changes), 400, words);
     }
-    server.choice(json!({"n": 1, "tool_choice": "auto", "logit_bias": {}, "seed": null, "user": "u"}));
+    server.choice(
+        json!({"n": 1, "tool_choice": "auto", "logit_bias": {}, "seed": null, "user": "u"}),
+    );
 
     for (body, words) in [
         (json!("text"), "JSON"),
@@ -239,7 +252,8 @@ fn what_cannot_be_honoured_is_refused_by_name() {
 #[test]
 fn long_answers_share_the_server_and_end_when_their_clients_leave() {
     let server = Server::start(&[]);
-    let endless = |stream| server.open(CHAT, &request(json!({"max_tokens": null, "stream": stream})));
+    let endless =
+        |stream| server.open(CHAT, &request(json!({"max_tokens": null, "stream": stream})));
     for stream in [true, false] {
         // One fewer than may run at once. Had those of the first round stayed, none would be free.
         let _clients: Vec<_> = (0..15).map(|_| endless(stream)).collect();

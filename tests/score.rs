@@ -48,7 +48,8 @@ fn edit_config(model: &Path, changes: Value) {
 fn a_chat_request_scores_as_its_ids_do_however_the_file_was_saved() {
     let model = tiny_model::write();
     let chat = json!({"messages": [{"role": "user", "content": "Hi"}]});
-    let ids = b"user:Hi".map(u32::from).into_iter().chain([256]).chain(b"assistant:".map(u32::from));
+    let ids =
+        b"user:Hi".map(u32::from).into_iter().chain([256]).chain(b"assistant:".map(u32::from));
     let ids = json!({"token_ids": ids.collect::<Vec<_>>()});
     let output = score(model.path(), &["--top", "3"], &format!("\u{feff}{chat}\r\n\r\n{ids}"));
     assert!(output.status.success());

@@ -47,8 +47,7 @@ fn tokenizer() -> Value {
             _ => (stand_ins.next().unwrap().to_string(), byte.into()),
         })
         .collect();
-    let bytes =
-        json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     json!({
         "added_tokens": [{
             "id": END, "content": "<end>", "special": true,
@@ -69,7 +68,9 @@ fn write_weights(path: &Path) {
     for norm in ["input", "post_attention"] {
         tensors.push((format!("model.layers.0.{norm}_layernorm"), vec![HIDDEN]));
     }
-    for name in "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ') {
+    for name in
+        "self_attn.q self_attn.k self_attn.v self_attn.o mlp.gate mlp.up mlp.down".split(' ')
+    {
         tensors.push((format!("model.layers.0.{name}_proj"), vec![HIDDEN, HIDDEN]));
     }
 
@@ -77,7 +78,9 @@ fn write_weights(path: &Path) {
     let (mut header, mut data) = (Map::new(), Vec::new());
     for (name, shape) in tensors {
         let start = data.len();
-        data.extend((0..shape.iter().product()).flat_map(|_: usize| (rng.f32() * 2.0 - 1.0).to_le_bytes()));
+        data.extend(
+            (0..shape.iter().product()).flat_map(|_: usize| (rng.f32() * 2.0 - 1.0).to_le_bytes()),
+        );
         let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
         header.insert(format!("{name}.weight"), entry);
     }
