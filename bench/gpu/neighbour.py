@@ -82,7 +82,7 @@ def main() -> None:
         steps(2)
         report("no reference", steps(args.seconds), 0)
         for share in (0.05, 1):
-            with busy_reference(args.binary, folder, share) as scored:
+            with busy_reference(args.binary.resolve(), folder, share) as scored:
                 while not scored:
                     steps(0.5)
                 before = len(scored)

@@ -104,7 +104,7 @@ def main() -> None:
     for table in (resident, streamed):
         if args.only in (None, table.__name__):
             print()
-            table(args.binary)
+            table(args.binary.resolve())
 
 
 if __name__ == "__main__":

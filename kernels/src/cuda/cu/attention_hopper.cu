@@ -68,7 +68,7 @@ DEVICE void round_weights(u32 (&weights)[32], const float (&scores)[64]) {
   UNROLL for (int i = 0; i < 32; i++) weights[i] = pack(scores[2 * i], scores[2 * i + 1]);
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) attention(
+KERNEL(384, 1) attention(
     bf16* out, const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     const __grid_constant__ TensorMap v, const Tile* tiles, int tile_count,
     int heads, int kv_heads, int window, float scale) {

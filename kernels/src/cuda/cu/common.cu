@@ -20,7 +20,7 @@ constexpr int PLANES = EXACT ? 2 : 1;
 constexpr u32 WARP = 0xffffffffu;
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
 
 // From sm_90 on, a kernel is launched while the one before it drains. Every kernel calls this

@@ -27,7 +27,7 @@ DEVICE Eight partners(const Eight& x, int column) {
 }
 
 // One block per token. `bias`, `q_norm` and `k_norm` may be null.
-KERNEL(ROW_THREADS) split_heads(
+KERNEL(ROW_THREADS, 9) split_heads(
     bf16* q, bf16* k, bf16* v, const product_t* qkv, const float* bias,
     const float* q_norm, float q_eps, const float* k_norm, float k_eps,
     const u32* positions, const float* inv_freq, float attention_factor, int heads, int kv_heads) {
