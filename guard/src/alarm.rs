@@ -11,6 +11,17 @@ pub struct Alarm {
     pub at: usize,
     /// Where the redundant text begins.
     pub onset: usize,
+    /// The length of the repeated unit, if it comes back verbatim.
+    pub period: Option<usize>,
+}
+
+/// What one detector makes of the text so far.
+#[derive(Clone, Copy)]
+pub(crate) struct Finding {
+    pub level: Level,
+    pub kind: LoopKind,
+    pub onset: usize,
+    pub period: Option<usize>,
 }
 
 /// How sure the guard is.

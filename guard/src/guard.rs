@@ -1,0 +1,171 @@
+//! Feeds the detectors, and turns their findings into one alarm and one hold.
+
+use crate::alarm::{Alarm, Finding, Level, LoopKind};
+use crate::clause::Clause;
+use crate::memory::{Memory, News};
+use crate::noise::Noise;
+use crate::prompt::Prompt;
+use crate::recycling::Recycling;
+use crate::stutter::Stutter;
+use crate::symbol::Unescaper;
+use crate::verbatim::Verbatim;
+use crate::words::{Word, Words};
+
+/// A suspicion outlasts its last finding by this many code points, to bridge a loop's variations.
+const LINGER: usize = 64;
+
+/// The part of an answer that a guard reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channel {
+    /// What the user reads.
+    Content,
+    /// What the model thinks first. It may go over the same ground for longer.
+    Reasoning,
+    /// The JSON arguments of a tool call.
+    ToolArguments,
+}
+
+/// Watches one channel of one answer. All positions are in code points.
+pub struct Guard {
+    prompt: Prompt,
+    position: usize,
+    /// Whether the answer has had anything but punctuation, whitespace and U+FFFD.
+    opened: bool,
+    unescaper: Unescaper,
+    words: Words,
+    memory: Memory,
+    clause: Clause,
+    verbatim: Verbatim,
+    recycling: Recycling,
+    stutter: Stutter,
+    noise: Noise,
+    last_finding: usize,
+    alarm: Option<Alarm>,
+    worst: Option<Alarm>,
+}
+
+impl Guard {
+    /// Starts at the beginning of an answer. Tables are allocated as the text comes.
+    pub fn new(channel: Channel, prompt: Prompt) -> Self {
+        Self {
+            prompt,
+            position: 0,
+            opened: false,
+            unescaper: Unescaper::default(),
+            words: Words::default(),
+            memory: Memory::default(),
+            clause: Clause::default(),
+            verbatim: Verbatim::default(),
+            recycling: Recycling::new(channel),
+            stutter: Stutter::default(),
+            noise: Noise::default(),
+            last_finding: 0,
+            alarm: None,
+            worst: None,
+        }
+    }
+
+    /// Reads the next piece of the answer.
+    pub fn push(&mut self, text: &str) {
+        for char in text.chars() {
+            self.read(char);
+        }
+    }
+
+    /// Code points read so far.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// Text from this position on has begun to repeat and should wait. With `None`, everything
+    /// read may go out. The position may lie in text that has gone out already.
+    pub fn hold_from(&self) -> Option<usize> {
+        if !self.opened {
+            return Some(0);
+        }
+        if let Some(alarm) = self.alarm {
+            return Some(alarm.onset);
+        }
+        if self.is_explained() {
+            return None;
+        }
+        let holds = [
+            self.clause.hold_from(),
+            self.verbatim.hold_from(self.position),
+            self.recycling.hold_from(),
+            self.noise.hold_from(),
+        ];
+        holds.into_iter().flatten().min()
+    }
+
+    /// The alarm that stands now. Certainty stays. A suspicion stands until the repetition has
+    /// clearly ended, and a later loop raises a new one.
+    pub fn alarm(&self) -> Option<Alarm> {
+        self.alarm
+    }
+
+    /// The strongest alarm ever raised, and the earliest of that strength.
+    pub fn worst(&self) -> Option<Alarm> {
+        self.worst
+    }
+
+    fn read(&mut self, char: char) {
+        let at = self.position;
+        self.position += 1;
+        if self.alarm.is_some_and(|alarm| alarm.level == Level::Certain) {
+            return;
+        }
+        let symbol = self.unescaper.read(char);
+        self.opened |= symbol.says_something();
+
+        let finding = self.verbatim.read(symbol, self.position, &self.prompt);
+        self.raise(finding);
+        self.clause.read(symbol, at, self.verbatim.periods());
+        let finding = self.noise.read(symbol, at, &self.prompt);
+        self.raise(finding.filter(|_| !self.is_explained()));
+        if let Some(word) = self.words.read(symbol, at) {
+            self.read_word(word);
+        }
+
+        if self.alarm.is_some()
+            && self.position > self.last_finding + LINGER
+            && self.recycling.hold_from().is_none()
+        {
+            self.alarm = None;
+        }
+    }
+
+    fn read_word(&mut self, word: Word) {
+        let recall = self.memory.recall(word);
+        let in_explained_run = self.verbatim.is_explained(self.position);
+        let finding = self.recycling.read(word, recall, in_explained_run, &self.prompt);
+        self.raise(finding);
+        let stutter = self.stutter.read(word);
+        self.raise(stutter.filter(|_| !self.is_explained()));
+        let salad = self.noise.read_word(word, recall.news == News::Word, &self.prompt);
+        self.raise(salad);
+    }
+
+    /// Whether the prompt asks for, or contains, what the text is repeating now.
+    fn is_explained(&self) -> bool {
+        self.verbatim.is_explained(self.position) || self.recycling.is_explained()
+    }
+
+    fn raise(&mut self, finding: Option<Finding>) {
+        let Some(Finding { level, mut kind, onset, mut period }) = finding else { return };
+        self.last_finding = self.position;
+        if self.alarm.is_some_and(|alarm| alarm.level >= level) {
+            return;
+        }
+        // The score of recycled phrases can be the first to see a verbatim loop.
+        if kind == LoopKind::Drift {
+            period = self.verbatim.period(self.position);
+            kind = period.map_or(kind, |_| LoopKind::Exact);
+        }
+        let onset = self.alarm.map_or(onset, |suspicion| suspicion.onset.min(onset));
+        self.alarm = Some(Alarm { level, kind, at: self.position, onset, period });
+        if self.worst.is_none_or(|worst| worst.level < level) {
+            self.worst = self.alarm;
+        }
+    }
+}

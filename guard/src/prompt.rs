@@ -1,0 +1,142 @@
+//! How much repetition the prompt explains, because it asks for it or contains it.
+
+use std::sync::{Arc, OnceLock};
+
+use crate::memory::{Memory, entry};
+use crate::period::{Periods, Unit};
+use crate::request::Request;
+use crate::symbol::Unescaper;
+use crate::words::{Word, Words};
+
+/// Of a longer prompt, this much of the start and of the end is kept.
+const HEAD_BYTES: usize = 32 << 10;
+const TAIL_BYTES: usize = 224 << 10;
+/// A run is what the prompt is about if it fills half of it, or is this long.
+const MAIN_RUN: usize = 2000;
+
+/// What the model was asked. Clones share the text, which is read only once an answer repeats.
+#[derive(Clone, Default)]
+pub struct Prompt(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    text: String,
+    digest: OnceLock<Digest>,
+}
+
+impl Prompt {
+    /// Takes the text of all messages, oldest first. At most 256 KiB of it is kept.
+    pub fn new(mut text: String) -> Self {
+        if text.len() > HEAD_BYTES + TAIL_BYTES {
+            let tail = text.ceil_char_boundary(text.len() - TAIL_BYTES);
+            text = [&text[..text.floor_char_boundary(HEAD_BYTES)], &text[tail..]].concat();
+        }
+        Self(Arc::new(Shared { text, digest: OnceLock::new() }))
+    }
+
+    pub(crate) fn digest(&self) -> &Digest {
+        self.0.digest.get_or_init(|| Digest::new(&self.0.text))
+    }
+}
+
+/// All that the guard needs of a prompt, in 1 to 40 KiB.
+pub struct Digest {
+    request: Request,
+    /// How often the prompt has each phrase, and how many times in a row each unit.
+    copies: Counts,
+    /// How often any words may come: as refrains, or in a translation of a prompt that is mostly
+    /// one verbatim run.
+    any_words: usize,
+    is_damaged: bool,
+}
+
+impl Digest {
+    fn new(text: &str) -> Self {
+        let (mut unescaper, mut periods) = (Unescaper::default(), Periods::default());
+        let (mut words, mut memory) = (Words::default(), Memory::default());
+        let (mut copies, mut main_run) = (Counts::for_text(text), 0);
+        let half = text.chars().take(2 * MAIN_RUN).count() / 2;
+        let mut next_note = [0; 2];
+        for (position, char) in text.chars().chain([' ']).enumerate() {
+            let symbol = unescaper.read(char);
+            if let Some(word) = words.read(symbol, position) {
+                let recall = memory.recall(word);
+                copies.note(recall.phrase, usize::from(recall.copies) + 1);
+            }
+            periods.read(symbol);
+            for (run, next_note) in periods.runs().into_iter().zip(&mut next_note) {
+                if !run.is_cycle() {
+                    *next_note = 0;
+                } else if run.length >= *next_note {
+                    // Noting the run only as it grows by an eighth keeps the cost linear.
+                    *next_note = run.length + run.distance.max(run.length / 8);
+                    let unit = periods.unit(run);
+                    let count = *next_note / unit.period;
+                    copies.note(unit.signature(), count);
+                    if run.length >= half && unit.has_words() {
+                        main_run = count;
+                    }
+                }
+            }
+        }
+        let request = Request::new(text);
+        let any_words = main_run.max(request.refrains);
+        let is_damaged = text.matches(char::REPLACEMENT_CHARACTER).nth(3).is_some();
+        Self { request, copies, any_words, is_damaged }
+    }
+
+    /// How many copies of `unit` in a row the prompt explains.
+    pub fn copies_of(&self, unit: &Unit) -> usize {
+        let any_words = if unit.has_words() { self.any_words } else { 0 };
+        with_slack(
+            self.copies.get(unit.signature()).max(self.request.copies_of(unit)).max(any_words),
+        )
+    }
+
+    /// How many copies the prompt explains of the phrase that ends in `word`.
+    pub fn copies_of_phrase(&self, phrase: u64, word: Word) -> usize {
+        let asked = self.request.copies_of_word(word);
+        with_slack(self.copies.get(phrase).max(asked).max(self.any_words))
+    }
+
+    /// How many numbered items the prompt may be asking for.
+    pub fn items(&self) -> usize {
+        with_slack(self.request.items)
+    }
+
+    /// Whether the prompt may be asking for a long list of bare words.
+    pub fn asks_for_many(&self) -> bool {
+        self.request.largest >= 100
+    }
+
+    /// Whether the prompt has U+FFFD of its own, which an answer may quote.
+    pub fn is_damaged(&self) -> bool {
+        self.is_damaged
+    }
+}
+
+/// Models count badly.
+fn with_slack(copies: usize) -> usize {
+    copies + copies / 4
+}
+
+/// The highest count noted for each key. Of two keys that share a slot, the higher count stays.
+struct Counts(Box<[(u16, u16)]>);
+
+impl Counts {
+    fn for_text(text: &str) -> Self {
+        Self(vec![(0, 0); (text.len() / 16).next_power_of_two().clamp(256, 8192)].into())
+    }
+
+    fn note(&mut self, key: u64, count: usize) {
+        let (slot, count) = (entry(&mut self.0, key), u16::try_from(count).unwrap_or(u16::MAX));
+        if count > slot.1 {
+            *slot = ((key >> 48) as u16, count);
+        }
+    }
+
+    fn get(&self, key: u64) -> usize {
+        let (tag, count) = self.0[key as usize % self.0.len()];
+        if tag == (key >> 48) as u16 { count.into() } else { 0 }
+    }
+}

@@ -1,0 +1,154 @@
+//! Judges text that repeats one unit verbatim, with nothing in between.
+
+use crate::alarm::{Finding, Level, LoopKind};
+use crate::period::{Periods, Run, Unit};
+use crate::prompt::Prompt;
+use crate::symbol::{Class, Symbol};
+use crate::words::IDEOGRAPH_WEIGHT;
+
+// How much redundant text makes each level: so many whole copies, and then so many letters.
+const SUSPECT: (usize, usize) = (1, 36);
+const CERTAIN: (usize, usize) = (2, 190);
+/// This many code points of layout or data weigh as much as one letter of prose.
+const LETTER: usize = 6;
+
+/// A run that begins within this many code points is the answer's opening.
+const OPENING: usize = 16;
+/// A shorter period turns up in all layout, so its run waits only once it is long: this many
+/// letters, or this many code points that aren't whitespace.
+const SHORT_PERIOD: usize = 5;
+const SHORT_HOLD: (usize, usize) = (12, 24);
+/// A run of this length is more than indentation or a rule inside some other repetition.
+const DOMINANT_RUN: usize = 64;
+
+#[derive(Default)]
+pub struct Verbatim {
+    periods: Periods,
+    /// One for each of the periods' runs, from when it has made a whole copy.
+    cycles: [Option<Cycle>; 2],
+}
+
+/// What is known about a run that has come full circle.
+#[derive(Clone, Copy)]
+struct Cycle {
+    /// The run's start and distance. The distance may be several periods.
+    run: (usize, usize),
+    period: usize,
+    kind: LoopKind,
+    /// The run's lengths at which it is held, suspect and certain.
+    hold: usize,
+    suspect: usize,
+    certain: usize,
+    /// How much of the run the prompt explains. `None` until that matters.
+    explained: Option<usize>,
+}
+
+impl Verbatim {
+    /// Reads the symbol that ends at `position`.
+    pub fn read(&mut self, symbol: Symbol, position: usize, prompt: &Prompt) -> Option<Finding> {
+        self.periods.read(symbol);
+        let mut strongest: Option<Finding> = None;
+        for (run, slot) in self.periods.runs().into_iter().zip(&mut self.cycles) {
+            if !run.is_cycle() {
+                *slot = None;
+                continue;
+            }
+            let onset = position - run.length;
+            let cycle = match slot {
+                Some(cycle) if cycle.run == (onset, run.distance) => cycle,
+                _ => slot.insert(Cycle::new(&self.periods.unit(run), onset, run.distance)),
+            };
+            if run.length < cycle.suspect {
+                continue;
+            }
+            let explained = *cycle.explained.get_or_insert_with(|| {
+                prompt.digest().copies_of(&self.periods.unit(run)) * cycle.period
+            });
+            let level = match run.length.saturating_sub(explained) {
+                length if length >= cycle.certain => Level::Certain,
+                length if length >= cycle.suspect => Level::Suspect,
+                _ => continue,
+            };
+            if strongest.is_none_or(|other| other.level < level) {
+                let (kind, period) = (cycle.kind, Some(cycle.period));
+                strongest = Some(Finding { level, kind, onset: onset + explained, period });
+            }
+        }
+        strongest
+    }
+
+    pub fn periods(&self) -> &Periods {
+        &self.periods
+    }
+
+    /// Whether `position`, the end of the text, is in a run that the prompt explains.
+    pub fn is_explained(&self, position: usize) -> bool {
+        let mut cycles = self.cycles.iter().flatten();
+        cycles.any(|cycle| position < cycle.run.0 + cycle.explained.unwrap_or(0))
+    }
+
+    /// The period of a long run that reaches `position`, the end of the text.
+    pub fn period(&self, position: usize) -> Option<usize> {
+        let long =
+            self.cycles.iter().flatten().filter(|cycle| position - cycle.run.0 >= DOMINANT_RUN);
+        long.map(|cycle| cycle.period).max()
+    }
+
+    pub fn hold_from(&self, position: usize) -> Option<usize> {
+        let is_held = |run: Run, cycle: Option<Cycle>| match cycle {
+            Some(cycle) => run.length >= cycle.hold,
+            None => run.distance >= SHORT_PERIOD && run.length >= hold_length(run.distance),
+        };
+        let runs = self.periods.runs().into_iter().zip(self.cycles);
+        runs.filter(|&(run, cycle)| is_held(run, cycle)).map(|(run, _)| position - run.length).min()
+    }
+}
+
+/// How much of a second copy shows that it may become a whole one. Healthy text shares a word or
+/// two with what came just before all the time, so a short unit needs a larger part.
+fn hold_length(period: usize) -> usize {
+    (period * 45 / 100).max((period * 70 / 100).clamp(4, 12))
+}
+
+impl Cycle {
+    fn new(unit: &Unit, onset: usize, distance: usize) -> Self {
+        let only = |class| unit.has(class) && unit.symbols.iter().all(|each| each.class == class);
+        let kind = if only(Class::Space) {
+            LoopKind::Whitespace
+        } else if only(Class::Broken) {
+            LoopKind::Garbage
+        } else {
+            LoopKind::Exact
+        };
+        let (period, weight) = (unit.period, weight(unit, onset <= OPENING).max(1));
+        let length = |(copies, letters)| copies * period + letters * LETTER * period / weight;
+        let hold = match kind {
+            _ if period >= SHORT_PERIOD => hold_length(period),
+            LoopKind::Whitespace => length((0, SHORT_HOLD.0)),
+            _ => length((0, SHORT_HOLD.0)).min(SHORT_HOLD.1),
+        };
+        let (suspect, certain) = (length(SUSPECT), length(CERTAIN));
+        Self { run: (onset, distance), period, kind, hold, suspect, certain, explained: None }
+    }
+}
+
+/// How much one copy says, in code points of data.
+///
+/// Prose has no reason to repeat, while rules, padding, zeros, base64 and DNA do it all the time.
+/// Still, few answers have a reason to open with a flood of one or two such code points.
+fn weight(unit: &Unit, opens_answer: bool) -> usize {
+    let at = |index: usize| unit.symbols[index % unit.symbols.len()];
+    let is_prose = (0..unit.symbols.len()).any(|index| {
+        let around = [index, index + 1, index + 3];
+        at(index + 2).char == ' ' && around.iter().all(|&index| at(index).class == Class::Letter)
+    });
+    let weigh = |symbol: &Symbol| match symbol.class {
+        Class::Ideograph => LETTER * IDEOGRAPH_WEIGHT as usize,
+        Class::Broken => LETTER * 2,
+        Class::Sign => LETTER,
+        Class::Letter if is_prose => LETTER,
+        Class::Layout | Class::Digit if opens_answer && unit.period <= 2 => LETTER / 3,
+        _ => 1,
+    };
+    unit.symbols.iter().map(weigh).sum()
+}

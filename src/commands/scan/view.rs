@@ -1,0 +1,124 @@
+//! Shows a person where a text loops, and why the guard thinks so.
+
+use std::collections::HashMap;
+
+use plumbline_guard::{Alarm, LoopKind};
+
+use super::replay::{Episode, Replay};
+
+/// Of the suspicions that were withdrawn, only the first few are shown.
+const MAX_CLEARED: usize = 5;
+/// Code points in an excerpt.
+const EXCERPT: usize = 64;
+/// Code points in the wording that stands as an example of reuse, and how far back it is counted.
+const WORDING: usize = 24;
+const WORDING_REACH: usize = 8000;
+
+pub fn describe(text: &str, replay: &Replay) -> String {
+    let Replay { length, episodes, delivered, held } = replay;
+    if episodes.is_empty() {
+        return format!("No loop in {length} characters. {held} would have waited briefly.\n");
+    }
+    let chars: Vec<char> = text.chars().collect();
+    let mut paragraphs = Vec::new();
+    for (index, episode) in episodes.iter().enumerate() {
+        if index < MAX_CLEARED || episode.cleared_at.is_none() {
+            paragraphs.push(describe_episode(&chars, episode));
+        } else if index == MAX_CLEARED {
+            let more = episodes[index..].iter().filter(|later| later.cleared_at.is_some()).count();
+            paragraphs.push(format!("Not shown: {more} more that ended.\n"));
+        }
+    }
+    paragraphs.push(format!(
+        "At the first suspicion, a client would have had {delivered} of {length} characters.\n"
+    ));
+    paragraphs.join("\n")
+}
+
+fn describe_episode(chars: &[char], episode: &Episode) -> String {
+    let alarm = episode.certain.unwrap_or(episode.first);
+    let (title, outcome) = match (episode.certain, episode.cleared_at) {
+        (Some(certain), _) => {
+            ("Loop", format!("certain  at character {}: serve would nudge or end it", certain.at))
+        }
+        (None, Some(at)) => ("Repetition that ended", format!("cleared  at character {at}")),
+        (None, None) => ("Suspected loop", "certain  never: the text ends first".into()),
+    };
+    let (before, after) = chars.split_at(alarm.onset);
+    let line = before.iter().filter(|&&char| char == '\n').count() + 1;
+    let column = before.iter().rev().take_while(|&&char| char != '\n').count() + 1;
+    [
+        format!(
+            "{title} ({}) from line {line}, column {column} (character {})",
+            alarm.kind.name(),
+            alarm.onset
+        ),
+        format!("  before   {}", quote(&before[before.len().saturating_sub(EXCERPT)..])),
+        format!("  from     {}", quote(&after[..after.len().min(EXCERPT)])),
+        format!("  why      {}", reason(chars, alarm)),
+        format!("  suspect  at character {}: serve would move the answer", episode.first.at),
+        format!("  {outcome}\n"),
+    ]
+    .join("\n")
+}
+
+fn reason(chars: &[char], alarm: Alarm) -> String {
+    let Alarm { onset, at, .. } = alarm;
+    let span = at - onset;
+    match (alarm.kind, alarm.period) {
+        (LoopKind::Whitespace, _) => format!("{span} characters of nothing but whitespace"),
+        (LoopKind::Garbage | LoopKind::Empty, _) => {
+            format!("{span} characters of undecodable text, token soup or words with no sentences")
+        }
+        (LoopKind::Stutter, _) => format!("words keep coming twice in a row for {span} characters"),
+        (_, Some(period)) => {
+            let same = |&index: &usize| chars[index] == chars[index - period];
+            let start = at - (period..at).rev().take_while(same).count();
+            let end = at + (at..chars.len()).take_while(same).count();
+            let unit = &chars[start - period..start];
+            format!(
+                "{}{} comes {} times in a row, with a period of {period}",
+                quote(&unit[..period.min(EXCERPT)]),
+                if period > EXCERPT { "…" } else { "" },
+                (end - start) / period + 1,
+            )
+        }
+        (kind, None) => {
+            let news = if kind == LoopKind::Counting { "but a count" } else { "of note" };
+            let example = commonest_wording(chars, alarm)
+                .map_or(String::new(), |(wording, times)| {
+                    format!("; {} has come {times} times", quote(wording))
+                });
+            format!("{span} characters reuse earlier phrases and add nothing {news}{example}")
+        }
+    }
+}
+
+/// The wording after the onset that has come most often, digits aside, and how often.
+fn commonest_wording(chars: &[char], alarm: Alarm) -> Option<(&[char], usize)> {
+    let from = alarm.at.saturating_sub(WORDING_REACH);
+    let recent = &chars[from..alarm.at];
+    let masked: Vec<_> =
+        recent.iter().map(|&char| if char.is_numeric() { '0' } else { char }).collect();
+    let mut counts = HashMap::new();
+    for window in masked.windows(WORDING) {
+        *counts.entry(window).or_insert(0) += 1;
+    }
+    let starts = alarm.onset.saturating_sub(from).max(1)..recent.len().checked_sub(WORDING)?;
+    let begins_word =
+        |&start: &usize| recent[start].is_alphanumeric() && !recent[start - 1].is_alphanumeric();
+    let counted =
+        starts.filter(begins_word).map(|start| (start, counts[&masked[start..start + WORDING]]));
+    let (start, times) = counted.rev().max_by_key(|&(_, times)| times)?;
+    (times > 1).then_some((&recent[start..start + WORDING], times))
+}
+
+/// One line that is safe on a terminal, whatever the model wrote.
+fn quote(chars: &[char]) -> String {
+    let show = |&char: &char| match char {
+        '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => char.escape_unicode().to_string(),
+        _ if char.is_control() => char.escape_default().to_string(),
+        _ => char.to_string(),
+    };
+    format!("\"{}\"", chars.iter().map(show).collect::<String>())
+}
