@@ -135,19 +135,23 @@ impl Cycle {
 /// How much one copy says, in code points of data.
 ///
 /// Prose has no reason to repeat, while rules, padding, zeros, base64 and DNA do it all the time.
-/// Still, few answers have a reason to open with a flood of one or two such code points.
+/// Still, few answers have a reason to open with a flood of one or two such code points,
+/// other than a banner.
 fn weight(unit: &Unit, opens_answer: bool) -> usize {
     let at = |index: usize| unit.symbols[index % unit.symbols.len()];
     let is_prose = (0..unit.symbols.len()).any(|index| {
         let around = [index, index + 1, index + 3];
         at(index + 2).char == ' ' && around.iter().all(|&index| at(index).class == Class::Letter)
     });
+    let is_opening_flood = opens_answer && unit.period <= 2;
+    let is_rule = |char| "-=_*#~/+—".contains(char) || char >= '\u{2500}';
     let weigh = |symbol: &Symbol| match symbol.class {
         Class::Ideograph => LETTER * IDEOGRAPH_WEIGHT as usize,
         Class::Broken => LETTER * 2,
         Class::Sign => LETTER,
         Class::Letter if is_prose => LETTER,
-        Class::Layout | Class::Digit if opens_answer && unit.period <= 2 => LETTER / 3,
+        Class::Layout if is_opening_flood && !is_rule(symbol.char) => LETTER,
+        Class::Digit if is_opening_flood => LETTER / 3,
         _ => 1,
     };
     unit.symbols.iter().map(weigh).sum()

@@ -69,7 +69,7 @@ fn counting_loops() {
     check(
         &lines(|n| format!("\n{n}. Check the mooring lines again.")),
         LoopKind::Counting,
-        350,
+        400,
         600,
     );
     check(
@@ -82,7 +82,7 @@ fn counting_loops() {
     check(&lines(|n| format!("{n} ")), LoopKind::Counting, 300, 900);
     let letters =
         ('A'..='Z').map(|letter| format!("\nPlan {letter}: dredge the whole outer channel"));
-    check(&letters.collect::<String>(), LoopKind::Counting, 350, 900);
+    check(&letters.collect::<String>(), LoopKind::Counting, 400, 900);
 }
 
 #[test]
