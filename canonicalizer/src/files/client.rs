@@ -55,6 +55,10 @@ impl From<ureq::Error> for Failure {
 }
 
 impl Client {
+    #[allow(
+        deprecated,
+        reason = "ring, the one provider built in, has no post-quantum key exchange"
+    )]
     pub fn new(environment: Environment) -> Self {
         let tls = TlsConfig::builder()
             .provider(TlsProvider::Rustls)
@@ -183,10 +187,10 @@ impl Client {
             let response = request.call()?;
             commit = commit.or_else(|| header(&response, "x-repo-commit").map(str::to_owned));
             url = match (response.status().as_u16(), header(&response, "location")) {
-                (200..300, _) => return Ok((response, commit)),
-                (300..400, _) if is_enough(&response) => return Ok((response, commit)),
-                (300..400, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&url)),
-                (300..400, Some(to)) => to.to_owned(),
+                (200..=299, _) => return Ok((response, commit)),
+                (300..=399, _) if is_enough(&response) => return Ok((response, commit)),
+                (300..=399, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&url)),
+                (300..=399, Some(to)) => to.to_owned(),
                 (404, _) => return Err(Failure::NotFound { commit }),
                 (status @ (401 | 403), _) => return Err(Failure::Denied(status)),
                 _ => return Err(Failure::Unreachable(format!("HTTP {}", response.status()))),

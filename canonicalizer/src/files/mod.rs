@@ -9,6 +9,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use serde_json::Value;
 
 use crate::Error;
@@ -17,6 +18,10 @@ use repo::Repo;
 
 /// The largest text file read into memory. Big vocabularies take about 35 MiB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
+
+/// Everything but the characters that a URL leaves unreserved.
+pub(crate) const URL_ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// A local folder, or a Hugging Face id backed by the standard cache. Files download on demand.
 pub struct ModelFiles {

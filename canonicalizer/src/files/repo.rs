@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::cache::{Cache, is_commit};
 use super::client::{Client, Failure, Metadata, retry};
 use super::environment::Environment;
-use super::{file_size, stays_inside};
+use super::{URL_ESCAPED, file_size, stays_inside};
 use crate::Error;
 
 /// Every model has one of these. Asking for a file works on mirrors that lack the Hub's API.
@@ -135,8 +135,5 @@ fn file_url(client: &Client, id: &str, revision: &str, file: &str) -> String {
 }
 
 fn escape(segment: &str) -> String {
-    percent_encoding::utf8_percent_encode(segment, ESCAPED).to_string()
+    percent_encoding::utf8_percent_encode(segment, URL_ESCAPED).to_string()
 }
-
-const ESCAPED: &percent_encoding::AsciiSet =
-    &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');

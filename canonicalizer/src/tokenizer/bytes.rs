@@ -90,6 +90,16 @@ impl Spelling {
 }
 
 /// GPT-2's alphabet: printable bytes stand for themselves, and the others follow from U+0100 on.
+pub fn char_of_byte(byte: u8) -> char {
+    let code = match u32::from(byte) {
+        code @ 0x00..=0x20 => code + 0x100,
+        code @ 0x7F..=0xA0 => code - 0x7F + 0x121,
+        0xAD => 0x143,
+        code => code,
+    };
+    char::from_u32(code).unwrap_or_default()
+}
+
 fn byte_of_char(c: char) -> Option<u8> {
     let byte = match u32::from(c) {
         code @ (0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF) => code,

@@ -1,13 +1,24 @@
 //! `tokenizer.json` as shipped, behind one small type.
 
+mod byte_level;
 mod bytes;
+mod cache;
+mod pieces;
+mod special;
 
 use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::str::FromStr;
 use std::sync::OnceLock;
 
+use tokenizers::Encoding;
+
 use crate::{Error, ModelFiles};
+use byte_level::ByteLevel;
 use bytes::ByteTable;
+use cache::Cache;
+use pieces::{Cutter, Piece};
+pub(crate) use special::SpecialTokens;
 
 const FILE: &str = "tokenizer.json";
 
@@ -16,28 +27,74 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     special: HashSet<u32>,
     bytes: OnceLock<ByteTable>,
+    cutter: Cutter,
+    byte_level: Option<ByteLevel>,
+    cache: Cache,
 }
 
 impl Tokenizer {
     pub(crate) fn load(files: &ModelFiles) -> Result<Self, Error> {
         let json = files.text(FILE)?.ok_or_else(|| files.missing(FILE))?;
         let bad = |error| files.bad_file(FILE, error);
-        let mut inner = tokenizers::Tokenizer::from_str(&json).map_err(bad)?;
+        let mut inner = guarded(|| tokenizers::Tokenizer::from_str(&json)).map_err(bad)?;
         // Leftovers of training: transformers also turns both off unless a call asks for them.
         inner.with_padding(None).with_truncation(None).map_err(bad)?;
         let added = inner.get_added_tokens_decoder();
         let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        Ok(Self { inner, special, bytes: OnceLock::new() })
+        let cutter = Cutter::new(&inner).map_err(|error| files.bad_file(FILE, error))?;
+        let (byte_level, bytes, cache) = (ByteLevel::of(&inner), OnceLock::new(), Cache::default());
+        Ok(Self { inner, special, bytes, cutter, byte_level, cache })
     }
 
     /// The ids of a text. Adds no special tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
-        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+        let mut ids = Vec::new();
+        let encode = || self.cutter.pieces(text).try_for_each(|piece| self.append(piece, &mut ids));
+        guarded(encode).map_err(failed)?;
+        Ok(ids)
+    }
+
+    /// Like [`Self::encode`], for a text whose pieces are likely to come again.
+    pub(crate) fn encode_prompt(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
+        let encode = || {
+            let mut ids = Vec::new();
+            for piece in self.cutter.pieces(text) {
+                if let Some(known) = self.cache.get(piece.text) {
+                    ids.extend_from_slice(&known);
+                    continue;
+                }
+                let start = ids.len();
+                self.append(piece, &mut ids)?;
+                self.cache.insert(piece.text, &ids[start..]);
+            }
+            if add_special { self.add_special(ids) } else { Ok(ids) }
+        };
+        guarded(encode).map_err(failed)
+    }
+
+    fn append(&self, piece: Piece, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
+        if let Some(byte_level) = &self.byte_level
+            && let Some((token, rest)) = self.cutter.take_apart(piece)
+            && byte_level.accepts(rest)
+        {
+            ids.extend(token);
+            return byte_level.encode(self.inner.get_model(), rest, ids);
+        }
+        ids.extend_from_slice(self.inner.encode_fast(piece.text, false)?.get_ids());
+        Ok(())
+    }
+
+    /// Runs the post-processor on one stand-in token, and puts the ids in its place.
+    fn add_special(&self, ids: Vec<u32>) -> tokenizers::Result<Vec<u32>> {
+        const STAND_IN: u32 = u32::MAX;
+        let token = tokenizers::Token::new(STAND_IN, String::new(), (0, 0));
+        let framed = self.inner.post_process(Encoding::from_tokens(vec![token], 0), None, true)?;
+        Ok(framed.get_ids().split(|&id| id == STAND_IN).collect::<Vec<_>>().join(&ids[..]))
     }
 
     /// The text of some ids. Bytes that are not UTF-8 become U+FFFD, and unknown ids nothing.
     pub fn decode(&self, ids: &[u32], skip_special: bool) -> Result<String, Error> {
-        self.inner.decode(ids, skip_special).map_err(failed)
+        guarded(|| self.inner.decode(ids, skip_special)).map_err(failed)
     }
 
     /// The exact bytes that a token adds in the middle of a text. An added token gives its content.
@@ -62,6 +119,11 @@ impl Tokenizer {
     fn byte_table(&self) -> &ByteTable {
         self.bytes.get_or_init(|| ByteTable::new(&self.inner))
     }
+}
+
+/// The library panics on some malformed files, and when a pattern backtracks past its limit.
+fn guarded<T>(run: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| Err("the tokenizer gave up".into()))
 }
 
 fn failed(error: tokenizers::Error) -> Error {

@@ -1,0 +1,209 @@
+//! Tags.
+
+use super::{Parser, Place, unexpected};
+use crate::jinja::ast::{Block, Expr, Loop, Macro, Statement, Symbol, Target};
+use crate::jinja::lexer::Token;
+use crate::python::{Result, fault};
+
+impl Parser {
+    /// Statements up to one of the tags in `ends`, or to the template's end if there are none.
+    /// Also gives the name of that tag, whose rest is left to the caller.
+    pub(super) fn statements(&mut self, ends: &[&str]) -> Result<(Block, String)> {
+        let mut block = Vec::new();
+        loop {
+            let token = self.next();
+            let line = self.line;
+            self.links = 0;
+            let statement = match (token, ends.last()) {
+                (Token::Text(text), _) => Statement::Text(text),
+                (Token::Mark("{{"), _) => {
+                    let value = self.tuple(Self::expression)?;
+                    self.expect("}}")?;
+                    Statement::Print(value)
+                }
+                (Token::Mark("{%"), _) => {
+                    let tag = self.word()?;
+                    if ends.contains(&tag.as_str()) {
+                        return Ok((block, tag));
+                    }
+                    let statement = self.nested(|parser| parser.tag(&tag))?;
+                    self.expect("%}")?;
+                    statement
+                }
+                (_, None) => return Ok((block, String::new())),
+                (token, Some(end)) => return Err(unexpected(&token, &format!("`{end}`"))),
+            };
+            block.push((statement, line));
+        }
+    }
+
+    /// Closes the current tag, and reads the statements that it governs.
+    fn body(&mut self, ends: &[&str]) -> Result<(Block, String)> {
+        self.eat(":");
+        self.expect("%}")?;
+        self.statements(ends)
+    }
+
+    fn scoped_body(&mut self, in_loop: bool, end: &str) -> Result<Block> {
+        Ok(self.in_scope(in_loop, |parser| parser.body(&[end]))?.0)
+    }
+
+    fn tag(&mut self, name: &str) -> Result<Statement> {
+        let in_loop = self.place.in_loop;
+        Ok(match name {
+            "if" => self.within(Place { conditional: true, ..self.place }, Self::if_tag)?,
+            "for" => self.for_tag()?,
+            "set" => self.set_tag()?,
+            "with" => self.with_tag()?,
+            "macro" => {
+                let name = self.target_name()?;
+                self.note_assignment(name);
+                self.expect("(")?;
+                let parameters = self.parameters()?;
+                Statement::Macro(name, self.macro_body(parameters, "endmacro")?)
+            }
+            "call" => {
+                let parameters = if self.eat("(") { self.parameters()? } else { Vec::new() };
+                let Expr::Call(callee, arguments) = self.expression()? else {
+                    return Err(fault!("`call` needs a call"));
+                };
+                Statement::Call(*callee, arguments, self.macro_body(parameters, "endcall")?)
+            }
+            "filter" => {
+                let mut filters = vec![self.filter()?];
+                filters.extend(self.filters()?);
+                Statement::Capture(None, filters, self.scoped_body(in_loop, "endfilter")?)
+            }
+            // It marks the assistant's tokens for training, and only adds a scope.
+            "generation" => Statement::With(Vec::new(), self.scoped_body(false, "endgeneration")?),
+            "print" => Statement::Print(self.expression()?),
+            "break" | "continue" if !in_loop => return Err(fault!("`{name}` is outside a loop")),
+            "break" => Statement::Break,
+            "continue" => Statement::Continue,
+            _ => return Err(fault!("unknown or unsupported tag `{name}`")),
+        })
+    }
+
+    fn if_tag(&mut self) -> Result<Statement> {
+        let mut branches = Vec::new();
+        loop {
+            let condition = self.tuple(Self::or)?;
+            let (block, end) = self.body(&["elif", "else", "endif"])?;
+            branches.push((condition, block));
+            match end.as_str() {
+                "elif" => {}
+                "else" => return Ok(Statement::If(branches, self.body(&["endif"])?.0)),
+                _ => return Ok(Statement::If(branches, Vec::new())),
+            }
+        }
+    }
+
+    fn for_tag(&mut self) -> Result<Statement> {
+        let target = self.target(false)?;
+        self.expect("in")?;
+        let items = self.tuple(Self::or)?;
+        let condition =
+            self.eat("if").then(|| self.in_scope(false, Self::expression)).transpose()?;
+        let recursive = self.eat("recursive");
+        let (body, end) = self.in_scope(true, |parser| parser.body(&["else", "endfor"]))?;
+        let in_loop = self.place.in_loop && !recursive;
+        let otherwise =
+            if end == "else" { self.scoped_body(in_loop, "endfor")? } else { Vec::new() };
+        self.program.loops.push(Loop { target, items, condition, recursive, body, otherwise });
+        Ok(Statement::For(self.program.loops.len() - 1))
+    }
+
+    fn set_tag(&mut self) -> Result<Statement> {
+        let target = self.target(true)?;
+        let value = self.eat("=").then(|| self.tuple(Self::expression)).transpose()?;
+        self.note_target(&target);
+        Ok(match value {
+            Some(value) => Statement::Set(target, value),
+            None => {
+                let filters = self.filters()?;
+                Statement::Capture(
+                    Some(target),
+                    filters,
+                    self.scoped_body(self.place.in_loop, "endset")?,
+                )
+            }
+        })
+    }
+
+    fn with_tag(&mut self) -> Result<Statement> {
+        let mut bindings = Vec::new();
+        while !self.is("%}") {
+            if !bindings.is_empty() {
+                self.expect(",")?;
+            }
+            let target = self.target(false)?;
+            self.expect("=")?;
+            bindings.push((target, self.expression()?));
+        }
+        Ok(Statement::With(bindings, self.scoped_body(self.place.in_loop, "endwith")?))
+    }
+
+    fn parameters(&mut self) -> Result<Vec<(Symbol, Option<Expr>)>> {
+        let parameters = self.list(")", |parser| {
+            let name = parser.target_name()?;
+            let default = parser.eat("=").then(|| parser.in_scope(false, Self::expression));
+            Ok((name, default.transpose()?))
+        })?;
+        if !parameters.is_sorted_by_key(|(_, default)| default.is_some()) {
+            return Err(fault!("a parameter without a default follows one with a default"));
+        }
+        Ok(parameters)
+    }
+
+    fn macro_body(&mut self, parameters: Vec<(Symbol, Option<Expr>)>, end: &str) -> Result<usize> {
+        let outer = std::mem::take(&mut self.mentions);
+        let body = self.scoped_body(false, end)?;
+        let mut mentions = self.mentions;
+        self.mentions = std::array::from_fn(|symbol| outer[symbol] || mentions[symbol]);
+        for (symbol, mentioned) in mentions.iter_mut().enumerate() {
+            *mentioned &= parameters.iter().all(|(name, _)| *name != symbol);
+        }
+        self.program.macros.push(Macro { parameters, mentions, body });
+        Ok(self.program.macros.len() - 1)
+    }
+
+    fn target(&mut self, allow_attribute: bool) -> Result<Target> {
+        let mut targets = Vec::new();
+        loop {
+            let target = if self.eat("(") {
+                let inner = self.nested(|parser| parser.target(false))?;
+                self.expect(")").map(|()| inner)?
+            } else {
+                let name = self.target_name()?;
+                match allow_attribute && self.eat(".") {
+                    true => Target::Attribute(name, self.word()?.into()),
+                    false => Target::Name(name),
+                }
+            };
+            let comma = self.eat(",");
+            if !comma && targets.is_empty() {
+                return Ok(target);
+            }
+            targets.push(target);
+            if !comma || self.is(")") {
+                return Ok(Target::Tuple(targets));
+            }
+        }
+    }
+
+    fn target_name(&mut self) -> Result<Symbol> {
+        let name = self.word()?;
+        match super::expression::constant(&name) {
+            Some(_) => Err(fault!("cannot assign to `{name}`")),
+            None => Ok(self.symbol(&name)),
+        }
+    }
+
+    fn note_target(&mut self, target: &Target) {
+        match target {
+            Target::Name(name) => self.note_assignment(*name),
+            Target::Attribute(name, _) => self.note_read(*name),
+            Target::Tuple(targets) => targets.iter().for_each(|target| self.note_target(target)),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Iteration, and the generators that filters such as `select` return.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::{Fault, Result, Seq, Text, Value, fault, meter};
+
+const MAX_ITEMS: usize = 2 << 20;
+
+/// Computed at once, but used as Python's are: it is always true, has no length, can be read only
+/// once, and fails only when the reader gets to the item that failed.
+pub struct Generator {
+    pub(super) seq: Arc<Seq>,
+    next: AtomicUsize,
+    failure: Option<Fault>,
+}
+
+impl Generator {
+    /// Makes a generator of what `produce` yields through its argument.
+    pub fn of(
+        produce: impl FnOnce(&mut dyn FnMut(Value) -> Result<()>) -> Result<()>,
+    ) -> Result<Value> {
+        let mut items = Vec::new();
+        let failure = produce(&mut |item| push(&mut items, item)).err();
+        Ok(match Value::list(items)? {
+            Value::Seq(seq) => Value::Generator(Arc::new(Self { seq, next: 0.into(), failure })),
+            other => other,
+        })
+    }
+}
+
+pub enum Iter {
+    Empty,
+    Items(Arc<Seq>, usize),
+    Chars(Text, usize),
+    Generator(Arc<Generator>),
+}
+
+impl Value {
+    pub fn iter(&self) -> Result<Iter> {
+        Ok(match self {
+            Self::Undefined(_) => Iter::Empty,
+            Self::Str(text) | Self::Markup(text) => Iter::Chars(text.clone(), 0),
+            Self::Seq(seq) => Iter::Items(Arc::clone(seq), 0),
+            Self::Dict(dict) => {
+                Self::list(dict.iter().map(|(key, _)| key.clone()).collect())?.iter()?
+            }
+            Self::Generator(generator) => Iter::Generator(Arc::clone(generator)),
+            _ => return Err(self.is_not("something to iterate over")),
+        })
+    }
+
+    pub fn to_vec(&self) -> Result<Vec<Self>> {
+        collect(self.iter()?)
+    }
+}
+
+impl Iterator for Iter {
+    type Item = Result<Value>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let item = match self {
+            Self::Empty => return None,
+            Self::Items(seq, next) => {
+                let item = seq.items.get(*next)?.clone();
+                *next += 1;
+                item
+            }
+            Self::Chars(text, next) => {
+                let c = text[*next..].chars().next()?;
+                *next += c.len_utf8();
+                c.to_string().into()
+            }
+            Self::Generator(generator) => {
+                match generator.seq.items.get(generator.next.fetch_add(1, Ordering::Relaxed)) {
+                    Some(item) => item.clone(),
+                    None => return generator.failure.clone().map(Err),
+                }
+            }
+        };
+        Some(meter::spend(1).map(|()| item))
+    }
+}
+
+/// Gathers items, up to the limit for one list.
+pub fn collect(items: impl IntoIterator<Item = Result<Value>>) -> Result<Vec<Value>> {
+    let mut all = Vec::new();
+    items.into_iter().try_for_each(|item| push(&mut all, item?))?;
+    Ok(all)
+}
+
+fn push(items: &mut Vec<Value>, item: Value) -> Result<()> {
+    if items.len() >= MAX_ITEMS {
+        return Err(fault!("stopped: a list grows past {MAX_ITEMS} items"));
+    }
+    items.push(item);
+    meter::spend(1)
+}

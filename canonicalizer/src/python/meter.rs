@@ -1,0 +1,123 @@
+//! Bounds a render's steps, memory and depth.
+//!
+//! Steps stand in for time, so that a request succeeds or fails the same way on a busy machine.
+//! A render stays on one thread, which lets values give their memory back when they are dropped
+//! without each carrying a pointer to the meter.
+
+use std::cell::Cell;
+
+use super::{Result, fault};
+
+const MAX_MEMORY: isize = 256 << 20;
+/// Python's own stack ends at about 200 nested macro calls; this allows those.
+const MAX_DEPTH: usize = 2048;
+const BYTES_PER_STEP: usize = 32;
+/// Enough stack for any one operation, including dropping the deepest value in a debug build.
+const STACK_RESERVE: usize = 256 << 10;
+const STACK_SEGMENT: usize = 2 << 20;
+
+struct Meter {
+    steps_left: Cell<usize>,
+    memory: Cell<isize>,
+    memory_ceiling: Cell<isize>,
+    depth: Cell<usize>,
+}
+
+thread_local! {
+    static METER: Meter = const {
+        Meter {
+            steps_left: Cell::new(usize::MAX),
+            memory: Cell::new(0),
+            memory_ceiling: Cell::new(isize::MAX),
+            depth: Cell::new(0),
+        }
+    };
+}
+
+/// While one exists, this thread's work is limited.
+pub struct Allowance(());
+
+impl Allowance {
+    pub fn new(steps: usize) -> Self {
+        METER.with(|meter| {
+            meter.steps_left.set(steps);
+            meter.memory_ceiling.set(meter.memory.get().saturating_add(MAX_MEMORY));
+        });
+        Self(())
+    }
+}
+
+impl Drop for Allowance {
+    fn drop(&mut self) {
+        METER.with(|meter| {
+            meter.steps_left.set(usize::MAX);
+            meter.memory_ceiling.set(isize::MAX);
+            meter.depth.set(0);
+        });
+    }
+}
+
+/// Pays for some work, and checks that memory is within its limit.
+#[inline]
+pub fn spend(steps: usize) -> Result<()> {
+    METER.with(|meter| {
+        let left = meter.steps_left.get().saturating_sub(steps);
+        meter.steps_left.set(left);
+        if left == 0 {
+            Err(fault!("stopped: it takes too many steps"))
+        } else if meter.memory.get() > meter.memory_ceiling.get() {
+            Err(fault!("stopped: it needs more than {} MiB of memory", MAX_MEMORY >> 20))
+        } else {
+            Ok(())
+        }
+    })
+}
+
+/// Pays for copying or comparing bytes.
+pub fn copy(bytes: usize) -> Result<()> {
+    spend(1 + bytes / BYTES_PER_STEP)
+}
+
+/// Pays for looking at a text one character at a time.
+pub fn scan(text: &str) -> Result<()> {
+    copy(text.len() * 4)
+}
+
+/// Runs one level of a recursion. The stack grows if it must, so small threads are safe too.
+#[inline]
+pub fn nested<T>(inner: impl FnOnce() -> Result<T>) -> Result<T> {
+    spend(1)?;
+    let depth = METER.with(|meter| meter.depth.get());
+    if depth >= MAX_DEPTH {
+        return Err(fault!("stopped: it recurses too deeply"));
+    }
+    METER.with(|meter| meter.depth.set(depth + 1));
+    let result = stacker::maybe_grow(STACK_RESERVE, STACK_SEGMENT, inner);
+    METER.with(|meter| meter.depth.set(depth));
+    result
+}
+
+/// Memory that counts against the limit until this is dropped.
+#[derive(Default)]
+pub struct Held(isize);
+
+impl Held {
+    /// `bytes`, and what the allocator and a shared pointer add to them.
+    pub fn new(bytes: usize) -> Self {
+        let mut held = Self(0);
+        held.set(bytes + 96);
+        held
+    }
+
+    pub fn set(&mut self, bytes: usize) {
+        let change = bytes.cast_signed() - self.0;
+        METER.with(|meter| meter.memory.set(meter.memory.get().wrapping_add(change)));
+        self.0 += change;
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

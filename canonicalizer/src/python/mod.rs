@@ -1,0 +1,60 @@
+//! The part of Python that chat templates see: its values, operators, methods and printing.
+//!
+//! What is here behaves as in CPython. What is not here is an error, never a guess, because a
+//! wrong prompt is worse than none. Every operation pays the [`meter`] for its work.
+
+pub mod access;
+mod args;
+mod dict;
+pub mod dumps;
+pub mod format;
+mod iter;
+pub mod loads;
+pub mod meter;
+pub mod methods;
+pub mod numbers;
+pub mod operators;
+pub mod print;
+pub mod strings;
+mod text;
+mod value;
+
+pub use args::{Args, required};
+pub use dict::Dict;
+pub use iter::{Generator, Iter, collect};
+pub use text::{Buffer, MAX_TEXT_BYTES, Text};
+pub use value::{Handle, Kind, Missing, Namespace, Seq, Value};
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+/// An exception. Templates cannot catch one, so all that matters of it is the message.
+#[derive(Clone, Debug)]
+pub struct Fault {
+    message: Box<str>,
+    line: Option<u32>,
+}
+
+impl Fault {
+    pub fn new(message: impl Into<Box<str>>) -> Self {
+        Self { message: message.into(), line: None }
+    }
+
+    /// Notes the template's line, unless an inner statement already has.
+    pub fn at(mut self, line: u32) -> Self {
+        self.line.get_or_insert(line);
+        self
+    }
+}
+
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)?;
+        self.line.map_or(Ok(()), |line| write!(f, " (line {line})"))
+    }
+}
+
+/// Makes a [`Fault`] as `format!` makes a string.
+macro_rules! fault {
+    ($($message:tt)*) => { $crate::python::Fault::new(format!($($message)*)) };
+}
+pub(crate) use fault;

@@ -1,0 +1,72 @@
+//! Idefics3 and SmolVLM: labelled tiles, row by row, then an overview.
+
+use super::config::Config;
+use super::{Expansion, Family, Named, Size};
+use crate::Error;
+
+const PAD: Named = ("image_token", "<image>");
+const FENCE: Named = ("fake_image_token", "<fake_token_around_image>");
+const OVERVIEW: Named = ("global_image_token", "<global-img>");
+const MAX_SIDE: f64 = 4096.0;
+
+pub const FAMILY: Family = Family {
+    processors: &["Idefics3Processor", "SmolVLMProcessor"],
+    model_types: &["idefics3", "smolvlm"],
+    placeholder: PAD,
+    wrapper: ["", ""],
+    pad: PAD,
+    kwargs: &["size", "max_image_size", "do_resize", "do_image_splitting"],
+    overridden: &[],
+    expand,
+};
+
+fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error> {
+    let pads = config.number("image_seq_len", 169.0)?;
+    let (rows, columns) = tiles(config, size)?;
+    if rows > 1 || columns > 1 {
+        for row in 1..=rows {
+            for column in 1..=columns {
+                out.token(FENCE)?;
+                out.text(&format!("<row_{row}_col_{column}>"))?;
+                out.pads(pads)?;
+            }
+            out.text("\n")?;
+        }
+        out.text("\n")?;
+    }
+    out.token(FENCE)?;
+    out.token(OVERVIEW)?;
+    out.pads(pads)?;
+    out.token(FENCE)
+}
+
+fn tiles(config: &Config, mut size: Size) -> Result<(usize, usize), Error> {
+    if !config.flag("do_image_splitting", true)? {
+        return Ok((1, 1));
+    }
+    if config.flag("do_resize", true)? {
+        size = if config.get("size.width").is_some() {
+            Size {
+                width: config.number("size.width", 1.0)?,
+                height: config.number("size.height", 1.0)?,
+            }
+        } else {
+            let long = config.number("size.longest_edge", 1456.0)?;
+            let even = scaled(size, long, |short| short + short % 2.0);
+            if even.long() > MAX_SIDE { scaled(even, MAX_SIDE, |short| short) } else { even }
+        };
+    }
+    let tile = config.number("max_image_size.longest_edge", 364.0)?;
+    let size = scaled(size, (size.long() / tile).ceil() * tile, |short| short);
+    Ok(((size.height / tile).ceil() as usize, (size.width / tile).ceil() as usize))
+}
+
+/// The size with this long side. The short one is truncated, adjusted, and at least 1.
+fn scaled(Size { width, height }: Size, long: f64, adjust: fn(f64) -> f64) -> Size {
+    let aspect = width / height;
+    if width >= height {
+        Size { width: long, height: adjust((long / aspect).trunc()).max(1.0) }
+    } else {
+        Size { width: adjust((long * aspect).trunc()).max(1.0), height: long }
+    }
+}
