@@ -2,4 +2,7 @@
 //!
 //! Nothing here does I/O: `proxy` and `shadow` both use these types and meet nowhere else.
 
+mod first_token;
 pub mod protocol;
+
+pub use first_token::{Candidate, Divergence};
