@@ -1,7 +1,9 @@
 //! The `plumbline` command: parses arguments, runs one subcommand and sets the exit code.
 
 mod commands;
+mod http;
 mod input;
+mod table;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -21,7 +23,7 @@ struct Cli {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    init_logging();
+    init_logging(cli.command.log_filter());
     match cli.command.run() {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::FaultFound) => ExitCode::from(1),
@@ -33,9 +35,9 @@ fn main() -> ExitCode {
     }
 }
 
-fn init_logging() {
-    let filter = EnvFilter::try_from_env("PLUMBLINE_LOG")
-        .unwrap_or_else(|_| EnvFilter::new("error,plumbline=info"));
+fn init_logging(default: &str) {
+    let filter =
+        EnvFilter::try_from_env("PLUMBLINE_LOG").unwrap_or_else(|_| EnvFilter::new(default));
     tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)

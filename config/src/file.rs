@@ -74,7 +74,9 @@ impl Config {
             return fail("shadow.tolerance must be a number above 0".into());
         }
         if self.shadow.gpu_share.get() == 0.0 {
-            return fail("shadow.gpu_share must be above 0; sample = 0 turns the shadow off".into());
+            return fail(
+                "shadow.gpu_share must be above 0; sample = 0 turns the shadow off".into(),
+            );
         }
         self.model.as_ref().map(Model::template_text).transpose().map(drop)
     }

@@ -1,1 +1,23 @@
-//! The proxy: guard, failover, dialects, shadow sampling, metrics and admin.
+//! The proxy: it relays every route, and guards chat completions.
+//!
+//! [`Proxy::bind`] opens the listeners and loads the model's tokenizer; [`Proxy::run`] serves.
+//! Start reading at `stack`, which names the stages of a request's way.
+
+mod admin;
+mod backend;
+mod body;
+mod canonical;
+mod chat;
+mod dialect;
+mod exchange;
+mod failover;
+mod headers;
+mod metrics;
+mod queue;
+mod server;
+mod shadow;
+mod shared;
+mod sse;
+mod stack;
+
+pub use server::{Error, Proxy};

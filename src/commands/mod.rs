@@ -1,9 +1,13 @@
 //! One file per subcommand, each with its `Args` and its `run`.
 
+mod config;
+mod demo;
 mod reference;
 mod render;
 mod scan;
 mod score;
+mod serve;
+mod status;
 
 use anyhow::Result;
 
@@ -15,6 +19,12 @@ pub enum Outcome {
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Run the proxy in front of one or more inference servers
+    Serve(serve::Args),
+    /// Watch a faulty server loop, its answer rescued and the fault found, on a small model
+    Demo(demo::Args),
+    /// Show a running proxy
+    Status(status::Args),
     /// Serve the reference model: scoring for the shadow, and plain chat completions
     Reference(reference::Args),
     /// Find loops in saved answers
@@ -23,11 +33,24 @@ pub enum Command {
     Render(render::Args),
     /// Print the reference model's likeliest next tokens
     Score(score::Args),
+    /// Work on a configuration file
+    #[command(subcommand)]
+    Config(config::Args),
 }
 
 impl Command {
+    /// What is logged unless `PLUMBLINE_LOG` says otherwise.
+    pub fn log_filter(&self) -> &'static str {
+        // The demo tells the same story in its own words.
+        if matches!(self, Self::Demo(_)) { "error" } else { "error,plumbline=info" }
+    }
+
     pub fn run(self) -> Result<Outcome> {
         match self {
+            Self::Serve(args) => serve::run(args),
+            Self::Demo(args) => demo::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Config(args) => config::run(args),
             Self::Reference(args) => reference::run(args),
             Self::Scan(args) => scan::run(args),
             Self::Render(args) => render::run(args),

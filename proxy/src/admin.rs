@@ -1,0 +1,91 @@
+//! The admin listener's routes. None changes anything or shows users' text.
+
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::sync::Arc;
+
+use http::{HeaderValue, Request, StatusCode};
+use hyper::body::Incoming;
+use plumbline_config::{Mode, Role};
+use serde_json::{Value, json};
+use tower::Service;
+
+use crate::backend::{Backend, State};
+use crate::body::{JSON, Response, reply};
+use crate::dialect::Ways;
+use crate::shared::Shared;
+
+const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
+const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
+
+pub fn service(
+    shared: Arc<Shared>,
+) -> impl Service<
+    Request<Incoming>,
+    Response = Response,
+    Error = Infallible,
+    Future = Ready<Result<Response, Infallible>>,
+> + Clone {
+    tower::service_fn(move |request: Request<Incoming>| {
+        ready(Ok(match request.uri().path() {
+            "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
+            "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
+            "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
+            "/metrics" => reply(StatusCode::OK, METRICS, metrics(&shared)),
+            "/status" => reply(StatusCode::OK, JSON, status(&shared).to_string()),
+            _ => reply(StatusCode::NOT_FOUND, TEXT, "try /status, /metrics, /healthz or /readyz\n"),
+        }))
+    })
+}
+
+fn metrics(shared: &Shared) -> String {
+    for backend in shared.fleet.all() {
+        for state in State::ALL {
+            let gauge =
+                shared.metrics.backend_state.with_label_values(&[backend.name(), state.name()]);
+            gauge.set((backend.state() == state).into());
+        }
+    }
+    shared.metrics.reference_up.set(shared.shadow.is_up().into());
+    shared.metrics.render()
+}
+
+fn status(shared: &Shared) -> Value {
+    let backends: Vec<Value> =
+        shared.fleet.all().iter().map(|backend| backend_status(shared, backend)).collect();
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "mode": match shared.config.mode {
+            Mode::Guard => "guard",
+            Mode::Observe => "observe",
+            Mode::Bypass => "bypass",
+        },
+        "ready": shared.fleet.is_ready(),
+        "model": shared.config.model.as_ref().map(|model| &model.source),
+        "reference": shared.shadow.status(),
+        "backends": backends,
+    })
+}
+
+fn backend_status(shared: &Shared, backend: &Backend) -> Value {
+    let tally = backend.tally();
+    json!({
+        "name": backend.name(),
+        "url": backend.config.url.to_string(),
+        "role": if backend.config.role == Role::Serve { "serve" } else { "fallback" },
+        "state": backend.state().name(),
+        "weight": shared.fleet.share_of(backend),
+        "dialect": backend.profile().dialect.map(Ways::name),
+        "in_flight": backend.in_flight(),
+        "answers": tally.answers,
+        "loops": tally.loops,
+        "failures": tally.failures,
+        "takeovers": tally.takeovers,
+        "prompt_mismatches": tally.prompt_mismatches,
+        "first_token": {
+            "checks": tally.first_token_checks,
+            "mismatches": tally.first_token_mismatches,
+            "last_kl": tally.last_kl,
+        },
+    })
+}

@@ -1,0 +1,131 @@
+//! Whether a backend is up.
+//!
+//! ```text
+//! probing ──probed──▶ healthy ──refuses a connection, or fails two checks──▶ down
+//!    ▲                                                                        │
+//!    └────────────────────────── passes a check ──────────────────────────────┘
+//! ```
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Backend, SendError, Sender, profile};
+use crate::dialect::Ways;
+use crate::shared::Shared;
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+const INTERVAL_WHILE_UP: Duration = Duration::from_secs(2);
+const INTERVAL_WHILE_DOWN: Duration = Duration::from_millis(250);
+/// The wait before probing again a backend whose probes went unanswered.
+const REPROBE_INTERVAL: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Not yet looked at, or just up and being asked what it is. It gets requests meanwhile.
+    Probing,
+    Healthy,
+    Down,
+}
+
+impl State {
+    pub const ALL: [Self; 3] = [Self::Probing, Self::Healthy, Self::Down];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Probing => "probing",
+            Self::Healthy => "healthy",
+            Self::Down => "down",
+        }
+    }
+}
+
+impl Backend {
+    pub fn state(&self) -> State {
+        *self.state.borrow()
+    }
+
+    /// Waits until its state is one that `accept` likes.
+    pub async fn reaches(&self, accept: impl Fn(State) -> bool) {
+        let _ = self.state.subscribe().wait_for(|&state| accept(state)).await;
+    }
+
+    /// Whether it refuses connections right now, as after a crash.
+    pub async fn is_gone(&self) -> bool {
+        self.state() == State::Down || {
+            let reply = self.call(Sender::Probe, "/health", None, Duration::from_secs(1)).await;
+            matches!(
+                reply.inspect_err(|error| self.mark_refused(error)),
+                Err(SendError::Refused(_))
+            )
+        }
+    }
+
+    pub(super) fn mark_refused(&self, error: &SendError) {
+        if matches!(error, SendError::Refused(_)) {
+            self.mark_down(error);
+        }
+    }
+
+    fn mark_down(&self, why: &dyn Display) {
+        if self.state.send_replace(State::Down) != State::Down {
+            tracing::warn!(backend = self.name(), %why, "backend is down");
+            self.recheck.notify_one();
+        }
+    }
+
+    /// Any answer but a server error will do: a server without `/health` says 404.
+    async fn check(&self) -> Result<(), SendError> {
+        match self.call(Sender::Probe, "/health", None, CHECK_TIMEOUT).await?.status {
+            status if status.is_server_error() => {
+                Err(SendError::Cut(format!("/health says {status}")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Keeps one backend's state and profile current, for ever.
+pub async fn monitor(shared: Arc<Shared>, backend: Arc<Backend>) {
+    let mut failed_last_time = false;
+    let mut reprobe_at = None;
+    loop {
+        let result = backend.check().await;
+        let was_healthy = backend.state() == State::Healthy;
+        match &result {
+            // One slow or failed check of a busy server is not an outage.
+            Err(SendError::Cut(_) | SendError::TimedOut) if was_healthy && !failed_last_time => {}
+            Err(error) => backend.mark_down(error),
+            Ok(())
+                if was_healthy && reprobe_at.is_none_or(|at| tokio::time::Instant::now() < at) => {}
+            Ok(()) => {
+                if !was_healthy {
+                    backend.state.send_replace(State::Probing);
+                    backend.tally().logged.clear();
+                }
+                let is_complete = profile::learn(&shared, &backend).await;
+                reprobe_at = (!is_complete).then(|| tokio::time::Instant::now() + REPROBE_INTERVAL);
+                admit(&backend);
+            }
+        }
+        failed_last_time = result.is_err();
+        let is_down = backend.state() == State::Down;
+        let interval = if is_down { INTERVAL_WHILE_DOWN } else { INTERVAL_WHILE_UP };
+        let _ = tokio::time::timeout(interval, backend.recheck.notified()).await;
+    }
+}
+
+/// A backend that went down while it was being probed stays down.
+fn admit(backend: &Backend) {
+    let admitted = backend.state.send_if_modified(|state| {
+        let was_probing = *state == State::Probing;
+        if was_probing {
+            *state = State::Healthy;
+        }
+        was_probing
+    });
+    if admitted {
+        let (dialect, takes_ids) = (backend.dialect().name(), backend.profile().takes_ids);
+        tracing::info!(backend = backend.name(), dialect, takes_ids, "backend is up");
+    }
+}

@@ -1,0 +1,183 @@
+//! One inference server: how to reach it, how it is doing, and what is known about it.
+
+mod client;
+mod fleet;
+mod health;
+mod profile;
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use http::{HeaderMap, Request};
+use hyper::body::Incoming;
+use plumbline_config::Dialect;
+use tokio::sync::{Notify, watch};
+
+pub use client::{HttpClient, Reply, SendError, describe, read_all};
+pub use fleet::Fleet;
+pub use health::{State, monitor};
+pub use profile::{Prober, Profile};
+
+use crate::body::Body;
+use crate::chat::{self, ChatRequest};
+use crate::headers;
+
+/// For a prompt that the backend has just seen, and so most likely has in its cache.
+const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Backend {
+    pub config: plumbline_config::Backend,
+    /// Its place in the configuration.
+    pub index: usize,
+    client: HttpClient,
+    state: watch::Sender<State>,
+    /// Asks the monitor to look again now.
+    recheck: Notify,
+    profile: Mutex<Arc<Profile>>,
+    tally: Mutex<Tally>,
+    in_flight: AtomicUsize,
+}
+
+/// The counts that `/status` shows.
+#[derive(Default)]
+pub struct Tally {
+    pub answers: u64,
+    pub loops: u64,
+    pub failures: u64,
+    pub takeovers: u64,
+    pub prompt_mismatches: u64,
+    pub first_token_checks: u64,
+    pub first_token_mismatches: u64,
+    pub last_kl: Option<f64>,
+    /// The kinds of prompt mismatch that have been logged since it last came up.
+    pub logged: Vec<&'static str>,
+}
+
+/// Whose key goes with a request that Plumbline makes up.
+#[derive(Clone, Copy)]
+pub enum Sender<'a> {
+    /// It is Plumbline's own business.
+    Probe,
+    /// It is part of answering the client that sent these headers.
+    Client(&'a HeaderMap),
+}
+
+impl Backend {
+    fn new(index: usize, config: plumbline_config::Backend, client: HttpClient) -> Self {
+        let profile = Profile { dialect: config.dialect, ..Profile::default() };
+        Self {
+            config,
+            index,
+            client,
+            state: watch::Sender::new(State::Probing),
+            recheck: Notify::new(),
+            profile: Mutex::new(Arc::new(profile)),
+            tally: Mutex::default(),
+            in_flight: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        self.config.name()
+    }
+
+    pub fn profile(&self) -> Arc<Profile> {
+        Arc::clone(&lock(&self.profile))
+    }
+
+    pub fn set_profile(&self, profile: Profile) {
+        *lock(&self.profile) = Arc::new(profile);
+    }
+
+    /// Until a server is recognised, it is taken to speak plain OpenAI.
+    pub fn dialect(&self) -> Dialect {
+        self.profile().dialect.unwrap_or(Dialect::Openai)
+    }
+
+    /// Whether it serves its own weights, with no adapter, under this name.
+    pub fn is_base_name(&self, name: &str) -> bool {
+        self.config.model.as_deref() == Some(name)
+            || self.profile().base_names.iter().any(|base| base == name)
+    }
+
+    pub fn tally(&self) -> MutexGuard<'_, Tally> {
+        lock(&self.tally)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Ordering::Relaxed)
+    }
+
+    /// Sends a client's request, whose URI gives the path and query.
+    pub async fn forward(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<http::Response<Incoming>, SendError> {
+        if let Some(key) = &self.config.api_key {
+            headers::set_key(request.headers_mut(), key.expose());
+        }
+        self.client
+            .send(&self.config.url, request)
+            .await
+            .inspect_err(|error| self.mark_refused(error))
+    }
+
+    /// Makes a small request of Plumbline's own: a `POST` if there is a body, else a `GET`.
+    pub async fn call(
+        &self,
+        sender: Sender<'_>,
+        path: &str,
+        body: Option<&ChatRequest>,
+        timeout: Duration,
+    ) -> Result<Reply, SendError> {
+        let api_key = self.config.api_key.as_ref();
+        let (mut headers, key) = match sender {
+            Sender::Probe => (HeaderMap::new(), self.config.probe_key.as_ref().or(api_key)),
+            Sender::Client(headers) => (headers.clone(), api_key),
+        };
+        // A server may refuse an id that is still in use.
+        headers.remove(headers::REQUEST_ID);
+        if let Some(key) = key {
+            headers::set_key(&mut headers, key.expose());
+        }
+        let body = body.map(ChatRequest::to_bytes);
+        self.client.call(&self.config.url, path, headers, body, timeout).await
+    }
+
+    /// The size of a prompt as the backend counts it, from a request for one token.
+    pub async fn prompt_tokens(&self, sender: Sender<'_>, request: &ChatRequest) -> Option<u64> {
+        let reply = self.call(sender, chat::PATH, Some(request), PREFILL_TIMEOUT).await.ok()?;
+        reply.json()?["usage"]["prompt_tokens"].as_u64()
+    }
+}
+
+/// Counts as one request in flight on a backend for as long as it lives.
+pub struct Lease(Arc<Backend>);
+
+impl Lease {
+    pub fn new(backend: Arc<Backend>) -> Self {
+        backend.in_flight.fetch_add(1, Ordering::Relaxed);
+        Self(backend)
+    }
+}
+
+impl Deref for Lease {
+    type Target = Arc<Backend>;
+
+    fn deref(&self) -> &Arc<Backend> {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// These locks guard plain values, which no panic can leave half written.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,87 @@
+//! The model's template and tokenizer, used off the async threads.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Prompt, Settings, Tokenizer};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tower::BoxError;
+
+use crate::chat::ChatRequest;
+
+/// Waiting for a turn and working together. Past it the request goes through as it came.
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// More jobs than cores, so that a few slow renders don't queue the quick ones.
+const JOBS_PER_CORE: usize = 4;
+
+pub struct Model {
+    canonicalizer: Arc<Canonicalizer>,
+    turns: Arc<Semaphore>,
+    /// Some end-of-turn id is missing from `generation_config.json`, where servers look for them.
+    pub has_undeclared_stop_ids: bool,
+}
+
+impl Model {
+    pub fn load(config: &plumbline_config::Model) -> Result<Self, BoxError> {
+        let files = ModelFiles::open_at(&config.source, config.revision.as_deref())?;
+        let settings = Settings {
+            template: config.template_text()?,
+            template_kwargs: config.template_kwargs.clone(),
+            profile: config.profile.clone(),
+        };
+        let canonicalizer = Canonicalizer::load(&files, settings)?;
+        let generation = files.json("generation_config.json")?.unwrap_or_default();
+        let is_declared = |&id: &u32| match &generation["eos_token_id"] {
+            Value::Array(ids) => ids.iter().any(|declared| *declared == id),
+            declared => *declared == id,
+        };
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        Ok(Self {
+            has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
+            canonicalizer: Arc::new(canonicalizer),
+            turns: Arc::new(Semaphore::new(cores * JOBS_PER_CORE)),
+        })
+    }
+
+    pub async fn render(&self, request: &ChatRequest) -> Result<Prompt, String> {
+        let body = request.to_bytes();
+        self.work(move |canonicalizer| Ok(canonicalizer.canonicalize(str::from_utf8(&body)?)?))
+            .await
+    }
+
+    pub async fn encode(&self, text: String) -> Option<Vec<u32>> {
+        self.work(move |canonicalizer| Ok(canonicalizer.tokenizer().encode(&text)?)).await.ok()
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        self.canonicalizer.tokenizer()
+    }
+
+    pub fn stop_ids(&self) -> &[u32] {
+        self.canonicalizer.stop_ids()
+    }
+
+    pub fn has_profile(&self) -> bool {
+        self.canonicalizer.has_profile()
+    }
+
+    async fn work<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Canonicalizer) -> Result<T, BoxError> + Send + 'static,
+    ) -> Result<T, String> {
+        let canonicalizer = Arc::clone(&self.canonicalizer);
+        let done = async {
+            let turn = Arc::clone(&self.turns).acquire_owned().await?;
+            let holding_turn = move || {
+                let _turn = turn;
+                job(&canonicalizer)
+            };
+            tokio::task::spawn_blocking(holding_turn).await?
+        };
+        let result =
+            tokio::time::timeout(TIMEOUT, done).await.unwrap_or_else(|late| Err(late.into()));
+        result.map_err(|error: BoxError| error.to_string())
+    }
+}

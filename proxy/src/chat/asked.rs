@@ -1,0 +1,113 @@
+//! What the proxy needs to know about a chat request, read once.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::ChatRequest;
+
+/// Eight times what OpenAI allows. A request for more is relayed without being guarded.
+const MAX_CHOICES: usize = 1024;
+
+/// Fields that put a grammar on the answer, in any server's spelling.
+const GRAMMARS: [&str; 10] = [
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "structural_tag",
+    "json_schema",
+    "grammar",
+    "regex",
+    "ebnf",
+];
+
+#[derive(Default)]
+pub struct Asked {
+    pub model: String,
+    pub stream: bool,
+    pub choices: usize,
+    pub include_usage: Option<bool>,
+    pub stop: Vec<String>,
+    pub tools: usize,
+    /// A grammar, a JSON format or a forced tool call decides what may be generated.
+    pub constrained: bool,
+    pub images: usize,
+    /// Images, videos and audio clips.
+    pub media: usize,
+    /// Some message has several text parts.
+    pub split_text: bool,
+    /// The last message is the assistant's.
+    pub ends_with_assistant: bool,
+}
+
+#[derive(Deserialize)]
+struct Message<'a> {
+    #[serde(borrow, default)]
+    role: Cow<'a, str>,
+    content: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Part<'a> {
+    #[serde(borrow, default, rename = "type")]
+    kind: Cow<'a, str>,
+    text: Option<String>,
+}
+
+impl Asked {
+    /// Also gives the text of all messages. `None` if this isn't a chat request that we can guard.
+    pub fn read(request: &ChatRequest) -> Option<(Self, String)> {
+        let messages: Vec<Message> = request.get("messages")?;
+        let stop = request.get("stop").or_else(|| Some(vec![request.get("stop")?]));
+        let usage_option = request.get::<Value>("stream_options");
+        let mut asked = Self {
+            model: request.get("model").unwrap_or_default(),
+            stream: request.uses("stream"),
+            choices: request.get("n").unwrap_or(1).max(1),
+            include_usage: usage_option.and_then(|options| options["include_usage"].as_bool()),
+            stop: stop.unwrap_or_default(),
+            tools: request.get::<Vec<IgnoredAny>>("tools").map_or(0, |tools| tools.len()),
+            constrained: is_constrained(request),
+            ends_with_assistant: messages.last()?.role == "assistant",
+            ..Self::default()
+        };
+        asked.stop.retain(|stop| !stop.is_empty());
+        let mut text = String::new();
+        for content in messages.iter().filter_map(|message| message.content) {
+            asked.read_content(content.get(), &mut text);
+        }
+        (asked.choices <= MAX_CHOICES).then_some((asked, text))
+    }
+
+    fn read_content(&mut self, json: &str, text: &mut String) {
+        let parts = match serde_json::from_str(json) {
+            Ok(whole) => vec![Part { kind: "text".into(), text: Some(whole) }],
+            Err(_) => serde_json::from_str(json).unwrap_or_default(),
+        };
+        self.split_text |= parts.iter().filter(|part| part.text.is_some()).count() > 1;
+        for part in parts {
+            if let Some(words) = part.text {
+                if !text.is_empty() {
+                    text.push('\n');
+                }
+                text.push_str(&words);
+            } else if ["image", "video", "audio"].iter().any(|kind| part.kind.contains(kind)) {
+                self.media += 1;
+                self.images += usize::from(part.kind.contains("image"));
+            }
+        }
+    }
+}
+
+fn is_constrained(request: &ChatRequest) -> bool {
+    let format = request.get::<Value>("response_format");
+    let tool_choice = request.get::<Value>("tool_choice");
+    format.is_some_and(|format| format["type"] != "text")
+        || tool_choice.is_some_and(|choice| choice != "auto" && choice != "none")
+        || GRAMMARS.iter().any(|field| request.uses(field))
+}

@@ -1,0 +1,140 @@
+//! A whole response that can be edited: read as one, or put together from a stream.
+
+use plumbline_guard::Channel;
+use serde_json::{Map, Value, json};
+
+use super::{Delta, ReasoningField, Usage};
+
+/// Fields that a stream sends in pieces. Any other field is sent whole, or again and again.
+const PIECEMEAL: [&str; 7] =
+    ["content", "reasoning", "reasoning_content", "refusal", "name", "arguments", "token_ids"];
+
+#[derive(Default)]
+pub struct Completion(Map<String, Value>);
+
+impl Completion {
+    pub fn parse(json: &[u8]) -> Option<Self> {
+        serde_json::from_slice(json).ok().map(Self)
+    }
+
+    /// Adds one chunk of a stream.
+    pub fn absorb(&mut self, chunk: Value) {
+        if let Value::Object(chunk) = chunk {
+            merge(&mut self.0, chunk);
+        }
+        self.0.insert("object".into(), json!("chat.completion"));
+    }
+
+    /// Ends a choice as a loop. Of `channel` it keeps `length` code points, and nothing that follows.
+    ///
+    /// Returns the text that is left, and how many bytes there were.
+    pub fn end_loop(&mut self, index: usize, channel: Channel, length: usize) -> (String, usize) {
+        let Some(choice) = self.choices().find(|choice| index_of(choice) == index as u64) else {
+            return Default::default();
+        };
+        Delta::mark_loop(choice);
+        // They describe tokens that the client no longer gets.
+        for stale in ["logprobs", "token_ids"] {
+            choice.get_mut(stale).map(Value::take);
+        }
+        let Some(message) = choice.get_mut("message") else { return Default::default() };
+        let before = text_of(message).len();
+        let cut = |text: Option<&mut Value>| {
+            if let Some(Value::String(text)) = text {
+                text.truncate(text.char_indices().nth(length).map_or(text.len(), |(at, _)| at));
+            }
+        };
+        match channel {
+            Channel::Reasoning => {
+                ReasoningField::Both.names().iter().for_each(|name| cut(message.get_mut(name)));
+                message.get_mut("content").map(Value::take);
+            }
+            Channel::Content => cut(message.get_mut("content")),
+            Channel::ToolArguments => {
+                let last_call = message.get_mut("tool_calls").and_then(Value::as_array_mut);
+                cut(last_call
+                    .and_then(|calls| calls.last_mut()?.pointer_mut("/function/arguments")));
+            }
+        }
+        if channel != Channel::ToolArguments {
+            message.as_object_mut().map(|message| message.shift_remove("tool_calls"));
+        }
+        (text_of(message), before)
+    }
+
+    pub fn id(&self) -> Option<&str> {
+        self.0.get("id")?.as_str()
+    }
+
+    pub fn set_usage(&mut self, usage: Usage) {
+        self.0.insert("usage".into(), json!(usage));
+    }
+
+    pub fn into_bytes(mut self) -> Vec<u8> {
+        if let Some(Value::Array(choices)) = self.0.get_mut("choices") {
+            choices.sort_by_key(|choice| choice["index"].as_u64());
+        }
+        for message in
+            self.choices().filter_map(|choice| choice.get_mut("message")?.as_object_mut())
+        {
+            message.entry("role").or_insert(json!("assistant"));
+            message.entry("content").or_insert(Value::Null);
+            let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
+            for call in calls.into_iter().flatten().filter_map(Value::as_object_mut) {
+                call.shift_remove("index");
+            }
+        }
+        Value::Object(self.0).to_string().into_bytes()
+    }
+
+    fn choices(&mut self) -> impl Iterator<Item = &mut Map<String, Value>> {
+        let choices = self.0.get_mut("choices").and_then(Value::as_array_mut);
+        choices.into_iter().flatten().filter_map(Value::as_object_mut)
+    }
+}
+
+fn index_of(item: &Map<String, Value>) -> u64 {
+    item.get("index").and_then(Value::as_u64).unwrap_or(0)
+}
+
+fn text_of(message: &Value) -> String {
+    let reasoning = message["reasoning"].as_str().or(message["reasoning_content"].as_str());
+    let calls = message["tool_calls"].as_array().into_iter().flatten();
+    let arguments = calls.map(|call| call["function"]["arguments"].as_str());
+    [reasoning, message["content"].as_str()].into_iter().chain(arguments).flatten().collect()
+}
+
+/// Its depth is bounded by the JSON parser's own limit.
+fn merge(whole: &mut Map<String, Value>, part: Map<String, Value>) {
+    for (name, value) in part {
+        let name = if name == "delta" { "message".to_owned() } else { name };
+        let is_indexed = name == "choices" || name == "tool_calls";
+        let is_piecemeal = PIECEMEAL.contains(&name.as_str());
+        let so_far = whole.entry(name).or_insert(Value::Null);
+        if is_indexed && value.is_array() && so_far.is_null() {
+            *so_far = json!([]);
+        }
+        match (so_far, value) {
+            (_, Value::Null) => {}
+            (Value::Array(items), Value::Array(more)) if is_indexed => merge_by_index(items, more),
+            (Value::Array(items), Value::Array(more)) if is_piecemeal => items.extend(more),
+            (Value::String(text), Value::String(more)) if is_piecemeal => text.push_str(&more),
+            (Value::Object(fields), Value::Object(more)) => merge(fields, more),
+            (so_far, value) => *so_far = value,
+        }
+    }
+}
+
+fn merge_by_index(items: &mut Vec<Value>, more: Vec<Value>) {
+    for part in more {
+        let Value::Object(part) = part else { continue };
+        let mut known = items.iter_mut().rev().filter_map(Value::as_object_mut);
+        if let Some(item) = known.find(|item| index_of(item) == index_of(&part)) {
+            merge(item, part);
+        } else {
+            let mut item = Map::new();
+            merge(&mut item, part);
+            items.push(Value::Object(item));
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! One chat request, from its plan to its last byte.
+
+use std::sync::Arc;
+
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, EXPECT, HOST};
+use http::request::Parts;
+use http::{HeaderMap, Method, Request, Uri};
+use hyper::body::Incoming;
+use plumbline_config::{Plan, Role};
+
+use crate::backend::{Backend, SendError, Sender};
+use crate::canonical::{self, Canonical};
+use crate::chat::{Asked, ChatRequest};
+use crate::shared::Shared;
+use crate::{body, dialect, headers};
+
+/// A longer `x-request-id` is not taken into the logs.
+const MAX_ID_BYTES: usize = 128;
+
+pub struct Exchange {
+    pub shared: Arc<Shared>,
+    /// The client's `x-request-id`, or one made up for the logs.
+    pub id: String,
+    pub request: ChatRequest,
+    pub asked: Asked,
+    pub plan: Plan,
+    /// What the guard may find repeated in the answer.
+    pub prompt_text: plumbline_guard::Prompt,
+    /// Set by the canonicalize stage, if this request can be rendered.
+    pub canonical: Option<Canonical>,
+    uri: Uri,
+    headers: HeaderMap,
+}
+
+/// A request would lose its meaning on some backend.
+pub struct CannotMove;
+
+impl Exchange {
+    pub fn new(
+        shared: Arc<Shared>,
+        head: Parts,
+        request: ChatRequest,
+        asked: Asked,
+        text: String,
+        plan: Plan,
+    ) -> Self {
+        let Parts { uri, mut headers, .. } = head;
+        headers::remove_hop_by_hop(&mut headers);
+        // The body may be edited, and the guard can't read a compressed answer.
+        for name in [HOST, CONTENT_LENGTH, EXPECT, ACCEPT_ENCODING] {
+            headers.remove(name);
+        }
+        let given = headers.get(headers::REQUEST_ID).and_then(|id| id.to_str().ok());
+        let id = (given.filter(|id| id.len() <= MAX_ID_BYTES))
+            .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
+        let prompt_text = plumbline_guard::Prompt::new(text);
+        Self { shared, id, request, asked, plan, prompt_text, canonical: None, uri, headers }
+    }
+
+    /// For requests that help to answer this one, and so carry the client's credentials.
+    pub fn sender(&self) -> Sender<'_> {
+        Sender::Client(&self.headers)
+    }
+
+    /// `request`, which is the client's or derived from it, in the words of `backend`.
+    pub fn translate(
+        &self,
+        mut request: ChatRequest,
+        backend: &Backend,
+    ) -> Result<ChatRequest, CannotMove> {
+        let home = self.shared.fleet.home();
+        let (ours, theirs) = (home.profile(), backend.profile());
+        let cannot_move = |field: &str| {
+            tracing::debug!(request_id = self.id, backend = backend.name(), field, "cannot move");
+            CannotMove
+        };
+        // A server that doesn't know an adapter's name may answer with the bare model.
+        let name = &self.asked.model;
+        let is_adapter = ours.adapters.contains(name);
+        if is_adapter && !theirs.adapters.contains(name) && !theirs.base_names.contains(name) {
+            return Err(cannot_move("model"));
+        }
+        let is_peer = backend.config.role == Role::Serve && ours.dialect.is_none();
+        if ours.dialect != theirs.dialect && !is_peer {
+            dialect::translate(&mut request, backend.dialect()).map_err(cannot_move)?;
+        }
+        if let Some(alias) = backend.config.model.as_ref().filter(|&alias| alias != name)
+            && self.may_use_alias(is_adapter)
+        {
+            request.set("model", alias);
+        }
+        Ok(request)
+    }
+
+    /// An alias names the guarded model. A request for another model keeps its name, and its 404.
+    fn may_use_alias(&self, is_adapter: bool) -> bool {
+        let shared = &self.shared;
+        let home = shared.fleet.home();
+        let name_is_unknown = shared.config.model.is_none()
+            && (home.config.model.is_some() || home.profile().base_names.is_empty());
+        shared.config.mode == plumbline_config::Mode::Guard
+            && !is_adapter
+            && (name_is_unknown || shared.is_our_model(&self.asked.model))
+    }
+
+    /// The client's request as `backend` should get it: translated, and with the canonical ids
+    /// if the plan calls for them.
+    pub async fn request_for(&self, backend: &Backend) -> Result<ChatRequest, CannotMove> {
+        let mut request = self.translate(self.request.clone(), backend)?;
+        canonical::enforce(self, backend, &mut request).await;
+        Ok(request)
+    }
+
+    /// Sends a body on the client's route, with the client's headers.
+    pub async fn send(
+        &self,
+        backend: &Backend,
+        body: &ChatRequest,
+    ) -> Result<http::Response<Incoming>, SendError> {
+        let mut request = Request::new(body::full(body.to_bytes()));
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = self.uri.clone();
+        *request.headers_mut() = self.headers.clone();
+        backend.forward(request).await
+    }
+}

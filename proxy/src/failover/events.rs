@@ -1,0 +1,96 @@
+//! A backend's stream as events, with the operator's timeouts.
+
+use std::time::Duration;
+
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use plumbline_config::Guard;
+use tokio::time::Instant;
+
+use super::Cause;
+use crate::chat::Event;
+use crate::sse::Splitter;
+
+pub struct Events {
+    body: Incoming,
+    splitter: Splitter,
+    /// When the backend last showed that it is generating.
+    last_token: Instant,
+    /// How long it may be silent now.
+    timeout: Option<Duration>,
+    stall_timeout: Option<Duration>,
+    end: Option<End>,
+}
+
+/// How the bytes ended. Whether the answer was complete is for the reader to say.
+#[derive(Clone, Copy)]
+pub enum End {
+    Closed,
+    Broken(Cause),
+}
+
+pub enum Next {
+    Event(Event),
+    /// Nothing more has arrived: call [`Events::wait`].
+    Pending,
+    End(End),
+}
+
+impl Events {
+    pub fn new(body: Incoming, sent_at: Instant, guard: &Guard) -> Self {
+        Self {
+            body,
+            splitter: Splitter::default(),
+            last_token: sent_at,
+            timeout: guard.first_token_timeout,
+            stall_timeout: guard.stall_timeout,
+            end: None,
+        }
+    }
+
+    pub fn next(&mut self) -> Next {
+        let Some(raw) = self.splitter.next_event() else {
+            if self.splitter.overflows() {
+                self.end = Some(End::Broken(Cause::Cut));
+            }
+            return self.end.map_or(Next::Pending, Next::End);
+        };
+        let event = Event::parse(raw);
+        if event.deltas().iter().any(|delta| delta.tokens > 0 || delta.finish.is_some()) {
+            self.timeout = self.stall_timeout;
+            self.last_token = Instant::now();
+        }
+        Next::Event(event)
+    }
+
+    /// Bytes after the last blank line, as an event. Some servers leave the last one open.
+    pub fn unterminated(&mut self) -> Option<Event> {
+        let rest = self.splitter.take_rest();
+        (!rest.is_empty()).then(|| Event::parse(rest))
+    }
+
+    /// Returns when more has arrived or the stream has ended, and at `wake` at the latest.
+    pub async fn wait(&mut self, wake: Option<Instant>) {
+        let stall = self.timeout.map(|timeout| self.last_token + timeout);
+        let frame = match wake.into_iter().chain(stall).min() {
+            // Bytes that are already there win over a deadline that has passed, so a slow client
+            // isn't taken for a stalled backend.
+            Some(deadline) => tokio::time::timeout_at(deadline, self.body.frame()).await,
+            None => Ok(self.body.frame().await),
+        };
+        match frame {
+            Ok(Some(Ok(frame))) => self.splitter.push(frame.data_ref().map_or(&[], |data| data)),
+            Ok(Some(Err(_))) => self.end = Some(End::Broken(Cause::Cut)),
+            Ok(None) => self.end = Some(End::Closed),
+            Err(_) if stall.is_some_and(|stall| stall <= Instant::now()) => {
+                self.end = Some(End::Broken(Cause::Stall));
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// Starts the stall timeout afresh, after a time in which we weren't reading.
+    pub fn resume(&mut self) {
+        self.last_token = Instant::now();
+    }
+}

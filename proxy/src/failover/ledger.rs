@@ -1,0 +1,210 @@
+//! The books of one answer: what went wrong, what was tried, and how it ended.
+
+use std::sync::Arc;
+
+use plumbline_guard::Level;
+
+use super::lookout::Loop;
+use super::{Cause, Remedy};
+use crate::backend::{Backend, State};
+use crate::exchange::Exchange;
+
+/// No answer tries more often than this for one choice, however many backends there are.
+const MAX_ATTEMPTS_PER_CHOICE: usize = 6;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outcome {
+    /// The client got an answer that ran to its end.
+    Complete,
+    /// The guard ended it.
+    Ended,
+    /// It broke off, and the client was told.
+    Failed,
+    /// The backend's 4xx, or anything else that isn't an answer, was relayed.
+    Refused,
+}
+
+pub struct Ledger {
+    pub exchange: Arc<Exchange>,
+    /// The backend that began the answer.
+    origin: Arc<Backend>,
+    /// Backends that broke or refused this request, and aren't asked again.
+    failed: Vec<usize>,
+    attempts: usize,
+    /// Whether any attempt was paid for.
+    paid: bool,
+    /// Whether the origin looped.
+    looped: bool,
+    rescued: Option<Cause>,
+    /// Whether the origin's own `usage` still describes the prompt.
+    handed_over: bool,
+    concluded: bool,
+}
+
+impl Ledger {
+    pub fn new(exchange: Arc<Exchange>, origin: Arc<Backend>) -> Self {
+        exchange.shared.budget.earn();
+        Self {
+            exchange,
+            origin,
+            failed: Vec::new(),
+            attempts: 0,
+            paid: false,
+            looped: false,
+            rescued: None,
+            handed_over: false,
+            concluded: false,
+        }
+    }
+
+    /// Why the answer was last rescued, if it was.
+    pub fn rescued(&self) -> Option<Cause> {
+        self.rescued
+    }
+
+    /// Where a rescue from `current` may go, best first.
+    pub fn candidates(&self, current: &Backend, remedy: Remedy) -> Vec<Arc<Backend>> {
+        let mut backends = self.exchange.shared.fleet.by_preference();
+        backends.retain(|backend| {
+            !self.failed.contains(&backend.index)
+                && (remedy == Remedy::Nudge || backend.index != current.index)
+        });
+        // The origin may be the one at fault.
+        backends.sort_by_key(|backend| {
+            (backend.state() == State::Down, backend.index == self.origin.index)
+        });
+        backends
+    }
+
+    /// Pays for one attempt to take over from `current`. False if it may not be made.
+    pub async fn pay(&mut self, current: &Backend, cause: Cause) -> bool {
+        self.attempts += 1;
+        let shared = &self.exchange.shared;
+        if self.attempts > MAX_ATTEMPTS_PER_CHOICE * self.exchange.asked.choices {
+            self.missed("attempts");
+            return false;
+        }
+        if cause == Cause::Down {
+            return true;
+        }
+        if shared.budget.spend() {
+            self.paid = true;
+            return true;
+        }
+        // A backend that has crashed does no work, so finishing its answers doubles nothing.
+        let is_free = cause == Cause::Cut && current.is_gone().await;
+        if !is_free {
+            self.missed("budget");
+        }
+        is_free
+    }
+
+    /// Records a rescue that wasn't made or didn't work.
+    pub fn missed(&self, reason: &'static str) {
+        self.exchange.shared.metrics.failed_rescues.count([reason]);
+        tracing::debug!(request_id = self.exchange.id, reason, "a rescue was not possible");
+    }
+
+    pub fn backend_failed(&mut self, backend: &Backend, cause: Cause) {
+        if self.failed.contains(&backend.index) {
+            return;
+        }
+        self.failed.push(backend.index);
+        self.exchange.shared.metrics.backend_failures.count([backend.name(), cause.name()]);
+        backend.tally().failures += 1;
+        if cause == Cause::Down
+            && backend.index != self.origin.index
+            && std::mem::take(&mut self.paid)
+        {
+            self.exchange.shared.budget.refund();
+        }
+    }
+
+    /// Records a loop that `backend` began by itself. One that it was handed is not its fault.
+    pub fn backend_looped(&mut self, backend: &Backend, found: &Loop) {
+        let level = if found.level == Level::Certain { "certain" } else { "suspect" };
+        let (name, kind) = (backend.name(), found.kind.name());
+        let loops = &self.exchange.shared.metrics.loops;
+        // So that the suspect count covers every loop, also one that was certain at first sight.
+        if found.is_new {
+            backend.tally().loops += 1;
+            loops.count([name, kind, "suspect"]);
+        }
+        if found.level == Level::Certain {
+            loops.count([name, kind, level]);
+        }
+        self.looped |= backend.index == self.origin.index;
+        let request_id = &self.exchange.id;
+        tracing::info!(request_id, backend = name, kind, level, onset = found.onset, "loop");
+    }
+
+    /// Records that `to` has taken the answer over. `completion_id` is the id that the client knows.
+    pub fn took_over(
+        &mut self,
+        from: &Backend,
+        to: &Backend,
+        cause: Cause,
+        method: &'static str,
+        completion_id: Option<&str>,
+    ) {
+        let (request_id, from, cause_name) = (&self.exchange.id, from.name(), cause.name());
+        self.exchange.shared.metrics.failovers.count([from, to.name(), cause_name, method]);
+        to.tally().takeovers += 1;
+        self.rescued = Some(cause);
+        self.handed_over = true;
+        tracing::info!(
+            request_id,
+            completion_id,
+            from,
+            to = to.name(),
+            cause = cause_name,
+            method,
+            "rescued"
+        );
+    }
+
+    /// Makes the backend that accepted the request the one that the answer is held against.
+    pub fn began_on(&mut self, backend: &Arc<Backend>) {
+        self.origin = Arc::clone(backend);
+        self.handed_over = false;
+    }
+
+    pub fn discarded(&self, backend: &Backend, tokens: u64) {
+        if tokens > 0 {
+            self.exchange.shared.metrics.discarded_tokens.add([backend.name()], tokens);
+        }
+    }
+
+    /// Closes the books, once, and hands the exchange to the checks that run after it.
+    pub fn conclude(&mut self, outcome: Outcome, prompt_tokens: Option<u64>) {
+        if std::mem::replace(&mut self.concluded, true) {
+            return;
+        }
+        let (exchange, origin) = (&self.exchange, &self.origin);
+        let shared = &exchange.shared;
+        let label = match outcome {
+            Outcome::Complete if self.rescued.is_some() => "rescued",
+            Outcome::Complete => "complete",
+            Outcome::Ended => "ended",
+            Outcome::Failed => "failed",
+            Outcome::Refused => "refused",
+        };
+        shared.metrics.answers.count([origin.name(), label]);
+        origin.tally().answers += 1;
+        if matches!(outcome, Outcome::Ended | Outcome::Failed) {
+            tracing::warn!(
+                request_id = exchange.id,
+                backend = origin.name(),
+                outcome = label,
+                "not rescued"
+            );
+        }
+        if outcome == Outcome::Complete && self.rescued.is_some() && self.paid {
+            shared.budget.refund();
+        }
+        if matches!(outcome, Outcome::Complete | Outcome::Ended) {
+            shared.verifier.offer(exchange, origin, prompt_tokens.filter(|_| !self.handed_over));
+            shared.shadow.offer(exchange, origin, self.looped);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Runs the guard over a response's deltas: each choice alone, each channel alone.
+
+use std::collections::BTreeMap;
+
+use plumbline_config::OnLoop;
+use plumbline_guard::{Channel, Guard, Level, LoopKind, Prompt};
+
+use crate::chat::{Delta, Finish, Silence};
+use crate::exchange::Exchange;
+
+/// Tokens without text in a row. A healthy run is a few parts of one character, or a few
+/// control tokens.
+const SILENT_TOKENS_SUSPECT: u64 = 24;
+const SILENT_TOKENS_CERTAIN: u64 = 96;
+/// A whole answer this long without any text is more than one unfinished character.
+const SILENT_ANSWER_SUSPECT: u64 = 4;
+
+/// An alarm on one choice.
+#[derive(Clone, Copy, Debug)]
+pub struct Loop {
+    pub choice: usize,
+    pub level: Level,
+    pub kind: LoopKind,
+    pub channel: Channel,
+    /// Where the repetition began, in code points of the channel.
+    pub onset: usize,
+    /// False if this only raises the level of an alarm that has been reported.
+    pub is_new: bool,
+}
+
+/// Where a delta's text ends.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub choice: usize,
+    /// Which of the choice's texts it is in: they follow one another, and only the last is held.
+    passage: usize,
+    end: usize,
+    is_silent: bool,
+}
+
+pub struct Lookout {
+    /// `None` if loops aren't looked for.
+    prompt: Option<Prompt>,
+    /// Silent tokens that a server's own hold-back explains. `None`: any number may be a parser's.
+    silence_allowed: Option<u64>,
+    choices: usize,
+    watches: BTreeMap<usize, Watch>,
+}
+
+#[derive(Default)]
+struct Watch {
+    /// One for reasoning, one for content, and one for the latest tool call.
+    guards: [Option<Box<Guard>>; 3],
+    active: Option<(Channel, usize)>,
+    passage: usize,
+    silent_tokens: u64,
+    last_withheld: Option<u32>,
+    finished: bool,
+    reported: Option<Level>,
+}
+
+impl Lookout {
+    pub fn new(exchange: &Exchange) -> Self {
+        let asked = &exchange.asked;
+        // A tool parser sends nothing until a call is whole, and hidden reasoning is all silence.
+        let has_parser =
+            asked.tools > 0 || exchange.request.get("include_reasoning") == Some(false);
+        let longest_stop = asked.stop.iter().map(|stop| stop.len() as u64).max().unwrap_or(0);
+        Self {
+            prompt: (exchange.plan.guard.on_loop != OnLoop::Off)
+                .then(|| exchange.prompt_text.clone()),
+            silence_allowed: (!has_parser).then_some(longest_stop),
+            choices: asked.choices,
+            watches: BTreeMap::new(),
+        }
+    }
+
+    /// Shows the guard text that came before this response, so that it knows a repeat of it.
+    ///
+    /// It stops short of any loop in that text: this response is judged on its own evidence.
+    pub fn recall(&mut self, choice: usize, channel: Channel, text: &str) {
+        let Some(prompt) = &self.prompt else { return };
+        let mut watch = Watch::default();
+        watch.push(prompt, channel, 0, text);
+        if let Some(found) = watch.text_alarm(choice) {
+            watch = Watch::default();
+            watch.push(prompt, channel, 0, first_chars(text, found.onset));
+        }
+        self.watches.insert(choice, watch);
+    }
+
+    /// Reads one delta. Gives an alarm only when it is new or has risen.
+    pub fn read(&mut self, delta: &Delta) -> (Option<Mark>, Option<Loop>) {
+        let Some(prompt) = self.prompt.as_ref().filter(|_| delta.choice < self.choices) else {
+            return (None, None);
+        };
+        let watch = self.watches.entry(delta.choice).or_default();
+        watch.push(prompt, Channel::Reasoning, 0, &delta.reasoning);
+        watch.push(prompt, Channel::Content, 0, &delta.content);
+        for call in &delta.calls {
+            watch.push(prompt, Channel::ToolArguments, call.index, &call.arguments);
+        }
+        watch.count_silence(delta, self.silence_allowed.is_some());
+        watch.finished |= delta.finish.is_some();
+
+        let silence = watch.silence_alarm(delta, self.silence_allowed.unwrap_or(0));
+        let alarm = silence.or_else(|| watch.text_alarm(delta.choice));
+        let before = std::mem::replace(&mut watch.reported, alarm.map(|alarm| alarm.level));
+        let risen = alarm.filter(|alarm| Some(alarm.level) > before);
+        let mark = Mark {
+            choice: delta.choice,
+            passage: watch.passage,
+            end: watch.position(),
+            is_silent: watch.silent_tokens > 0 && !delta.has_role,
+        };
+        (Some(mark), risen.map(|alarm| Loop { is_new: before.is_none(), ..alarm }))
+    }
+
+    /// Whether the delta that ended at `mark` should still wait.
+    pub fn holds(&self, mark: Mark) -> bool {
+        self.watches.get(&mark.choice).is_some_and(|watch| {
+            let repeats =
+                || watch.guard().and_then(Guard::hold_from).is_some_and(|from| from < mark.end);
+            let is_still_silent =
+                mark.is_silent && watch.silent_tokens > 0 && mark.end == watch.position();
+            !watch.finished && mark.passage == watch.passage && (is_still_silent || repeats())
+        })
+    }
+}
+
+impl Watch {
+    fn push(&mut self, prompt: &Prompt, channel: Channel, call: usize, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        let guard = &mut self.guards[slot(channel)];
+        if self.active.replace((channel, call)) != Some((channel, call)) {
+            self.passage += 1;
+            // Parallel calls to one tool are alike by design.
+            if channel == Channel::ToolArguments {
+                *guard = None;
+            }
+        }
+        guard.get_or_insert_with(|| Box::new(Guard::new(channel, prompt.clone()))).push(text);
+    }
+
+    fn guard(&self) -> Option<&Guard> {
+        self.guards[slot(self.active?.0)].as_deref()
+    }
+
+    fn position(&self) -> usize {
+        self.guard().map_or(0, Guard::position)
+    }
+
+    /// NaN logits give one token again and again, and often it is a special one without text.
+    fn count_silence(&mut self, delta: &Delta, empty_text_counts: bool) {
+        let counts = match delta.silence {
+            Silence::None => !delta.has_text(),
+            Silence::EmptyText => empty_text_counts,
+            Silence::Withheld { id } => {
+                id.is_some()
+                    && std::mem::replace(&mut self.last_withheld, id) == id
+                    && empty_text_counts
+            }
+            Silence::NanLogprob => true,
+        };
+        self.silent_tokens =
+            if counts { self.silent_tokens.saturating_add(delta.tokens) } else { 0 };
+    }
+
+    fn silence_alarm(&self, delta: &Delta, allowed: u64) -> Option<Loop> {
+        let ran_out_mute = self.active.is_none() && delta.finish == Some(Finish::Length);
+        let level = match self.silent_tokens.saturating_sub(allowed) {
+            SILENT_TOKENS_CERTAIN.. => Level::Certain,
+            SILENT_TOKENS_SUSPECT.. => Level::Suspect,
+            _ if ran_out_mute && self.silent_tokens >= SILENT_ANSWER_SUSPECT => Level::Suspect,
+            _ => return None,
+        };
+        let channel = self.active.map_or(Channel::Content, |(channel, _)| channel);
+        let (kind, onset) = (LoopKind::Empty, self.position());
+        Some(Loop { choice: delta.choice, level, kind, channel, onset, is_new: true })
+    }
+
+    /// A suspicion lapses when the model moves on to the next channel. A certainty doesn't.
+    fn text_alarm(&self, choice: usize) -> Option<Loop> {
+        let alarms = [Channel::ToolArguments, Channel::Content, Channel::Reasoning]
+            .into_iter()
+            .filter_map(|channel| {
+                let alarm = self.guards[slot(channel)].as_ref()?.alarm()?;
+                let stands = alarm.level == Level::Certain || self.active?.0 == channel;
+                let (level, kind, onset) = (alarm.level, alarm.kind, alarm.onset);
+                stands.then_some(Loop { choice, level, kind, channel, onset, is_new: true })
+            });
+        alarms.max_by_key(|alarm| alarm.level)
+    }
+}
+
+pub fn first_chars(text: &str, count: usize) -> &str {
+    text.char_indices().nth(count).map_or(text, |(at, _)| &text[..at])
+}
+
+fn slot(channel: Channel) -> usize {
+    match channel {
+        Channel::Reasoning => 0,
+        Channel::Content => 1,
+        Channel::ToolArguments => 2,
+    }
+}

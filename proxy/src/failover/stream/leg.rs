@@ -1,0 +1,348 @@
+//! One backend's stream, between its socket and the client: watched, and held while it repeats.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::Incoming;
+use plumbline_config::OnLoop;
+use tokio::time::Instant;
+
+use super::seam::{Diverged, Seam};
+use crate::backend::Lease;
+use crate::chat::{Chunk, Event, Finish, Payload, Usage};
+use crate::exchange::Exchange;
+use crate::failover::Cause;
+use crate::failover::events::{End, Events, Next};
+use crate::failover::ledger::Ledger;
+use crate::failover::lookout::{Lookout, Loop, Mark};
+
+/// Past this the oldest events go out before their time.
+const MAX_HELD_BYTES: usize = 4 << 20;
+
+/// Something that the relay has to decide on, for one choice.
+#[derive(Clone, Copy)]
+pub struct Trouble {
+    pub choice: usize,
+    pub fault: Fault,
+}
+
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Loop(Loop),
+    /// The server's own loop detector finished the choice.
+    EndedAsLoop,
+    /// The server finished the choice by giving up on it.
+    Aborted,
+    /// The stream stopped before the choice was finished.
+    Broken(Cause),
+}
+
+impl Fault {
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Loop(_) | Self::EndedAsLoop => Cause::Loop,
+            Self::Aborted => Cause::Error,
+            Self::Broken(cause) => cause,
+        }
+    }
+}
+
+pub struct Leg {
+    pub lease: Lease,
+    events: Events,
+    pub lookout: Lookout,
+    /// Joins a rescue's text to what the client has. The first leg has none.
+    seam: Option<Box<Seam>>,
+    on_loop: OnLoop,
+    max_hold: Duration,
+    /// Choices that this leg is still to finish.
+    open: BTreeSet<usize>,
+    /// Choices that were taken from it. Their deltas are dropped.
+    muted: BTreeSet<usize>,
+    held: VecDeque<Held>,
+    held_bytes: usize,
+    troubles: VecDeque<Trouble>,
+    end: Option<End>,
+    /// The backend's own error event, for the client if no rescue works.
+    error: Option<Bytes>,
+    refused: bool,
+    diverged: bool,
+    usage: Option<Usage>,
+    discarded: u64,
+}
+
+struct Held {
+    event: Event,
+    marks: Vec<Mark>,
+    until: Instant,
+}
+
+impl Leg {
+    pub fn first(exchange: &Exchange, lease: Lease, body: Incoming, sent_at: Instant) -> Self {
+        let guard = &exchange.plan.guard;
+        let holds = matches!(guard.on_loop, OnLoop::Failover | OnLoop::Stop);
+        Self {
+            lease,
+            events: Events::new(body, sent_at, guard),
+            lookout: Lookout::new(exchange),
+            seam: None,
+            on_loop: guard.on_loop,
+            max_hold: if holds { guard.max_hold } else { Duration::ZERO },
+            open: (0..exchange.asked.choices).collect(),
+            muted: BTreeSet::new(),
+            held: VecDeque::new(),
+            held_bytes: 0,
+            troubles: VecDeque::new(),
+            end: None,
+            error: None,
+            refused: false,
+            diverged: false,
+            usage: None,
+            discarded: 0,
+        }
+    }
+
+    /// Makes this the leg of a rescue, which finishes one choice.
+    pub fn joined_by(self, seam: Seam) -> Self {
+        Self { open: [seam.choice].into(), seam: Some(Box::new(seam)), ..self }
+    }
+
+    /// Takes in the next event that has arrived. False if there is none: call [`Leg::wait`].
+    pub fn read(&mut self, ledger: &mut Ledger, now: Instant) -> bool {
+        match self.events.next() {
+            _ if self.end.is_some() => return false,
+            Next::Pending => return false,
+            Next::Event(event) => self.accept(ledger, event, now),
+            Next::End(end) => {
+                // Half an event would spoil the one that a rescue writes next.
+                let is_last = |event: &Event| {
+                    let finishes = |choice: &usize| {
+                        event
+                            .deltas()
+                            .iter()
+                            .any(|delta| delta.choice == *choice && delta.finish.is_some())
+                    };
+                    matches!(event.payload, Payload::Done) || self.open.iter().all(finishes)
+                };
+                if let Some(event) = self.events.unterminated().filter(is_last)
+                    && matches!(end, End::Closed)
+                {
+                    self.accept(ledger, event, now);
+                }
+                self.stop(ledger, end);
+            }
+        }
+        true
+    }
+
+    fn stop(&mut self, ledger: &mut Ledger, end: End) {
+        let end = match end {
+            End::Closed if !self.open.is_empty() => End::Broken(Cause::Cut),
+            end => end,
+        };
+        if let (None, End::Broken(cause)) = (self.end, end)
+            && !self.open.is_empty()
+        {
+            ledger.backend_failed(&self.lease, cause);
+        }
+        self.end.get_or_insert(end);
+    }
+
+    fn accept(&mut self, ledger: &mut Ledger, mut event: Event, now: Instant) {
+        let is_rescue = self.seam.is_some();
+        let mut marks = Vec::new();
+        match &mut event.payload {
+            Payload::Chunk(chunk) => marks = self.watch(ledger, chunk),
+            Payload::Error { is_clients: true } if !is_rescue => {
+                self.refused = true;
+                self.open.clear();
+            }
+            Payload::Error { .. } if !self.open.is_empty() => {
+                self.error = Some(event.raw);
+                return self.stop(ledger, End::Broken(Cause::Error));
+            }
+            Payload::Done if is_rescue => return self.stop(ledger, End::Closed),
+            // A server that says it is done is believed, even if it ignored `n`.
+            Payload::Done => self.open.clear(),
+            Payload::Error { .. } | Payload::Comment | Payload::Unreadable => {}
+        }
+        self.held_bytes += event.raw.len();
+        self.held.push_back(Held { event, marks, until: now + self.max_hold });
+    }
+
+    fn watch(&mut self, ledger: &mut Ledger, chunk: &mut Chunk) -> Vec<Mark> {
+        self.usage = chunk.usage.or(self.usage);
+        if let Some(seam) = &mut self.seam {
+            chunk.deltas.truncate(self.open.len());
+            if let Some(delta) = chunk.deltas.first_mut() {
+                let before = delta.tokens;
+                self.diverged = matches!(seam.join(delta), Err(Diverged));
+                self.discarded += before - delta.tokens;
+            }
+            if self.diverged {
+                chunk.deltas.clear();
+                self.end = Some(End::Broken(Cause::Cut));
+            } else if seam.met_stop_string() {
+                self.end = Some(End::Closed);
+            }
+        }
+        self.discarded += drop_muted(chunk, &self.muted);
+
+        let mut marks = Vec::new();
+        for delta in &chunk.deltas {
+            let (mark, found) = self.lookout.read(delta);
+            marks.extend(mark);
+            if let Some(found) =
+                found.filter(|_| self.seam.as_ref().is_none_or(|seam| seam.is_fresh_start()))
+            {
+                ledger.backend_looped(&self.lease, &found);
+            }
+            let acts_on_loops = matches!(self.on_loop, OnLoop::Failover | OnLoop::Stop);
+            let fault = match delta.finish {
+                Some(Finish::Abort) => Some(Fault::Aborted),
+                Some(Finish::Repetition) => acts_on_loops.then_some(Fault::EndedAsLoop),
+                _ => found.filter(|_| acts_on_loops).map(Fault::Loop),
+            };
+            if self.open.contains(&delta.choice) {
+                self.troubles.extend(fault.map(|fault| Trouble { choice: delta.choice, fault }));
+            }
+            if delta.finish.is_some() {
+                self.open.remove(&delta.choice);
+            }
+        }
+        marks
+    }
+
+    /// What has to be decided before anything more goes out.
+    pub fn trouble(&self) -> Option<Trouble> {
+        self.troubles.front().copied().or_else(|| match (self.end?, self.open.first()) {
+            (End::Broken(cause), Some(&choice)) => {
+                Some(Trouble { choice, fault: Fault::Broken(cause) })
+            }
+            _ => None,
+        })
+    }
+
+    /// Marks [`Leg::trouble`] as seen. A broken stream stays in trouble until its choices are muted.
+    pub fn acknowledge(&mut self) {
+        self.troubles.pop_front();
+    }
+
+    /// The next event, if it may go out. Events keep their order, so a healthy stream is unchanged.
+    pub fn release(&mut self, now: Instant) -> Option<Event> {
+        if self.waits(self.held.front()?, now) {
+            return None;
+        }
+        let Held { event, .. } = self.held.pop_front()?;
+        self.held_bytes -= event.raw.len();
+        Some(event)
+    }
+
+    fn waits(&self, held: &Held, now: Instant) -> bool {
+        let may_wait =
+            now < held.until && self.held_bytes <= MAX_HELD_BYTES && !self.open.is_empty();
+        may_wait && held.marks.iter().any(|&mark| self.lookout.holds(mark))
+    }
+
+    /// Whether words or a finish are ready to go out.
+    pub fn offers_text(&self, now: Instant) -> bool {
+        let ready = self.held.iter().take_while(|held| !self.waits(held, now));
+        ready.flat_map(|held| held.event.deltas()).any(|delta| {
+            let has_words = !(delta.content.trim().is_empty() && delta.reasoning.trim().is_empty());
+            has_words || !delta.calls.is_empty() || delta.finish.is_some()
+        })
+    }
+
+    /// Returns when more has arrived, or when the time is up of an event that was held at `now`.
+    pub async fn wait(&mut self, now: Instant) {
+        let wake = self.held.iter().find(|held| self.waits(held, now)).map(|held| held.until);
+        self.events.wait(wake).await;
+    }
+
+    pub fn resume(&mut self) {
+        self.events.resume();
+    }
+
+    /// The start of a choice's text that the client hasn't seen.
+    pub fn held_text(&self, choice: usize) -> String {
+        let deltas = self
+            .held
+            .iter()
+            .flat_map(|held| held.event.deltas())
+            .filter(|delta| delta.choice == choice);
+        deltas
+            .flat_map(|delta| delta.reasoning.chars().chain(delta.content.chars()))
+            .take(64)
+            .collect()
+    }
+
+    /// Takes a choice from this leg, with whatever of it is held.
+    pub fn mute(&mut self, choice: usize) {
+        self.open.remove(&choice);
+        self.muted.insert(choice);
+        self.troubles.retain(|trouble| trouble.choice != choice);
+        for held in &mut self.held {
+            if let Payload::Chunk(chunk) = &mut held.event.payload {
+                self.discarded += drop_muted(chunk, &self.muted);
+            }
+            held.marks.retain(|mark| mark.choice != choice);
+        }
+        self.held.retain(|held| !held.event.deltas().is_empty());
+        self.held_bytes = self.held.iter().map(|held| held.event.raw.len()).sum();
+    }
+
+    /// Everything that is held, and the backend's error event.
+    pub fn drain(&mut self) -> (Vec<Event>, Option<Bytes>) {
+        self.held_bytes = 0;
+        (self.held.drain(..).map(|held| held.event).collect(), self.error.take())
+    }
+
+    /// Whether nothing more is wanted from it. A muted choice isn't waited for.
+    pub fn is_spent(&self) -> bool {
+        self.open.is_empty()
+            && self.held.is_empty()
+            && (self.end.is_some() || !self.muted.is_empty())
+    }
+
+    pub fn closed_cleanly(&self) -> bool {
+        matches!(self.end, Some(End::Closed))
+    }
+
+    /// Whether the backend put a 4xx into the stream.
+    pub fn was_refused(&self) -> bool {
+        self.refused
+    }
+
+    /// Whether a rescue's text turned out not to begin with what the client has.
+    pub fn diverged(&self) -> bool {
+        self.diverged
+    }
+
+    /// The size of the client's own prompt, if this leg's `usage` shows it.
+    pub fn prompt_tokens(&self) -> Option<u64> {
+        let added = self.seam.as_ref().map_or(Some(0), |seam| seam.tokens_added_to_prompt)?;
+        self.usage?.prompt_tokens.checked_sub(added)
+    }
+
+    /// The choice that this rescue finished, and its tokens from the very start.
+    pub fn completion_tokens(&self) -> Option<(usize, u64)> {
+        let seam =
+            self.seam.as_ref().filter(|seam| self.muted.is_empty() && !seam.met_stop_string())?;
+        Some((seam.choice, seam.tokens_before.saturating_add(self.usage?.completion_tokens)))
+    }
+
+    pub fn discarded_tokens(&self) -> u64 {
+        let held = self.held.iter().flat_map(|held| held.event.deltas());
+        self.discarded + held.map(|delta| delta.tokens).sum::<u64>()
+    }
+}
+
+/// Returns how many tokens that was.
+fn drop_muted(chunk: &mut Chunk, muted: &BTreeSet<usize>) -> u64 {
+    chunk
+        .deltas
+        .extract_if(.., |delta| muted.contains(&delta.choice))
+        .map(|delta| delta.tokens)
+        .sum()
+}

@@ -1,0 +1,131 @@
+//! Tries backends in turn until one yields text that goes on from what the client has.
+
+use std::sync::Arc;
+
+use plumbline_guard::Level;
+use tokio::time::Instant;
+
+use super::continuation::{Continuation, Cut, Unfit};
+use super::leg::{Fault, Leg, Trouble};
+use super::transcript::Transcript;
+use crate::backend::Backend;
+use crate::failover::ledger::Ledger;
+use crate::failover::lookout::first_chars;
+use crate::failover::open::{self, Opened};
+use crate::failover::{Cause, PATIENCE_WITH_A_WAY_BACK, PATIENCE_WITHOUT, Remedy};
+
+pub enum Rescue {
+    /// This leg has new text ready. The name says how it was asked.
+    TakenOver(Box<Leg>, &'static str),
+    /// The client already has `max_tokens`.
+    NoTokensLeft,
+    Failed,
+}
+
+/// How one try ended that didn't settle the matter.
+enum Miss {
+    /// The backend chose another word than the one that the client has half of.
+    OtherWord,
+    NextBackend,
+}
+
+/// `ahead` is the start of the text that the current leg holds.
+pub async fn attempt(
+    ledger: &mut Ledger,
+    from: &Backend,
+    trouble: Trouble,
+    remedy: Remedy,
+    transcript: &Transcript,
+    ahead: &str,
+) -> Rescue {
+    let patience = match trouble.fault {
+        Fault::Loop(found) if found.level == Level::Suspect => PATIENCE_WITH_A_WAY_BACK,
+        _ => PATIENCE_WITHOUT,
+    };
+    let candidates = ledger.candidates(from, remedy);
+    if candidates.is_empty() {
+        ledger.missed("no_backend");
+    }
+    for backend in candidates {
+        for mends_word in [true, false] {
+            let cut = Cut { choice: trouble.choice, transcript, ahead, mends_word };
+            let trying = try_on(ledger, from, &backend, trouble.fault, remedy, cut);
+            match tokio::time::timeout(patience, trying).await {
+                Ok(Ok(rescue)) => return rescue,
+                Ok(Err(Miss::OtherWord)) => {}
+                Ok(Err(Miss::NextBackend)) => break,
+                Err(_) => {
+                    ledger.missed("timeout");
+                    break;
+                }
+            }
+        }
+    }
+    Rescue::Failed
+}
+
+async fn try_on(
+    ledger: &mut Ledger,
+    from: &Backend,
+    backend: &Arc<Backend>,
+    fault: Fault,
+    remedy: Remedy,
+    cut: Cut<'_>,
+) -> Result<Rescue, Miss> {
+    let exchange = Arc::clone(&ledger.exchange);
+    let Continuation { request, method, seam } =
+        match Continuation::plan(&exchange, backend, remedy, cut).await {
+            Ok(continuation) => continuation,
+            Err(Unfit::NoTokensLeft) => return Ok(Rescue::NoTokensLeft),
+            Err(Unfit::CannotMove) => {
+                ledger.missed("cannot_move");
+                return Err(Miss::NextBackend);
+            }
+        };
+    if !ledger.pay(from, fault.cause()).await {
+        return Ok(Rescue::Failed);
+    }
+    let timeout = exchange.plan.guard.first_token_timeout;
+    let opened = open::send_rescue(ledger, backend, &request, timeout).await;
+    let Opened { lease, response, sent_at } = opened.ok_or(Miss::NextBackend)?;
+
+    let repeats_word = seam.repeats_word();
+    let mut leg = Leg::first(&exchange, lease, response.into_body(), sent_at).joined_by(seam);
+    let (channel, text) = cut.transcript.last_passage();
+    let before_loop = match fault {
+        Fault::Loop(found) if found.channel == channel => first_chars(text, found.onset),
+        _ => text,
+    };
+    leg.lookout.recall(cut.choice, channel, before_loop);
+
+    let (reason, result) = match audition(ledger, &mut leg).await {
+        None => return Ok(Rescue::TakenOver(Box::new(leg), method)),
+        // After a cut, text that repeats is better than none. It is dealt with once it has the answer.
+        Some(Fault::Loop(_) | Fault::EndedAsLoop) if fault.cause() != Cause::Loop => {
+            return Ok(Rescue::TakenOver(Box::new(leg), method));
+        }
+        Some(Fault::Loop(_) | Fault::EndedAsLoop) => ("repeats", Ok(Rescue::Failed)),
+        Some(_) if leg.diverged() && repeats_word => ("diverged", Err(Miss::OtherWord)),
+        Some(_) if leg.diverged() => ("diverged", Err(Miss::NextBackend)),
+        Some(_) => ("backend_failed", Err(Miss::NextBackend)),
+    };
+    ledger.missed(reason);
+    ledger.discarded(backend, leg.discarded_tokens());
+    result
+}
+
+/// Reads a leg until it has text for the client, or shows a fault first.
+async fn audition(ledger: &mut Ledger, leg: &mut Leg) -> Option<Fault> {
+    loop {
+        let now = Instant::now();
+        if let Some(trouble) = leg.trouble() {
+            return Some(trouble.fault);
+        }
+        if leg.offers_text(now) {
+            return None;
+        }
+        if !leg.read(ledger, now) {
+            leg.wait(now).await;
+        }
+    }
+}

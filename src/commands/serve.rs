@@ -1,0 +1,88 @@
+//! `plumbline serve`: the proxy, from a file, from flags, or from both.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use plumbline_config::{Backend, Config, ListenAddress, Role};
+use plumbline_proxy::Proxy;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::Outcome;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A configuration file; the other flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where clients connect [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<ListenAddress>,
+    /// Where /metrics, /healthz, /readyz and /status are served [default: 127.0.0.1:9090]
+    #[arg(long, value_name = "ADDRESS")]
+    admin: Option<ListenAddress>,
+    /// The model that the backends serve, as a Hugging Face id or a folder; without it, prompts
+    /// and logits go unchecked
+    #[arg(long)]
+    model: Option<String>,
+    /// An inference server; the first serves, and any others are fallbacks
+    #[arg(long, value_name = "[NAME=]URL")]
+    backend: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let config = args.into_config()?;
+    let program = std::env::current_exe().context("cannot find the plumbline binary")?;
+    tokio::runtime::Runtime::new()?.block_on(async {
+        let warnings = config.warnings();
+        let proxy = Proxy::bind(config, program).await?;
+        let stopping = interrupted()?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let (listen, admin) = proxy.addresses()?;
+        tracing::info!("listening on http://{listen}, admin on http://{admin}");
+        let first = async {
+            stopping.await;
+            tracing::info!("finishing open requests; interrupt again to cut them");
+            if let Ok(again) = interrupted() {
+                tokio::spawn(async {
+                    again.await;
+                    std::process::exit(0);
+                });
+            }
+        };
+        proxy.run(first).await;
+        Ok(Outcome::Fine)
+    })
+}
+
+/// Completes on SIGINT or SIGTERM.
+pub fn interrupted() -> Result<impl Future<Output = ()>> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+impl Args {
+    fn into_config(self) -> Result<Config> {
+        let mut config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
+        config.listen = self.listen.unwrap_or(config.listen);
+        config.admin = self.admin.unwrap_or(config.admin);
+        if let Some(source) = self.model {
+            config.model.get_or_insert_default().source = source;
+        }
+        if !self.backend.is_empty() {
+            let roles = std::iter::once(Role::Serve).chain(std::iter::repeat(Role::Fallback));
+            let backends =
+                self.backend.iter().zip(roles).map(|(flag, role)| Backend::from_flag(flag, role));
+            config.backends = backends
+                .collect::<Result<_, _>>()
+                .map_err(anyhow::Error::msg)
+                .context("--backend")?;
+        }
+        Ok(config)
+    }
+}
