@@ -70,6 +70,8 @@ fn qwen3(layers: usize, hidden: usize, intermediate: usize, heads: usize) -> Res
             o_proj: pool.linear(hidden, heads * HEAD_DIM)?,
             q_norm: Some(norm(HEAD_DIM)?),
             k_norm: Some(norm(HEAD_DIM)?),
+            norm_after_rope: false,
+            gated: false,
             heads,
             kv_heads: KV_HEADS,
             head_dim: HEAD_DIM,

@@ -3,11 +3,13 @@
 //! Both precisions compute the same thing here, since rounding to bf16 would save nothing.
 
 mod attention;
+mod delta;
 mod forward;
 mod head;
 mod linear;
 mod matrix;
 mod mlp;
+mod moe;
 mod norm;
 mod panel;
 mod pool;

@@ -1,6 +1,11 @@
 //! A network as a family describes it. Fields are named after transformers' modules.
 
+mod delta;
+mod moe;
+
 use crate::{Error, Result, Tensor};
+pub use delta::GatedDeltaNet;
+pub use moe::{Expert, Moe};
 
 /// A decoder-only language model: `lm_head(norm(blocks(embed_tokens[ids])))`.
 #[derive(Clone, Debug)]
@@ -25,6 +30,10 @@ pub enum Block {
     Attention(Attention),
     /// A SiLU-gated feed-forward network.
     GatedMlp(GatedMlp),
+    /// A mixture of such networks.
+    Moe(Moe),
+    /// Linear attention.
+    GatedDeltaNet(GatedDeltaNet),
 }
 
 /// Causal grouped-query attention: `o_proj(attend(rope(q_norm(q)), rope(k_norm(k)), v))`.
@@ -32,7 +41,7 @@ pub enum Block {
 pub struct Attention {
     /// `input_layernorm`.
     pub norm: RmsNorm,
-    /// `[heads * head_dim, hidden]`.
+    /// `[heads * head_dim, hidden]`, or twice as tall if `gated`.
     pub q_proj: Linear,
     /// `[kv_heads * head_dim, hidden]`.
     pub k_proj: Linear,
@@ -40,10 +49,15 @@ pub struct Attention {
     pub v_proj: Linear,
     /// `[hidden, heads * head_dim]`.
     pub o_proj: Linear,
-    /// Over each query head, before RoPE.
+    /// Over each query head.
     pub q_norm: Option<RmsNorm>,
-    /// Over each key head, before RoPE.
+    /// Over each key head.
     pub k_norm: Option<RmsNorm>,
+    /// Whether those two norms come after RoPE, not before it.
+    pub norm_after_rope: bool,
+    /// Whether `q_proj` gives each head's query and then a gate of the same width. The gate's
+    /// sigmoid multiplies that head's output before `o_proj`.
+    pub gated: bool,
     /// Query heads. Head `h` reads key and value head `h / (heads / kv_heads)`.
     pub heads: usize,
     /// Key and value heads.
@@ -120,6 +134,8 @@ impl Network {
             match block {
                 Block::Attention(attention) => attention.validate(hidden, &self.rope),
                 Block::GatedMlp(mlp) => mlp.validate(hidden),
+                Block::Moe(moe) => moe.validate(hidden),
+                Block::GatedDeltaNet(delta) => delta.validate(hidden),
             }
             .map_err(|error| Error::Invalid(format!("block {index}: {error}")))
         })
@@ -142,7 +158,11 @@ impl Attention {
         let (q_width, kv_width) =
             (heads.saturating_mul(head_dim), kv_heads.saturating_mul(head_dim));
         expect("input_layernorm", &self.norm.weight, &[hidden])?;
-        self.q_proj.validate("q_proj", q_width, hidden)?;
+        self.q_proj.validate(
+            "q_proj",
+            q_width.saturating_mul(1 + usize::from(self.gated)),
+            hidden,
+        )?;
         self.k_proj.validate("k_proj", kv_width, hidden)?;
         self.v_proj.validate("v_proj", kv_width, hidden)?;
         self.o_proj.validate("o_proj", hidden, q_width)?;

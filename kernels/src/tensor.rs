@@ -1,5 +1,7 @@
 //! Weights in host memory, in the format that their checkpoint stores.
 
+mod packed;
+
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,6 +9,7 @@ use std::sync::Arc;
 use half::{bf16, f16};
 
 use crate::{Error, Result};
+pub use packed::Scales;
 
 /// How a tensor's elements are stored. All are little-endian.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,15 +20,28 @@ pub enum Dtype {
     F16,
     /// IEEE single precision.
     F32,
+    /// E4M3, without infinities. As weights, they come with [`Scales`].
+    Fp8,
+    /// E2M1, two to a byte with the first in the low half. As weights, they come with [`Scales`].
+    Fp4,
 }
 
 impl Dtype {
-    /// Bytes per element.
-    pub fn size(self) -> usize {
+    /// Bits per element.
+    #[inline]
+    pub fn bits(self) -> usize {
         match self {
-            Self::Bf16 | Self::F16 => 2,
-            Self::F32 => 4,
+            Self::Fp4 => 4,
+            Self::Fp8 => 8,
+            Self::Bf16 | Self::F16 => 16,
+            Self::F32 => 32,
         }
+    }
+
+    /// The bytes that hold `count` elements.
+    #[inline]
+    pub(crate) fn bytes(self, count: usize) -> usize {
+        count * self.bits() / 8
     }
 }
 
@@ -39,23 +55,41 @@ pub struct Tensor {
     range: Range<usize>,
     dtype: Dtype,
     shape: Vec<usize>,
+    /// With the row of their matrix at which this view starts.
+    scales: Option<(Arc<Scales>, usize)>,
 }
 
 impl Tensor {
     /// Views the bytes of `storage` that start at `offset`.
     pub fn new(storage: Storage, offset: usize, dtype: Dtype, shape: &[usize]) -> Result<Self> {
+        if dtype == Dtype::Fp4 && shape.last().is_none_or(|width| width % 2 == 1) {
+            return Err(Error::Invalid(format!("FP4 rows of shape {shape:?} end in mid-byte")));
+        }
         let available = (*storage).as_ref().len();
         let end = shape
             .iter()
-            .try_fold(dtype.size(), |bytes, &extent| bytes.checked_mul(extent))
-            .and_then(|bytes| bytes.checked_add(offset))
+            .try_fold(dtype.bits(), |bits, &extent| bits.checked_mul(extent))
+            .and_then(|bits| (bits / 8).checked_add(offset))
             .filter(|&end| end <= available)
             .ok_or_else(|| {
                 Error::Invalid(format!(
                     "a {dtype:?} tensor of shape {shape:?} at byte {offset} overruns its {available} bytes"
                 ))
             })?;
-        Ok(Self { storage, range: offset..end, dtype, shape: shape.to_vec() })
+        Ok(Self { storage, range: offset..end, dtype, shape: shape.to_vec(), scales: None })
+    }
+
+    /// Gives a matrix of FP8 or FP4 elements its scales. It stays packed until it is read.
+    pub fn scaled(self, scales: Scales) -> Result<Self> {
+        let (grid, block) = (scales.grid.shape(), scales.block);
+        let covers = matches!(self.shape[..], [rows, columns] if !block.contains(&0) && columns > 0
+            && grid == [rows.div_ceil(block[0]), columns.div_ceil(block[1])]);
+        if !covers || !matches!(self.dtype, Dtype::Fp8 | Dtype::Fp4) {
+            return Err(Error::Invalid(format!(
+                "{grid:?} blocks of {block:?} don't scale {self:?}"
+            )));
+        }
+        Ok(Self { scales: Some((Arc::new(scales), 0)), ..self })
     }
 
     /// Rounds `values` to `dtype`, in memory of its own.
@@ -65,6 +99,9 @@ impl Tensor {
             Dtype::Bf16 => values.flat_map(|x| bf16::from_f32(x).to_le_bytes()).collect(),
             Dtype::F16 => values.flat_map(|x| f16::from_f32(x).to_le_bytes()).collect(),
             Dtype::F32 => values.flat_map(f32::to_le_bytes).collect(),
+            Dtype::Fp8 | Dtype::Fp4 => {
+                return Err(Error::Unsupported(format!("rounding to {dtype:?}")));
+            }
         };
         Self::new(Arc::new(bytes), 0, dtype, shape)
     }
@@ -84,13 +121,20 @@ impl Tensor {
         &(*self.storage).as_ref()[self.range.clone()]
     }
 
-    /// Some of the rows of a matrix.
-    pub(crate) fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let offset = self.range.start + rows.start * self.shape[1] * self.dtype.size();
-        Self::new(self.storage.clone(), offset, self.dtype, &[rows.len(), self.shape[1]])
+    /// A matrix of some of the rows, counted over every dimension but the last.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let width = self.shape.last().copied().unwrap_or(1);
+        if rows.start > rows.end || rows.end.saturating_mul(width) > self.elements() {
+            return Err(Error::Invalid(format!("{self:?} has no rows {rows:?}")));
+        }
+        let offset = self.range.start + self.dtype.bytes(rows.start * width);
+        Ok(Self {
+            scales: self.scales.clone().map(|(scales, first)| (scales, first + rows.start)),
+            ..Self::new(self.storage.clone(), offset, self.dtype, &[rows.len(), width])?
+        })
     }
 
-    /// Fills `out` with the elements from the flat index `start` on.
+    /// Fills `out` with the elements from the flat index `start` on, unpacked and scaled.
     ///
     /// # Panics
     /// If the tensor ends before `out` is full.
@@ -98,22 +142,31 @@ impl Tensor {
         fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], one: impl Fn([u8; N]) -> f32) {
             out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = one(bytes));
         }
-        let size = self.dtype.size();
-        let bytes = &self.bytes()[start * size..][..out.len() * size];
+        let bytes = &self.bytes()
+            [self.dtype.bytes(start)..((start + out.len()) * self.dtype.bits()).div_ceil(8)];
         match self.dtype {
             Dtype::Bf16 => {
                 widen(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16))
             }
             Dtype::F16 => widen(bytes, out, |b| f16::from_le_bytes(b).to_f32()),
             Dtype::F32 => widen(bytes, out, f32::from_le_bytes),
+            Dtype::Fp8 => packed::widen_fp8(bytes, out),
+            Dtype::Fp4 => packed::widen_fp4(bytes, start % 2 == 1, out),
+        }
+        if let Some((scales, first_row)) = &self.scales {
+            scales.apply(self.shape[1], first_row * self.shape[1] + start, out);
         }
     }
 
     /// Every element, widened.
     pub fn to_f32(&self) -> Vec<f32> {
-        let mut values = vec![0.0; self.range.len() / self.dtype.size()];
+        let mut values = vec![0.0; self.elements()];
         self.read(0, &mut values);
         values
+    }
+
+    fn elements(&self) -> usize {
+        self.shape.iter().product()
     }
 }
 

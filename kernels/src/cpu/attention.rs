@@ -9,6 +9,7 @@ use std::ops::Range;
 use super::Cores;
 use super::forward::{Pass, State};
 use super::matrix::{Matrix, Tile, reserve};
+use super::mlp::sigmoid;
 use super::panel;
 use super::simd::{LANES, Lanes, Simd, exp, vectorized};
 use crate::{Attention, Result};
@@ -34,11 +35,12 @@ impl Cores {
         states: &mut [State],
     ) -> Result<Matrix> {
         let [mut q, mut k, v] = self.linears(x, [&block.q_proj, &block.k_proj, &block.v_proj]);
+        let gates = block.gated.then(|| take_gates(&mut q, block.head_dim));
         for (x, norm) in [(&mut q, &block.q_norm), (&mut k, &block.k_norm)] {
-            if let Some(norm) = norm {
-                self.normalize(x, norm);
-            }
+            let (before, after) = if block.norm_after_rope { (&None, norm) } else { (norm, &None) };
+            before.iter().for_each(|norm| self.normalize(x, norm));
             self.rotate(x, block.head_dim, &pass.rotations);
+            after.iter().for_each(|norm| self.normalize(x, norm));
         }
         for span in &pass.spans {
             let heads = &mut states[span.sequence].kv_heads;
@@ -64,8 +66,27 @@ impl Cores {
                 vectorized!(isa, |simd| attend(simd, block, head, position, &mut tile));
             });
         }
+        if let Some(gates) = gates {
+            self.for_each_row(
+                &mut q,
+                #[inline(always)]
+                |index, row| {
+                    row.iter_mut().zip(gates.row(index)).for_each(|(x, &g)| *x *= sigmoid(g))
+                },
+            );
+        }
         Ok(self.linear(&q, &block.o_proj))
     }
+}
+
+/// Takes out the gate that follows each head's query.
+fn take_gates(q: &mut Matrix, head_dim: usize) -> Matrix {
+    let [queries, gates] = [0, 1].map(|half| {
+        let heads: Vec<_> = q.values.chunks_exact(head_dim).skip(half).step_by(2).collect();
+        Matrix { width: q.width / 2, values: heads.concat() }
+    });
+    *q = queries;
+    gates
 }
 
 /// Replaces the tile's queries, whose first token is at `position`, by what they attend to.

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use super::CpuModel;
 use super::attention::KvHead;
+use super::delta::Memory;
 use super::matrix::{Matrix, reserve};
 use super::rope::Rotations;
 use crate::{Block, Network, Result};
@@ -30,6 +31,7 @@ pub struct Cache {
 #[derive(Clone, Default)]
 pub struct State {
     pub kv_heads: Vec<KvHead>,
+    pub delta: Memory,
 }
 
 /// Rows that go through a block together.
@@ -89,6 +91,14 @@ impl CpuModel {
             Block::Attention(attention) => {
                 cores.normalize(&mut x, &attention.norm);
                 cores.attention(&x, attention, pass, states)
+            }
+            Block::GatedDeltaNet(delta) => {
+                cores.normalize(&mut x, &delta.norm);
+                Ok(cores.gated_delta_net(&x, delta, pass, states))
+            }
+            Block::Moe(moe) => {
+                cores.normalize(&mut x, &moe.norm);
+                Ok(cores.moe(&x, moe))
             }
             Block::GatedMlp(mlp) => {
                 cores.normalize(&mut x, &mlp.norm);

@@ -93,10 +93,11 @@ fn by_panels<S: Simd>(simd: S, panels: &[Vec<Lanes>], weight: &Tensor, tile: &mu
 #[inline(always)]
 fn by_dots<S: Simd>(simd: S, x: &Matrix, weight: &Tensor, tile: &mut Tile) {
     let (dtype, inputs) = (weight.dtype(), x.width);
-    let whole = inputs - inputs % (2 * LANES);
+    let whole = if is_packed(dtype) { 0 } else { inputs - inputs % (2 * LANES) };
+    // What can't be widened in registers: the end of a row, or all of a packed one.
     let mut rest = vec![0.0; inputs - whole];
     let all = stored(weight, tile.columns.start * inputs..tile.columns.end * inputs);
-    for (column, bytes) in all.chunks_exact(inputs * dtype.size()).enumerate() {
+    for (column, bytes) in all.chunks_exact(dtype.bytes(inputs)).enumerate() {
         if !rest.is_empty() {
             weight.read((tile.columns.start + column) * inputs + whole, &mut rest);
         }
@@ -106,7 +107,11 @@ fn by_dots<S: Simd>(simd: S, x: &Matrix, weight: &Tensor, tile: &mut Tile) {
                 Dtype::Bf16 => dot(simd, Dtype::Bf16, bytes, x),
                 Dtype::F16 => dot(simd, Dtype::F16, bytes, x),
                 Dtype::F32 => dot(simd, Dtype::F32, bytes, x),
-            } + rest.iter().zip(&x[whole..]).map(|(w, x)| w * x).sum::<f32>();
+                Dtype::Fp8 | Dtype::Fp4 => 0.0,
+            };
+            if !rest.is_empty() {
+                y[column] += simd::dot(&rest, &x[whole..]);
+            }
         }
     }
 }
@@ -114,7 +119,7 @@ fn by_dots<S: Simd>(simd: S, x: &Matrix, weight: &Tensor, tile: &mut Tile) {
 /// The dot product over as many whole pairs of vectors as there are.
 #[inline(always)]
 fn dot<S: Simd>(simd: S, dtype: Dtype, weights: &[u8], x: &[f32]) -> f32 {
-    let size = LANES * dtype.size();
+    let size = dtype.bytes(LANES);
     let (mut even, mut odd) = (simd.splat(0.0), simd.splat(0.0));
     let pairs = x.as_chunks::<LANES>().0.as_chunks::<2>().0;
     for (bytes, [first, second]) in weights.chunks_exact(2 * size).zip(pairs) {
@@ -129,10 +134,13 @@ fn dot<S: Simd>(simd: S, dtype: Dtype, weights: &[u8], x: &[f32]) -> f32 {
 #[inline(always)]
 fn widen<S: Simd>(simd: S, weight: &Tensor, start: usize, out: &mut [f32]) {
     let dtype = weight.dtype();
+    if is_packed(dtype) {
+        return weight.read(start, out);
+    }
     let bytes = stored(weight, start..start + out.len());
-    let ahead = AHEAD_ROWS * weight.shape()[1] * dtype.size();
+    let ahead = dtype.bytes(AHEAD_ROWS * weight.shape()[1]);
     let (whole, rest) = out.as_chunks_mut::<LANES>();
-    for (out, bytes) in whole.iter_mut().zip(bytes.chunks_exact(LANES * dtype.size())) {
+    for (out, bytes) in whole.iter_mut().zip(bytes.chunks_exact(dtype.bytes(LANES))) {
         simd::prefetch(bytes, ahead);
         *out = simd.store(load(simd, dtype, bytes));
     }
@@ -150,12 +158,17 @@ fn load<S: Simd>(simd: S, dtype: Dtype, bytes: &[u8]) -> S::Vector {
             let words = &bytes.as_chunks().0[..LANES];
             simd.load(&std::array::from_fn(|lane| f32::from_le_bytes(words[lane])))
         }
+        Dtype::Fp8 | Dtype::Fp4 => unreachable!("packed weights go through `Tensor::read`"),
     }
 }
 
+fn is_packed(dtype: Dtype) -> bool {
+    matches!(dtype, Dtype::Fp8 | Dtype::Fp4)
+}
+
 fn stored(tensor: &Tensor, elements: Range<usize>) -> &[u8] {
-    let size = tensor.dtype().size();
-    &tensor.bytes()[elements.start * size..elements.end * size]
+    let dtype = tensor.dtype();
+    &tensor.bytes()[dtype.bytes(elements.start)..dtype.bytes(elements.end)]
 }
 
 fn add_bias(bias: &Tensor, tile: &mut Tile) {

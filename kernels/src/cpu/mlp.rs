@@ -26,3 +26,8 @@ impl Cores {
 pub fn silu(x: f32) -> f32 {
     x / (1.0 + exp(-x))
 }
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + exp(-x)).recip()
+}

@@ -2,7 +2,7 @@
 
 use super::Cores;
 use super::matrix::Matrix;
-use super::simd::{self, LANES};
+use super::simd::dot;
 use crate::RmsNorm;
 
 impl Cores {
@@ -14,20 +14,10 @@ impl Cores {
             #[inline(always)]
             |_, row| {
                 for run in row.chunks_exact_mut(weight.len()) {
-                    let scale = (sum_of_squares(run) / run.len() as f32 + norm.eps).sqrt().recip();
+                    let scale = (dot(run, run) / run.len() as f32 + norm.eps).sqrt().recip();
                     run.iter_mut().zip(&weight).for_each(|(x, weight)| *x = *x * scale * weight);
                 }
             },
         );
     }
-}
-
-#[inline(always)]
-pub fn sum_of_squares(values: &[f32]) -> f32 {
-    let (whole, rest) = values.as_chunks::<LANES>();
-    let mut sums = [0.0; LANES];
-    for values in whole {
-        sums.iter_mut().zip(values).for_each(|(sum, x)| *sum += x * x);
-    }
-    simd::sum(sums) + rest.iter().map(|x| x * x).sum::<f32>()
 }

@@ -4,7 +4,10 @@ use fastrand::Rng;
 
 use super::matrix::Matrix;
 use super::*;
-use crate::{Attention, Block, Dtype, GatedMlp, Linear, Readout, RmsNorm, Rope, Tensor};
+use crate::{
+    Attention, Block, Dtype, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Readout, RmsNorm, Rope,
+    Tensor,
+};
 
 const VOCAB: usize = 131;
 const HIDDEN: usize = 44;
@@ -35,6 +38,8 @@ fn network() -> Network {
             o_proj: linear(rng, dtype, HIDDEN, 6 * HEAD_DIM),
             q_norm: Some(norm(rng, HEAD_DIM)),
             k_norm: Some(norm(rng, HEAD_DIM)),
+            norm_after_rope: false,
+            gated: false,
             heads: 6,
             kv_heads: 2,
             head_dim: HEAD_DIM,
@@ -151,6 +156,7 @@ mod plain {
             let updates = match block {
                 Block::Attention(block) => attention(&xs, block, &network.rope),
                 Block::GatedMlp(block) => xs.iter().map(|x| mlp(x, block)).collect(),
+                _ => unreachable!("the network has no other blocks"),
             };
             xs.iter_mut().flatten().zip(updates.concat()).for_each(|(x, update)| *x += update);
         }
@@ -217,6 +223,53 @@ fn decoding_in_any_steps_equals_one_prefill() {
         }
         assert!(matches!(decoder.extend(&[]), Err(Error::Invalid(_))));
         assert!(matches!(decoder.extend(&[VOCAB as u32]), Err(Error::Invalid(_))));
+    }
+}
+
+#[test]
+fn a_delta_rule_and_experts_decode_as_they_prefill() {
+    let (rng, mut network) = (&mut Rng::with_seed(3), network());
+    let (key_heads, value_heads, key_dim, value_dim, channels) = (1, 2, 5, 19, 48);
+    let out_norm = RmsNorm { weight: random(rng, Dtype::F32, &[value_dim]), eps: 1e-5 };
+    let delta = GatedDeltaNet {
+        norm: network.norm.clone(),
+        in_proj_qkv: linear(rng, Dtype::Bf16, channels, HIDDEN),
+        in_proj_z: linear(rng, Dtype::Bf16, value_heads * value_dim, HIDDEN),
+        in_proj_b: linear(rng, Dtype::Bf16, value_heads, HIDDEN),
+        in_proj_a: linear(rng, Dtype::Bf16, value_heads, HIDDEN),
+        conv1d: random(rng, Dtype::Bf16, &[channels, 1, 4]),
+        a_log: random(rng, Dtype::F32, &[value_heads]),
+        dt_bias: random(rng, Dtype::F32, &[value_heads]),
+        out_proj: linear(rng, Dtype::Bf16, HIDDEN, value_heads * value_dim),
+        out_norm,
+        key_heads,
+        value_heads,
+        key_dim,
+        value_dim,
+    };
+    let router = linear(rng, Dtype::F32, 5, HIDDEN);
+    let mut expert = || Expert {
+        gate_proj: linear(rng, Dtype::Bf16, 7, HIDDEN),
+        up_proj: linear(rng, Dtype::Bf16, 7, HIDDEN),
+        down_proj: linear(rng, Dtype::Bf16, HIDDEN, 7),
+    };
+    let moe = Moe {
+        norm: network.norm.clone(),
+        router,
+        shared_expert: Some(expert()),
+        shared_expert_gate: None,
+        experts: (0..5).map(|_| expert()).collect(),
+        top_k: 2,
+        norm_topk_prob: true,
+    };
+    network.blocks = vec![Block::GatedDeltaNet(delta), Block::Moe(moe)];
+
+    let model = Cpu::new(NonZeroUsize::MIN).unwrap().load(network, Precision::Exact).unwrap();
+    let (tokens, mut decoder) = (tokens(20), model.decoder().unwrap());
+    for end in 1..=tokens.len() {
+        let at_once = model.decoder().unwrap().extend(&tokens[..end]).unwrap();
+        let at_once: Vec<_> = at_once.into_iter().map(f64::from).collect();
+        assert_close(&decoder.extend(&tokens[end - 1..end]).unwrap(), &at_once);
     }
 }
 

@@ -40,7 +40,18 @@ pub fn supported(network: &Network, precision: Precision) -> Result<Shape> {
     }
     let mut head_dim = None;
     for block in &network.blocks {
-        let Block::Attention(attention) = block else { continue };
+        let attention = match block {
+            Block::Attention(attention) => attention,
+            Block::GatedMlp(_) => continue,
+            Block::Moe(_) => return refuse("a mixture of experts".into()),
+            Block::GatedDeltaNet(_) => return refuse("the gated delta rule".into()),
+        };
+        if attention.gated {
+            return refuse("gated attention".into());
+        }
+        if attention.norm_after_rope {
+            return refuse("a norm after RoPE".into());
+        }
         let width = attention.head_dim;
         if !width.is_multiple_of(VECTOR) || width > 256 {
             return refuse(format!(

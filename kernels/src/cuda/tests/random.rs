@@ -76,6 +76,8 @@ impl Maker {
                 o_proj: self.linear(hidden, heads * head_dim),
                 q_norm: head_norms.then(|| self.norm(head_dim)),
                 k_norm: head_norms.then(|| self.norm(head_dim)),
+                norm_after_rope: false,
+                gated: false,
                 heads,
                 kv_heads,
                 head_dim,
