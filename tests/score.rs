@@ -66,7 +66,9 @@ fn a_chat_request_scores_as_its_ids_do_however_the_file_was_saved() {
 #[test]
 fn a_bad_line_costs_only_itself() {
     let model = tiny_model::write();
+    edit_config(model.path(), json!({"image_token_id": 9}));
     let bad = [
+        (json!({"token_ids": [1, 9]}).to_string(), "stands for an image"),
         ("{".to_owned(), "EOF"),
         ("{}".to_owned(), "`messages` or `token_ids`"),
         (json!({"token_ids": []}).to_string(), "no tokens"),
@@ -153,6 +155,9 @@ fn what_is_not_implemented_is_refused_by_name_before_any_weights_are_needed() {
         (json!({"rope_parameters": {"rope_type": "llama3"}}), "`factor` is missing"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}), "NVFP4_AWQ"),
+        (json!({"quantization_config": {"format": "pack-quantized"}}), "pack-quantized"),
+        (json!({"quantization_config": {"weight_block_size": [96, 128]}}), "weight_block_size"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
         (json!({"hidden_size": "16"}), "hidden_size"),

@@ -1,6 +1,7 @@
 //! Safetensors files, mapped and looked up by tensor name.
 
 use std::collections::{BTreeSet, HashMap};
+use std::fmt::Display;
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -58,7 +59,7 @@ fn missing(files: &ModelFiles, shard: &str) -> Error {
 
 pub enum Checkpoint {
     Mapped(HashMap<String, Stored>),
-    /// Has every tensor, empty. A family run on this checks a config before weights are downloaded.
+    /// Gives an empty tensor for any name. A family run on it checks a config before any download.
     Hollow,
 }
 
@@ -70,35 +71,89 @@ pub struct Stored {
 
 impl Checkpoint {
     pub fn has(&self, name: &str) -> bool {
-        match self {
-            Self::Mapped(tensors) => tensors.contains_key(name),
-            Self::Hollow => true,
+        self.dtype(name).is_some()
+    }
+
+    pub fn dtype(&self, name: &str) -> Option<safetensors::Dtype> {
+        self.find(name).ok().map(|stored| stored.info.dtype)
+    }
+
+    /// A tensor of ordinary floats.
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        if matches!(self, Self::Hollow) {
+            return Ok(Tensor::from_f32(&[], Dtype::F32, &[0])?);
+        }
+        let stored = self.find(name)?;
+        let dtype = stored.float().filter(|&dtype| dtype != Dtype::Fp8);
+        let dtype = dtype.ok_or_else(|| stored.unsupported(name))?;
+        stored.expect_shape(name, shape)?;
+        stored.view(dtype, shape)
+    }
+
+    /// A matrix of `Fp8`, or of `Fp4` in bytes, without its scales.
+    pub fn packed(&self, name: &str, dtype: Dtype, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+        let stored = self.find(name)?;
+        if stored.info.dtype.bitsize() != 8 {
+            return Err(stored.unsupported(name));
+        }
+        stored.expect_shape(name, &[rows, columns * dtype.bits() / 8])?;
+        stored.view(dtype, &[rows, columns])
+    }
+
+    /// Floats of any width, as the matrix that `arrange` makes of their stored shape.
+    pub fn scales(
+        &self,
+        name: &str,
+        arrange: impl Fn(&[usize]) -> Option<[usize; 2]>,
+    ) -> Result<Tensor> {
+        let stored = self.find(name)?;
+        let (dtype, shape) =
+            (stored.float().ok_or_else(|| stored.unsupported(name))?, &stored.info.shape);
+        match arrange(shape) {
+            Some([rows, columns]) if rows * columns == shape.iter().product::<usize>() => {
+                stored.view(dtype, &[rows, columns])
+            }
+            _ => Err(bad(name, format!("has shape {shape:?}, which is not one of scales"))),
         }
     }
 
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        let Self::Mapped(tensors) = self else {
-            return Ok(Tensor::from_f32(&[], Dtype::F32, &[0])?);
-        };
-        let bad = |reason: String| Error::Checkpoint(format!("the checkpoint's {name} {reason}"));
-        let Stored { storage, offset, info } =
-            tensors.get(name).ok_or_else(|| bad("is missing".into()))?;
-        let dtype = match info.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => {
-                return Err(bad(format!("is {other:?}, which the reference does not implement")));
-            }
-        };
-        if info.shape != shape {
-            return Err(bad(format!(
-                "has shape {:?}, but config.json implies {shape:?}",
-                info.shape
-            )));
-        }
-        Ok(Tensor::new(Arc::clone(storage), *offset, dtype, shape)?)
+    fn find(&self, name: &str) -> Result<&Stored> {
+        let found = if let Self::Mapped(tensors) = self { tensors.get(name) } else { None };
+        found.ok_or_else(|| bad(name, "is missing"))
     }
+}
+
+impl Stored {
+    fn float(&self) -> Option<Dtype> {
+        match self.info.dtype {
+            safetensors::Dtype::BF16 => Some(Dtype::Bf16),
+            safetensors::Dtype::F16 => Some(Dtype::F16),
+            safetensors::Dtype::F32 => Some(Dtype::F32),
+            safetensors::Dtype::F8_E4M3 => Some(Dtype::Fp8),
+            _ => None,
+        }
+    }
+
+    fn unsupported(&self, name: &str) -> Error {
+        bad(name, format!("is {:?}, which the reference does not implement there", self.info.dtype))
+    }
+
+    fn expect_shape(&self, name: &str, shape: &[usize]) -> Result<()> {
+        match &self.info.shape {
+            actual if actual == shape => Ok(()),
+            actual => {
+                Err(bad(name, format!("has shape {actual:?}, but config.json implies {shape:?}")))
+            }
+        }
+    }
+
+    fn view(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        Ok(Tensor::new(Arc::clone(&self.storage), self.offset, dtype, shape)?)
+    }
+}
+
+fn bad(name: &str, reason: impl Display) -> Error {
+    Error::Checkpoint(format!("the checkpoint's {name} {reason}"))
 }
 
 #[expect(unsafe_code)]

@@ -58,6 +58,15 @@ impl Config {
         within(key, self.required(key)?, MAX_COUNT)
     }
 
+    /// The same, from a key that has either one number or a list with one for each layer.
+    pub fn count_in_layer(&self, key: &str, layer: usize) -> Result<usize> {
+        if !self.0.get(key).is_some_and(Value::is_array) {
+            return self.count(key);
+        }
+        let count = self.required::<Vec<usize>>(key)?.get(layer).copied();
+        within(key, count.ok_or_else(|| missing(&format!("{key}[{layer}]")))?, MAX_COUNT)
+    }
+
     pub fn positive(&self, key: &str) -> Result<f64> {
         match self.required(key)? {
             number if number > 0.0 => Ok(number),

@@ -1,51 +1,67 @@
 //! Model families. Each is one file that describes its network, and one line in [`FAMILIES`].
 
+mod hunyuan_v1_moe;
 mod llama;
 mod mistral;
 mod parts;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
+mod qwen3_moe;
 
 use plumbline_kernels::Network;
 use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
-use crate::{Error, Result};
+use crate::{Error, Result, quantization};
 
 type Describe = fn(&Config, &Checkpoint) -> Result<Description>;
 
-/// `model_type`, the class in `architectures`, and the family.
+/// A family's `model_type`, and how its classes in `architectures` begin.
 const FAMILIES: &[(&str, &str, Describe)] = &[
-    ("llama", "LlamaForCausalLM", llama::describe),
-    ("mistral", "MistralForCausalLM", mistral::describe),
-    ("qwen2", "Qwen2ForCausalLM", qwen2::describe),
-    ("qwen3", "Qwen3ForCausalLM", qwen3::describe),
+    ("hunyuan_v1_moe", "HunYuanMoEV1", hunyuan_v1_moe::describe),
+    ("llama", "Llama", llama::describe),
+    ("mistral", "Mistral", mistral::describe),
+    ("qwen2", "Qwen2", qwen2::describe),
+    ("qwen3", "Qwen3", qwen3::describe),
+    ("qwen3_moe", "Qwen3Moe", qwen3_moe::describe),
+    ("qwen3_5", "Qwen3_5", qwen3_5::describe),
+    ("qwen3_5_moe", "Qwen3_5Moe", qwen3_5_moe::describe),
 ];
 
 pub struct Description {
     pub network: Network,
     /// The longest sequence that the model is meant for.
     pub context: usize,
+    /// The tokens that stand for an image or a video, which must not be scored as text.
+    pub placeholder_ids: [Option<u32>; 2],
 }
 
 pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description> {
     let model_type: String = config.required("model_type")?;
     let architectures: Vec<String> = config.optional("architectures")?.unwrap_or_default();
-    let family = FAMILIES.iter().find(|(name, class, _)| {
-        *name == model_type && architectures.iter().all(|listed| listed == class)
-    });
-    let Some((.., describe)) = family else {
-        let known: Vec<_> = FAMILIES.iter().map(|family| family.1).collect();
+    // A vision model's language part, saved alone, has the same type with `_text` after it.
+    let family = FAMILIES.iter().find(|family| family.0 == model_type.trim_end_matches("_text"));
+    let Some((_, class, describe)) = family else {
+        let known: Vec<_> = FAMILIES.iter().map(|family| family.0).collect();
+        let known = known.join(", ");
         return Err(Error::Config(format!(
-            "the reference does not implement model type {model_type:?} with architectures \
-             {architectures:?}; it has {}",
-            known.join(", ")
+            "`model_type` is {model_type:?}, but the reference implements only {known}"
         )));
     };
-    if let Some(quantization) = config.section("quantization_config")? {
-        let method = quantization.optional::<String>("quant_method")?;
-        return Err(unsupported("quantization_config.quant_method", json!(method)));
+    for architecture in architectures {
+        if !matches!(
+            architecture.strip_prefix(class),
+            Some("ForCausalLM" | "ForConditionalGeneration")
+        ) {
+            return Err(unsupported("architectures", json!([architecture])));
+        }
     }
-    describe(config, checkpoint)
+    if let Some(settings) = config.section("quantization_config")? {
+        quantization::check(&settings)?;
+    }
+    let placeholder_ids = [config.optional("image_token_id")?, config.optional("video_token_id")?];
+    Ok(Description { placeholder_ids, ..describe(config, checkpoint)? })
 }

@@ -12,6 +12,7 @@ mod error;
 mod family;
 mod generate;
 mod memory;
+mod quantization;
 mod reference;
 mod rope;
 mod scoring;

@@ -13,7 +13,7 @@ use crate::checkpoint::{Checkpoint, Shards};
 use crate::config::Config;
 use crate::family::{self, Description};
 use crate::scoring::{self, Limits};
-use crate::{Error, Result, memory};
+use crate::{Error, Result, memory, quantization};
 
 /// The most tokens in one sequence, whatever the model allows: a prompt of 32,768 and as many more.
 const MAX_CONTEXT: usize = 65_536;
@@ -79,6 +79,7 @@ impl Reference {
         let missing = || Error::Config(format!("{} has no such file", files.name()));
         let config = Config::new(config.ok_or_else(missing)?)?;
         family::describe(&config, &Checkpoint::Hollow)?;
+        quantization::check_modelopt(files)?;
 
         let shards = Shards::list(files)?;
         let resident = gpu.is_some() && shards.bytes < options.cuda.gpu_memory;
@@ -96,13 +97,17 @@ impl Reference {
         gpu: Option<Box<dyn Device>>,
         options: Options,
     ) -> Result<Self> {
-        let Description { network, context } = model;
+        let Description { network, context, placeholder_ids } = model;
         let cpu = Cpu::new(options.threads)?;
         if gpu.is_none() {
             tracing::info!("scoring on {}", cpu.name());
         }
         Ok(Self {
-            limits: Limits { vocab: network.vocab(), context: context.min(MAX_CONTEXT) },
+            limits: Limits {
+                vocab: network.vocab(),
+                context: context.min(MAX_CONTEXT),
+                placeholder_ids,
+            },
             cpu: cpu.load(network.clone(), options.precision)?.into(),
             gpu: gpu.map_or(Gpu::Unused, |gpu| Gpu::Waiting(gpu, Box::new(network))),
             options,

@@ -16,6 +16,7 @@ pub const MIN_TEMPERATURE: f32 = 1e-5;
 pub struct Limits {
     pub vocab: usize,
     pub context: usize,
+    pub placeholder_ids: [Option<u32>; 2],
 }
 
 impl Limits {
@@ -50,6 +51,11 @@ impl Limits {
                 if answer > 0 { format!(" and the answer {answer}") } else { String::new() };
             return Err(Error::Request(format!(
                 "the maximum context length is {context} tokens, but the prompt has {length}{answer}"
+            )));
+        }
+        if let Some(id) = self.placeholder_ids.iter().flatten().find(|id| prompt.contains(id)) {
+            return Err(Error::Request(format!(
+                "token id {id} stands for an image or a video, which the reference does not take"
             )));
         }
         self.check_ids(prompt)

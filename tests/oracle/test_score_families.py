@@ -3,16 +3,18 @@
 Nothing is downloaded. PLUMBLINE_DEVICE picks the device (default: cpu).
 """
 
+import copy
 import json
 import os
 import subprocess
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 DEVICE = os.environ.get("PLUMBLINE_DEVICE", "cpu")
 TOLERANCE = 1e-3
+SHAPES = [(1, 0), (3, 2), (40, 300), (513, 0), (130, 19)]
 SMALL = {
     "vocab_size": 1003,
     "hidden_size": 192,
@@ -72,18 +74,55 @@ DENSE = {
     "qwen3-tuned-yarn": ("qwen3", "float16", {"rope_parameters": TUNED_YARN} | WINDOW),
 }
 
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 72}
+HUNYUAN = {
+    "num_experts": 8,
+    "moe_topk": [2, 3, 1],
+    "intermediate_size": 88,
+    "rope_parameters": {"rope_type": "dynamic", "alpha": 1000.0, "factor": 1.0},
+}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 104}
+SPARSE = {
+    "qwen3-moe": ("qwen3_moe", "bfloat16", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-dense-layer": ("qwen3_moe", "float16", EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3-moe-window": ("qwen3_moe", "float32", EXPERTS | WINDOW | {"decoder_sparse_step": 2}),
+    "hunyuan-moe": ("hunyuan_v1_moe", "bfloat16", HUNYUAN),
+    "qwen3.5": ("qwen3_5_text", "bfloat16", HYBRID | {"tie_word_embeddings": True}),
+    "qwen3.5-odd-heads": (
+        "qwen3_5_text",
+        "float32",
+        HYBRID
+        | {"linear_key_head_dim": 24, "linear_value_head_dim": 40, "linear_conv_kernel_dim": 3},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", "bfloat16", HYBRID_MOE | {"head_dim": 256}),
+}
 
-def save_random(folder, model_type, dtype, settings):
+
+def save_random(folder, model_type, dtype, settings, **options):
     """Writes a sharded checkpoint in which every weight matters: no flat softmax, no unit norm."""
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | settings))
+    model = randomized(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size="1MB", **options)
+
+
+def randomized(model):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **json.loads(json.dumps(SMALL | settings)))
-    model = AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
             weight.data.normal_(std=1.5 * weight.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):
+            # From heads that forget at once to heads that remember the whole prompt.
+            weight.data = torch.linspace(-7, 2, len(weight))
         else:
             weight.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
-    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="1MB")
+    return model
 
 
 def rewrite_as_version_4(folder):
@@ -114,9 +153,9 @@ def top_error(top, expected):
 
 
 @torch.inference_mode()
-def assert_matches(plumbline, folder, shapes=((1, 0), (3, 2), (40, 300), (513, 0), (130, 19))):
+def assert_matches(plumbline, folder, shapes=SHAPES, loader=AutoModelForCausalLM, oracle=None):
     """Scores one batch with these lengths of prompt and answer, at every answer position."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = loader.from_pretrained(oracle or folder, dtype=torch.float32)
     rows = [
         {
             "token_ids": torch.randint(SMALL["vocab_size"], [prompt]).tolist(),
@@ -154,6 +193,33 @@ def test_a_config_from_transformers_4(plumbline, tmp_path, case):
     save_random(tmp_path, *DENSE[case])
     rewrite_as_version_4(tmp_path)
     assert_matches(plumbline, tmp_path)
+
+
+@pytest.mark.parametrize("case", SPARSE)
+def test_experts_and_hybrids(plumbline, tmp_path, case):
+    save_random(tmp_path, *SPARSE[case])
+    assert_matches(plumbline, tmp_path)
+
+
+@pytest.mark.parametrize("case", ["qwen3-moe", "qwen3.5-moe"])
+def test_fused_experts(plumbline, tmp_path, case):
+    save_random(tmp_path, *SPARSE[case], save_original_format=False)
+    assert "experts.gate_up_proj" in (tmp_path / "model.safetensors.index.json").read_text()
+    assert_matches(plumbline, tmp_path)
+
+
+@pytest.mark.parametrize(("model_type", "text"), [("qwen3_5", HYBRID), ("qwen3_5_moe", HYBRID_MOE)])
+def test_text_through_a_vision_model(plumbline, tmp_path, model_type, text):
+    vision = {
+        "depth": 1,
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_heads": 2,
+        "out_hidden_size": 192,
+    }
+    config = AutoConfig.for_model(model_type, text_config=SMALL | text, vision_config=vision)
+    randomized(AutoModelForImageTextToText.from_config(config)).bfloat16().save_pretrained(tmp_path)
+    assert_matches(plumbline, tmp_path, loader=AutoModelForImageTextToText)
 
 
 def test_a_prompt_of_32768_tokens(plumbline, tmp_path):

@@ -1,13 +1,18 @@
 //! The modules that families share, built from a config and a checkpoint.
 
-use plumbline_kernels::{Attention, Block, GatedMlp, Linear, Network, RmsNorm, Rope, Tensor};
+use plumbline_kernels::{
+    Attention, Block, Dtype, Expert, GatedMlp, Linear, Network, RmsNorm, Rope, Tensor,
+};
 use serde_json::json;
 
 use super::Description;
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
 use crate::rope::RopeParameters;
-use crate::{Error, Result};
+use crate::{Error, Result, quantization};
+
+/// Eight times what the largest published model has, over all its layers.
+const MAX_EXPERTS: usize = 1 << 18;
 
 /// A place in transformers' tree of modules, such as `model.layers.3.mlp`.
 #[derive(Clone)]
@@ -37,7 +42,7 @@ impl<'a> Module<'a> {
     pub fn linear(&self, name: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let module = self.child(name);
         Ok(Linear {
-            weight: module.tensor("weight", &[outputs, inputs])?,
+            weight: quantization::weight(self.checkpoint, &module.prefix, [outputs, inputs])?,
             bias: bias.then(|| module.tensor("bias", &[outputs])).transpose()?,
         })
     }
@@ -51,6 +56,8 @@ pub struct Decoder {
     pub num_key_value_heads: usize,
     pub head_dim: usize,
     pub rms_norm_eps: f32,
+    /// Whether a norm multiplies by `1 + weight`.
+    pub zero_centered_norms: bool,
     pub rope_parameters: RopeParameters,
 }
 
@@ -69,31 +76,56 @@ impl Decoder {
             num_key_value_heads: config.optional_size("num_key_value_heads")?.unwrap_or(heads),
             head_dim: config.optional_size("head_dim")?.unwrap_or(hidden_size / heads),
             rms_norm_eps: config.positive("rms_norm_eps")? as f32,
+            zero_centered_norms: false,
             rope_parameters: RopeParameters::read(&config)?,
             config,
         })
     }
 
     pub fn norm(&self, parent: &Module, name: &str, width: usize) -> Result<RmsNorm> {
-        Ok(RmsNorm {
-            weight: parent.child(name).tensor("weight", &[width])?,
-            eps: self.rms_norm_eps,
-        })
+        let mut weight = parent.child(name).tensor("weight", &[width])?;
+        if self.zero_centered_norms {
+            let factors: Vec<_> = weight.to_f32().iter().map(|weight| 1.0 + weight).collect();
+            weight = Tensor::from_f32(&factors, Dtype::F32, weight.shape())?;
+        }
+        Ok(RmsNorm { weight, eps: self.rms_norm_eps })
     }
 
     /// A layer's `input_layernorm` and `self_attn`, as Llama has them.
     pub fn attention(&self, layer: &Module, qkv_bias: bool, o_bias: bool) -> Result<Attention> {
+        self.any_attention(layer, qkv_bias, o_bias, false)
+    }
+
+    /// The same, with a gate on each head's output.
+    pub fn gated_attention(&self, layer: &Module, bias: bool) -> Result<Attention> {
+        self.any_attention(layer, bias, bias, true)
+    }
+
+    fn any_attention(
+        &self,
+        layer: &Module,
+        qkv_bias: bool,
+        o_bias: bool,
+        gated: bool,
+    ) -> Result<Attention> {
         let (module, hidden) = (layer.child("self_attn"), self.hidden_size);
         let q_width = self.num_attention_heads * self.head_dim;
         let kv_width = self.num_key_value_heads * self.head_dim;
         Ok(Attention {
             norm: self.norm(layer, "input_layernorm", hidden)?,
-            q_proj: module.linear("q_proj", hidden, q_width, qkv_bias)?,
+            q_proj: module.linear(
+                "q_proj",
+                hidden,
+                q_width * (1 + usize::from(gated)),
+                qkv_bias,
+            )?,
             k_proj: module.linear("k_proj", hidden, kv_width, qkv_bias)?,
             v_proj: module.linear("v_proj", hidden, kv_width, qkv_bias)?,
             o_proj: module.linear("o_proj", q_width, hidden, o_bias)?,
             q_norm: None,
             k_norm: None,
+            norm_after_rope: false,
+            gated,
             heads: self.num_attention_heads,
             kv_heads: self.num_key_value_heads,
             head_dim: self.head_dim,
@@ -104,14 +136,53 @@ impl Decoder {
 
     /// A layer's `post_attention_layernorm` and `mlp`, as Llama has them.
     pub fn mlp(&self, layer: &Module, bias: bool) -> Result<Block> {
-        let (module, hidden) = (layer.child("mlp"), self.hidden_size);
-        let intermediate = self.config.size("intermediate_size")?;
-        Ok(Block::GatedMlp(GatedMlp {
-            norm: self.norm(layer, "post_attention_layernorm", hidden)?,
-            gate_proj: module.linear("gate_proj", hidden, intermediate, bias)?,
-            up_proj: module.linear("up_proj", hidden, intermediate, bias)?,
-            down_proj: module.linear("down_proj", intermediate, hidden, bias)?,
-        }))
+        let norm = self.norm(layer, "post_attention_layernorm", self.hidden_size)?;
+        let Expert { gate_proj, up_proj, down_proj } =
+            self.expert(&layer.child("mlp"), self.config.size("intermediate_size")?, bias)?;
+        Ok(Block::GatedMlp(GatedMlp { norm, gate_proj, up_proj, down_proj }))
+    }
+
+    /// The three projections of an MLP.
+    pub fn expert(&self, module: &Module, intermediate: usize, bias: bool) -> Result<Expert> {
+        Ok(Expert {
+            gate_proj: module.linear("gate_proj", self.hidden_size, intermediate, bias)?,
+            up_proj: module.linear("up_proj", self.hidden_size, intermediate, bias)?,
+            down_proj: module.linear("down_proj", intermediate, self.hidden_size, bias)?,
+        })
+    }
+
+    /// A layer's `mlp.experts`, stored one by one or fused into two tensors.
+    pub fn experts(
+        &self,
+        layer: &Module,
+        count: usize,
+        intermediate: usize,
+    ) -> Result<Vec<Expert>> {
+        if count * self.config.count("num_hidden_layers")? > MAX_EXPERTS {
+            return Err(Error::Config(format!("the layers have more than {MAX_EXPERTS} experts")));
+        }
+        let (module, hidden) = (layer.child("mlp.experts"), self.hidden_size);
+        if !module.has("gate_up_proj") {
+            return (0..count)
+                .map(|i| self.expert(&module.child(i), intermediate, false))
+                .collect();
+        }
+        let gate_up = module.tensor("gate_up_proj", &[count, 2 * intermediate, hidden])?;
+        let down = module.tensor("down_proj", &[count, hidden, intermediate])?;
+        let part = |fused: &Tensor, index: usize, rows: usize| {
+            Ok::<_, Error>(Linear {
+                weight: fused.rows(index * rows..(index + 1) * rows)?,
+                bias: None,
+            })
+        };
+        let expert = |index: usize| {
+            Ok(Expert {
+                gate_proj: part(&gate_up, 2 * index, intermediate)?,
+                up_proj: part(&gate_up, 2 * index + 1, intermediate)?,
+                down_proj: part(&down, index, hidden)?,
+            })
+        };
+        (0..count).map(expert).collect()
     }
 
     /// The entry of `layer_types` for a layer, if the config has that list.
@@ -161,12 +232,17 @@ impl Decoder {
         let norm = self.norm(model, "norm", self.hidden_size)?;
         // transformers doesn't tie a head that the checkpoint stores.
         let root = Module::root(model.checkpoint);
-        let lm_head = if self.config.flag("tie_word_embeddings")? && !root.has("lm_head.weight") {
+        let stored = root.has("lm_head.weight") || root.has("lm_head.weight_packed");
+        let lm_head = if self.config.flag("tie_word_embeddings")? && !stored {
             embed_tokens.clone()
         } else {
-            root.tensor("lm_head.weight", &shape)?
+            root.linear("lm_head", shape[1], shape[0], false)?.weight
         };
         let network = Network { embed_tokens, blocks, rope, norm, lm_head };
-        Ok(Description { network, context: self.rope_parameters.context()? })
+        Ok(Description {
+            network,
+            context: self.rope_parameters.context()?,
+            placeholder_ids: [None; 2],
+        })
     }
 }
