@@ -38,6 +38,9 @@ pub enum Error {
     /// The model's own output is broken.
     #[error("the reference computed NaN or infinite logits; its checkpoint may be damaged")]
     NotFinite,
+    /// A GPU was asked for, and there is none to use.
+    #[error("cannot use CUDA: {0}")]
+    NoGpu(plumbline_kernels::Error),
     /// The device refused or failed.
     #[error(transparent)]
     Device(#[from] plumbline_kernels::Error),

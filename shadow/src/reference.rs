@@ -73,7 +73,7 @@ impl Reference {
             None => (None, None),
             Some(Ok(gpu)) => (Some(gpu), None),
             Some(Err(error)) if options.device == DeviceChoice::Auto => (None, Some(error)),
-            Some(Err(error)) => return Err(error.into()),
+            Some(Err(error)) => return Err(Error::NoGpu(error)),
         };
         let config = files.json("config.json")?;
         let missing = || Error::Config(format!("{} has no such file", files.name()));
