@@ -121,7 +121,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     report("1M random characters of `0 1`", &random("0 1".chars().collect()));
 
     let prompt: String = field("text").flat_map(str::chars).take(1_000_000).collect();
-    let looping = [Stream::new(&prompt, &"round and round, ".repeat(4))];
+    let looping = [Stream::new(&prompt, &"round and round, ".repeat(8))];
     let milliseconds = nanoseconds(&looping, |stream| stream.guard().position().min(1)) / 1e6;
     println!("\nReading a prompt of 1M characters, once an answer repeats: {milliseconds:.1} ms");
     Ok(())

@@ -13,6 +13,8 @@ use crate::words::{Word, Words};
 
 /// A suspicion outlasts its last finding by this many code points, to bridge a loop's variations.
 const LINGER: usize = 64;
+/// The same for stutter and soup, whose signs are scattered.
+const LINGER_SCATTERED: usize = 400;
 
 /// The part of an answer that a guard reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +41,8 @@ pub struct Guard {
     recycling: Recycling,
     stutter: Stutter,
     noise: Noise,
-    last_finding: usize,
+    /// A suspicion stands at least up to this position.
+    stands_until: usize,
     alarm: Option<Alarm>,
     worst: Option<Alarm>,
 }
@@ -59,7 +62,7 @@ impl Guard {
             recycling: Recycling::new(channel),
             stutter: Stutter::default(),
             noise: Noise::default(),
-            last_finding: 0,
+            stands_until: 0,
             alarm: None,
             worst: None,
         }
@@ -86,16 +89,17 @@ impl Guard {
         if let Some(alarm) = self.alarm {
             return Some(alarm.onset);
         }
-        if self.is_explained() {
+        if self.verbatim.is_explained(self.position) {
             return None;
         }
-        let holds = [
-            self.clause.hold_from(),
-            self.verbatim.hold_from(self.position),
-            self.recycling.hold_from(),
-            self.noise.hold_from(),
-        ];
-        holds.into_iter().flatten().min()
+        let mut from = self.noise.hold_from();
+        if !self.recycling.is_explained() {
+            from = earliest(from, self.clause.hold_from());
+            from = earliest(from, self.verbatim.hold_from(self.position));
+            from = earliest(from, self.recycling.hold_from());
+            from = earliest(from, self.stutter.hold_from());
+        }
+        from
     }
 
     /// The alarm that stands now. Certainty stays. A suspicion stands until the repetition has
@@ -122,13 +126,13 @@ impl Guard {
         self.raise(finding);
         self.clause.read(symbol, at, self.verbatim.periods());
         let finding = self.noise.read(symbol, at, &self.prompt);
-        self.raise(finding.filter(|_| !self.is_explained()));
+        self.raise(finding.filter(|_| !self.verbatim.is_explained(self.position)));
         if let Some(word) = self.words.read(symbol, at) {
             self.read_word(word);
         }
 
         if self.alarm.is_some()
-            && self.position > self.last_finding + LINGER
+            && self.position > self.stands_until
             && self.recycling.hold_from().is_none()
         {
             self.alarm = None;
@@ -141,19 +145,17 @@ impl Guard {
         let finding = self.recycling.read(word, recall, in_explained_run, &self.prompt);
         self.raise(finding);
         let stutter = self.stutter.read(word);
-        self.raise(stutter.filter(|_| !self.is_explained()));
+        self.raise(stutter.filter(|_| !in_explained_run && !self.recycling.is_explained()));
         let salad = self.noise.read_word(word, recall.news == News::Word, &self.prompt);
         self.raise(salad);
     }
 
-    /// Whether the prompt asks for, or contains, what the text is repeating now.
-    fn is_explained(&self) -> bool {
-        self.verbatim.is_explained(self.position) || self.recycling.is_explained()
-    }
-
     fn raise(&mut self, finding: Option<Finding>) {
         let Some(Finding { level, mut kind, onset, mut period }) = finding else { return };
-        self.last_finding = self.position;
+        let is_scattered =
+            matches!(kind, LoopKind::Stutter | LoopKind::Garbage) && period.is_none();
+        let linger = if is_scattered { LINGER_SCATTERED } else { LINGER };
+        self.stands_until = self.stands_until.max(self.position + linger);
         if self.alarm.is_some_and(|alarm| alarm.level >= level) {
             return;
         }
@@ -168,4 +170,8 @@ impl Guard {
             self.worst = self.alarm;
         }
     }
+}
+
+fn earliest(one: Option<usize>, other: Option<usize>) -> Option<usize> {
+    one.into_iter().chain(other).min()
 }

@@ -50,7 +50,14 @@ pub struct Noise {
 
 impl Noise {
     /// Reads the symbol at `position`.
+    #[inline]
     pub fn read(&mut self, symbol: Symbol, position: usize, prompt: &Prompt) -> Option<Finding> {
+        let script = Script::of(symbol);
+        if script.is_some() && script == self.script {
+            // Most code points are inside a word, where nothing here can be new.
+            self.soup.add(-1, position, SOUP_CERTAIN);
+            return None;
+        }
         let (blank, mark) = match (symbol.class, symbol.char) {
             (Class::Escape, _) => return None,
             (Class::Space, '\n') => (LINE_BREAK, 0),
@@ -72,7 +79,7 @@ impl Noise {
         };
         self.flood.add(flood, position, FLOOD_HOLD);
 
-        let is_odd = self.clashes(Script::of(symbol))
+        let is_odd = self.clashes(script)
             || symbol.class == Class::Broken
                 && (self.soup.score < SOUP_SUSPECT / 2 || !prompt.digest().is_damaged());
         self.soup.add(if is_odd { ODDITY } else { -1 }, position, SOUP_CERTAIN);
@@ -91,11 +98,10 @@ impl Noise {
             Shape::Letters if word.gap == Gap::Space && word.weight < LONG_WORD => 1,
             _ => -PUNCTUATION,
         };
-        if self.salad.score >= SALAD_SUSPECT - 1 && prompt.digest().asks_for_many() {
-            self.salad.score = 0;
-        }
         self.salad.add(amount, word.start, SALAD_CERTAIN);
-        self.salad.judge(LoopKind::Garbage, SALAD_SUSPECT, SALAD_CERTAIN).filter(|_| is_new)
+        let may_be_asked = self.salad.score == SALAD_CERTAIN && prompt.digest().asks_for_many();
+        let certain = if may_be_asked { NEVER } else { SALAD_CERTAIN };
+        self.salad.judge(LoopKind::Garbage, SALAD_SUSPECT, certain).filter(|_| is_new)
     }
 
     pub fn hold_from(&self) -> Option<usize> {

@@ -15,12 +15,14 @@ const NUMBER_WORDS: &[(&str, usize)] = &[
     ("mille", 1000), ("tausend", 1000), ("مئة", 100), ("مائة", 100), ("ألف", 1000),
     ("二", 2), ("两", 2), ("三", 3), ("四", 4), ("五", 5), ("六", 6), ("七", 7), ("八", 8),
     ("九", 9), ("十", 10), ("百", 100), ("千", 1000), ("백", 100),
+    // Series whose length goes without saying.
+    ("alphabet", 33), ("алфавит", 33), ("month", 31), ("месяц", 31),
 ];
 
-/// Each number in `text`, which is in lower case, with the text that follows it.
+/// Each number in `text`, which is in lower case, between the text before and after it.
 ///
 /// A number of several parts comes once for each: "five hundred" gives 5, then 500.
-pub fn numbers(text: &str) -> impl Iterator<Item = (usize, &str)> {
+pub fn numbers(text: &str) -> impl Iterator<Item = (&str, usize, &str)> {
     let offsets: Vec<_> = text.char_indices().map(|(offset, _)| offset).collect();
     let mut before: usize = 0;
     words::of(text).filter_map(move |word| {
@@ -42,6 +44,6 @@ pub fn numbers(text: &str) -> impl Iterator<Item = (usize, &str)> {
                 value => before_this.saturating_add(value),
             },
         };
-        Some((before, rest))
+        Some((head, before, rest))
     })
 }

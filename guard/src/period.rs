@@ -12,7 +12,7 @@ const SLOTS: usize = 1024;
 const MAX_LOOK_BACK: usize = 256;
 /// A short context finds short periods at once. A long one finds the period of a unit that is
 /// itself repetitive, such as a row of a matrix.
-const CONTEXTS: [usize; 2] = [2, 32];
+const CONTEXTS: [usize; 2] = [4, 32];
 
 /// The newest `length` code points equal those that came `distance` earlier.
 #[derive(Clone, Copy, Default)]
@@ -35,11 +35,14 @@ pub struct Periods {
 }
 
 impl Periods {
+    #[inline]
     pub fn read(&mut self, symbol: Symbol) {
-        self.history.push(symbol.char);
-        for (follower, context) in self.followers.iter_mut().zip(CONTEXTS) {
-            follower.follow(&self.history, context);
+        if self.history.read == 0 {
+            self.followers.iter_mut().for_each(|follower| follower.seen = vec![0; SLOTS]);
         }
+        self.history.push(symbol.char);
+        self.followers[0].follow(&self.history, CONTEXTS[0]);
+        self.followers[1].follow(&self.history, CONTEXTS[1]);
     }
 
     /// The runs that reach the end of the text. They may be empty, or the same.
@@ -121,7 +124,7 @@ fn widen(code: u16) -> char {
 
 #[derive(Default)]
 struct Follower {
-    /// Where each context was last seen, modulo 2^16.
+    /// Where each context was last seen, in 12 bits, under 4 more bits of its hash.
     seen: Vec<u16>,
     context_hash: u64,
     run: Run,
@@ -137,19 +140,27 @@ impl Follower {
         let sum = self.context_hash.wrapping_add(newest.into()).wrapping_sub(leaving);
         self.context_hash = sum.wrapping_mul(BASE);
 
-        self.seen.resize(SLOTS, 0);
         let slot = &mut self.seen[(self.context_hash >> 48) as usize % SLOTS];
-        let now = history.read as u16;
-        let proposed = usize::from(now.wrapping_sub(std::mem::replace(slot, now)));
+        let tag = (self.context_hash >> 60) as usize;
+        let now = (tag * WINDOW + history.read % WINDOW) as u16;
+        let before = std::mem::replace(slot, now);
 
         if self.run.length > 0 && history.back(self.run.distance) == newest {
             self.run.length += 1;
             return;
         }
-        let reach = history.text.len().saturating_sub(proposed).min(MAX_LOOK_BACK);
-        let same = |&distance: &usize| history.back(distance) == history.back(distance + proposed);
+        self.run.length = 0;
+        if usize::from(before) / WINDOW == tag {
+            self.propose(history, context, usize::from(now.wrapping_sub(before)) % WINDOW);
+        }
+    }
+
+    fn propose(&mut self, history: &History, context: usize, distance: usize) {
+        let reach = history.text.len().saturating_sub(distance).min(MAX_LOOK_BACK);
+        let same = |&back: &usize| history.back(back) == history.back(back + distance);
         let length = (0..reach).take_while(same).count();
-        let found = proposed > 0 && length >= context;
-        self.run = if found { Run { distance: proposed, length } } else { Run::default() };
+        if distance > 0 && length >= context {
+            self.run = Run { distance, length };
+        }
     }
 }

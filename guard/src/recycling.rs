@@ -29,7 +29,7 @@ pub struct Recycling {
     certainty: Score,
     /// Letters since the last news.
     since_news: i32,
-    /// Letters since a number counted on, and since one did that was not a line's first word.
+    /// Letters since a number counted on, and since one did that was more than a list's number.
     since_count: i32,
     since_count_in_line: i32,
     consults_prompt: bool,
@@ -71,8 +71,11 @@ impl Recycling {
             *since = if happened { 0 } else { since.saturating_add(word.weight) };
         };
         advance(&mut self.since_news, recall.news != News::Nothing);
+        // A number that begins a line and is followed by words only marks a list's item.
+        let is_content =
+            if word.gap == Gap::LineBreak { self.since_count == 0 } else { recall.counts };
+        advance(&mut self.since_count_in_line, is_content);
         advance(&mut self.since_count, recall.counts);
-        advance(&mut self.since_count_in_line, recall.counts && word.gap != Gap::LineBreak);
 
         let excuse =
             if in_explained_run { Excuse::Explained } else { self.excuse(word, recall, prompt) };
@@ -95,6 +98,7 @@ impl Recycling {
     fn excuse(&mut self, word: Word, recall: Recall, prompt: &Prompt) -> Excuse {
         let scores = [&self.suspicion, &self.certainty];
         self.consults_prompt |= scores.iter().any(|score| score.reached(CONSULT_PERCENT).is_some());
+        let is_series = self.since_count_in_line < COUNTING_REACH;
         if !self.consults_prompt || recall.copies == 0 {
             return Excuse::None;
         }
@@ -102,7 +106,7 @@ impl Recycling {
         let is_item = copies < digest.items();
         if copies < digest.copies_of_phrase(recall.phrase, word) || is_item && recall.counts {
             Excuse::Explained
-        } else if is_item && self.since_count_in_line < COUNTING_REACH {
+        } else if is_item && is_series {
             Excuse::Plausible
         } else {
             // That includes "15 ideas" that differ only in their list numbers.

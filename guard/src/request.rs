@@ -68,15 +68,15 @@ impl Request {
         let tail = prompt.ceil_char_boundary(prompt.len().saturating_sub(EDGE_BYTES)).max(head);
         let text = [&prompt[..head], &prompt[tail..]].concat().to_lowercase();
         let (mut largest, mut items, mut copies) = (0, 0, 0);
-        for (count, rest) in numbers(&text).filter(|&(count, _)| count <= MAX_COUNT) {
+        for (head, count, rest) in numbers(&text).filter(|&(_, count, _)| count <= MAX_COUNT) {
             let next = || rest.split([' ', '-']).filter(|word| !word.is_empty());
             let is_one_of = |stems: &[&str], reach| {
                 next().take(reach).any(|word| stems.iter().any(|stem| word.starts_with(stem)))
             };
             let is_year = (1900..2100).contains(&count) && count != 2000;
             largest = largest.max(count);
-            // "50 times" and "50 more times".
-            if is_one_of(TIMES, 2) {
+            // "50 times", "50 more times" and "x50".
+            if is_one_of(TIMES, 2) || head.ends_with(" x") || head.ends_with(" ×") {
                 copies = copies.max(count);
             }
             if !is_one_of(LENGTHS, 1) && !is_year {

@@ -18,6 +18,7 @@ pub struct Stutter {
     /// The latest words' hashes, newest first, back to the last punctuation or number.
     recent: [u64; 6],
     in_a_row: i32,
+    since_doubling: i32,
     /// The latest words that doubled.
     doubled: [u64; 4],
     evidence: Evidence,
@@ -34,6 +35,8 @@ impl Stutter {
         self.recent[0] = if is_word { word.hash ^ u64::from(word.is_capitalized) } else { 0 };
 
         self.in_a_row = if self.has_doubled(word) { self.in_a_row.saturating_add(1) } else { 0 };
+        self.since_doubling =
+            if self.in_a_row > 0 { 0 } else { self.since_doubling.saturating_add(1) };
         let amount = match self.in_a_row {
             1 => self.weigh(word),
             beyond if beyond == MAX_IN_A_ROW + 1 => -DOUBLING,
@@ -42,6 +45,11 @@ impl Stutter {
         self.evidence.add(amount, word.start, STUTTER_CERTAIN);
         let finding = self.evidence.judge(LoopKind::Stutter, STUTTER_SUSPECT, STUTTER_CERTAIN);
         finding.filter(|_| self.in_a_row == 1)
+    }
+
+    pub fn hold_from(&self) -> Option<usize> {
+        (self.evidence.score > 2 * DOUBLING && self.since_doubling < DOUBLING)
+            .then_some(self.evidence.onset)
     }
 
     fn has_doubled(&self, word: Word) -> bool {

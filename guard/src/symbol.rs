@@ -68,6 +68,7 @@ impl Symbol {
     }
 
     /// A hash that is the same for both cases of a letter.
+    #[inline]
     pub fn caseless_hash(self) -> u64 {
         let lower = match self.char {
             char @ ('\0'..='\x7f' | 'а'..='я') => char.to_ascii_lowercase(),
@@ -100,6 +101,7 @@ pub enum Unescaper {
 }
 
 impl Unescaper {
+    #[inline]
     pub fn read(&mut self, char: char) -> Symbol {
         let next = match (std::mem::take(self), char) {
             (Self::Backslash, 'n' | 'r') => return Symbol::of('\n'),

@@ -45,8 +45,19 @@ struct Cycle {
 
 impl Verbatim {
     /// Reads the symbol that ends at `position`.
+    #[inline]
     pub fn read(&mut self, symbol: Symbol, position: usize, prompt: &Prompt) -> Option<Finding> {
         self.periods.read(symbol);
+        let [near, far] = self.periods.runs();
+        if !near.is_cycle() && !far.is_cycle() {
+            self.cycles = [None; 2];
+            return None;
+        }
+        self.judge(position, prompt)
+    }
+
+    #[inline(never)]
+    fn judge(&mut self, position: usize, prompt: &Prompt) -> Option<Finding> {
         let mut strongest: Option<Finding> = None;
         for (run, slot) in self.periods.runs().into_iter().zip(&mut self.cycles) {
             if !run.is_cycle() {
@@ -95,11 +106,11 @@ impl Verbatim {
     }
 
     pub fn hold_from(&self, position: usize) -> Option<usize> {
-        let is_held = |run: Run, cycle: Option<Cycle>| match cycle {
+        let is_held = |run: Run, cycle: &Option<Cycle>| match cycle {
             Some(cycle) => run.length >= cycle.hold,
             None => run.distance >= SHORT_PERIOD && run.length >= hold_length(run.distance),
         };
-        let runs = self.periods.runs().into_iter().zip(self.cycles);
+        let runs = self.periods.runs().into_iter().zip(&self.cycles);
         runs.filter(|&(run, cycle)| is_held(run, cycle)).map(|(run, _)| position - run.length).min()
     }
 }
@@ -148,6 +159,7 @@ fn weight(unit: &Unit, opens_answer: bool) -> usize {
     let weigh = |symbol: &Symbol| match symbol.class {
         Class::Ideograph => LETTER * IDEOGRAPH_WEIGHT as usize,
         Class::Broken => LETTER * 2,
+        Class::Sign if symbol.says_something() => LETTER * 2 / 3, // Emoji also make borders.
         Class::Sign => LETTER,
         Class::Letter if is_prose => LETTER,
         Class::Layout if is_opening_flood && !is_rule(symbol.char) => LETTER,

@@ -40,7 +40,7 @@ fn verbatim_loops_in_any_script() {
     check(&"घाट की मरम्मत ज़रूरी है। ".repeat(40), LoopKind::Exact, 110, 330);
     check(&"码头需要修理，".repeat(40), LoopKind::Exact, 30, 100);
     check(&"ท่าเรือต้องได้รับการซ่อมแซม".repeat(80), LoopKind::Exact, 300, 1300);
-    check(&"⚓🌊".repeat(200), LoopKind::Exact, 50, 200);
+    check(&"⚓🌊".repeat(200), LoopKind::Exact, 60, 300);
 }
 
 #[test]

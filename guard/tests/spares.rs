@@ -114,6 +114,15 @@ fn repetition_that_was_asked_for() {
     never_suspected("Напиши сто раз «полный вперёд».", &"Полный вперёд\n".repeat(100));
     never_suspected("请把“一路顺风”写三百遍。", &"一路顺风，".repeat(300));
     never_suspected("Give me 400 exclamation marks.", &"!".repeat(400));
+    never_suspected("ahoy x200", &"ahoy ".repeat(200));
+    never_ended(
+        "Plan a month.",
+        &lines(30, |n, _| format!("Day {n}: row for {} minutes, then rest for a while.", 5 * n)),
+    );
+    never_ended(
+        "FizzBuzz to 999.",
+        &lines(999, |n, _| if n % 3 == 0 { "Fizz".into() } else { n.to_string() }),
+    );
     never_suspected("Count to 900.", &lines(900, |n, _| n.to_string()));
     never_suspected(
         "Write 'mind the gap' 90 times, numbered.",

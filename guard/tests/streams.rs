@@ -166,3 +166,16 @@ fn a_huge_prompt_keeps_both_of_its_ends() {
         assert_eq!(guard.worst(), None);
     }
 }
+
+#[test]
+fn a_suspicion_of_stutter_stands_between_doublings() {
+    let (mut guard, mut rng) = (guard(), fastrand::Rng::with_seed(1));
+    let mut first = None;
+    for _ in 0..20 {
+        let words = (0..15).map(|_| (0..6).map(|_| rng.lowercase()).collect::<String>() + ", ");
+        guard.push(&format!("the the {}", words.collect::<String>()));
+        first = first.or(guard.alarm());
+        assert_eq!(guard.alarm(), first);
+    }
+    assert!(first.is_some());
+}

@@ -106,7 +106,7 @@ fn commonest_wording(chars: &[char], alarm: Alarm) -> Option<(&[char], usize)> {
     }
     let starts = alarm.onset.saturating_sub(from).max(1)..recent.len().checked_sub(WORDING)?;
     let begins_word =
-        |&start: &usize| recent[start].is_alphanumeric() && !recent[start - 1].is_alphanumeric();
+        |&start: &usize| recent[start].is_alphabetic() && !recent[start - 1].is_alphanumeric();
     let counted =
         starts.filter(begins_word).map(|start| (start, counts[&masked[start..start + WORDING]]));
     let (start, times) = counted.rev().max_by_key(|&(_, times)| times)?;
