@@ -7,8 +7,8 @@ use crate::period::Unit;
 use crate::symbol::Class;
 use crate::words::{self, Word};
 
-/// Instructions stand at the start or the end of a prompt, around any documents.
-const EDGE_BYTES: usize = 1500;
+/// Instructions stand at the start or the end of a prompt, around any documents. In bytes.
+const EDGES: (usize, usize) = (500, 1500);
 /// A larger number is an amount or an id, not a count.
 const MAX_COUNT: usize = 10_000;
 /// What "repeat it" allows when it names no number.
@@ -33,18 +33,14 @@ const TIMES: &[&str] = &[
     "مر", "बार", "ครั้ง",
 ];
 /// Stems that ask for a text with refrains.
+#[rustfmt::skip]
 const SONG: &[&str] = &[
-    "song",
-    "lyric",
-    "chorus",
-    "chant",
-    "chanson",
-    "canci",
-    "песн",
-    "припев",
-    "歌",
-    "노래",
-    "أغني",
+    "song", "lyric", "chorus", "chant", "chanson", "canci", "песн", "припев", "歌", "노래", "أغني",
+];
+/// What turns the stem after it around: many system prompts say "do not repeat yourself".
+#[rustfmt::skip]
+const NEGATIONS: &[&str] = &[
+    " not", "n't", "n’t", "never", "avoid", "without", " no", " не", "без", "不要", "避免", "不",
 ];
 /// Stems that make the number before them a length of prose, not a count of items.
 const LENGTHS: &[&str] = &["word", "token", "слов", "mots", "palabra", "wört", "字", "文字", "語"];
@@ -53,6 +49,7 @@ pub struct Request {
     /// The prompt's two ends, in lower case.
     text: String,
     words: Vec<u16>,
+    /// The largest number of any kind.
     pub largest: usize,
     /// The largest number that could be a count of items: "60 lockers".
     pub items: usize,
@@ -64,9 +61,9 @@ pub struct Request {
 
 impl Request {
     pub fn new(prompt: &str) -> Self {
-        let head = prompt.floor_char_boundary(EDGE_BYTES / 3);
-        let tail = prompt.ceil_char_boundary(prompt.len().saturating_sub(EDGE_BYTES)).max(head);
-        let text = [&prompt[..head], &prompt[tail..]].concat().to_lowercase();
+        let head = prompt.floor_char_boundary(EDGES.0);
+        let tail = prompt.ceil_char_boundary(prompt.len().saturating_sub(EDGES.1)).max(head);
+        let text = [" ", &prompt[..head], &prompt[tail..]].concat().to_lowercase();
         let (mut largest, mut items, mut copies) = (0, 0, 0);
         for (head, count, rest) in numbers(&text).filter(|&(_, count, _)| count <= MAX_COUNT) {
             let next = || rest.split([' ', '-']).filter(|word| !word.is_empty());
@@ -83,18 +80,13 @@ impl Request {
                 items = items.max(count);
             }
         }
-        // "Merchant" is no chant.
-        let has_any = |stems: &[&str]| {
-            let mut found = stems.iter().flat_map(|stem| text.match_indices(stem));
-            found.any(|(at, _)| !text[..at].ends_with(|char: char| char.is_ascii_alphabetic()))
-        };
-        if copies == 0 && has_any(REPEAT) {
+        if copies == 0 && asks_for(&text, REPEAT) {
             copies = items.max(UNSTATED_COUNT);
         }
         let mut words: Vec<_> = words::of(&text).map(|word| word.hash as u16).collect();
         words.sort_unstable();
         words.dedup();
-        let refrains = if has_any(SONG) { REFRAINS } else { 0 };
+        let refrains = if asks_for(&text, SONG) { REFRAINS } else { 0 };
         Self { text, words, largest, items, copies, refrains }
     }
 
@@ -105,8 +97,9 @@ impl Request {
             if self.names(&chars().collect::<String>()) { self.copies } else { 0 }
         } else if unit.has(Class::Broken) || chars().any(|char| char == '!') {
             // What a broken backend sends is only excused by name, not by "Hello! Give me 100…".
-            let is_quoted =
-                ["\"!", "'!", "`!", " !", "«!", "“!"].iter().any(|quote| self.text.contains(quote));
+            let is_quoted = ["\"!", "'!", "`!", " ! ", "«!", "“!"]
+                .iter()
+                .any(|quote| self.text.contains(quote));
             let quoted = if is_quoted { self.copies } else { 0 };
             if self.text.contains("exclamation") { self.items } else { quoted }
         } else {
@@ -139,4 +132,13 @@ impl Request {
     fn mentions(&self, word: Word) -> bool {
         word.is_number() || self.words.binary_search(&(word.hash as u16)).is_ok()
     }
+}
+
+/// Whether one of the `stems` begins a word ("merchant" is no chant) and isn't negated.
+fn asks_for(text: &str, stems: &[&str]) -> bool {
+    stems.iter().flat_map(|stem| text.match_indices(stem)).any(|(at, _)| {
+        let before = &text[..at];
+        !before.ends_with(|char: char| char.is_ascii_alphabetic())
+            && !NEGATIONS.iter().any(|negation| before.trim_end().ends_with(negation))
+    })
 }

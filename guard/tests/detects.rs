@@ -151,6 +151,7 @@ fn the_prompt_excuses_only_what_it_asks_for() {
     assert!(is_ended("Write 'tie the boat up' 500 times.", "and so forth, ".repeat(60)));
     assert!(is_ended("Hello! Name 500 fish.", "!".repeat(250)));
     assert!(is_ended("Why does the pier sway?", "Why does the pier sway? ".repeat(30)));
+    assert!(is_ended("Do not repeat yourself. Tie the boat up.", "tie the boat up\n".repeat(30)));
     let list = (1..=20).map(|n| format!("{n}. Walk along the pier and watch the boats.\n"));
     assert!(is_ended("Give me 20 ideas.", list.collect()));
 }

@@ -114,6 +114,7 @@ fn repetition_that_was_asked_for() {
     never_suspected("Напиши сто раз «полный вперёд».", &"Полный вперёд\n".repeat(100));
     never_suspected("请把“一路顺风”写三百遍。", &"一路顺风，".repeat(300));
     never_suspected("Give me 400 exclamation marks.", &"!".repeat(400));
+    never_suspected("Repeat after me: tie the boat up.", &"tie the boat up\n".repeat(30));
     never_suspected("ahoy x200", &"ahoy ".repeat(200));
     never_ended(
         "Plan a month.",
