@@ -1,0 +1,152 @@
+//! Model folders for the proxy, and the same tokenizer and template for the stand-ins.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use plumbline_canonicalizer::{ModelFiles, Tokenizer};
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+use super::{STORY, THOUGHT};
+
+pub const IMAGE: &str = "<|vision_start|><|image_pad|><|vision_end|>";
+const BASE64: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+
+/// ChatML with tools, reasoning and images. `stand_in::prompt` writes the same by hand.
+const TEMPLATE: &str = "\
+    {% if tools %}<|im_start|>tools\n{{ tools | tojson(separators=[',', ':']) }}<|im_end|>\n{% endif %}\
+    {% for m in messages %}<|im_start|>{{ m.role }}{{ '\n' }}\
+    {% if m.reasoning_content %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}\
+    {% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}\
+    {% if part.type == 'text' %}{{ part.text }}\
+    {% else %}<|vision_start|><|image_pad|><|vision_end|>{% endif %}\
+    {% endfor %}{% endif %}<|im_end|>\n{% endfor %}\
+    {% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+#[derive(Clone)]
+pub struct Model {
+    folder: Arc<TempDir>,
+    tokenizer: Arc<Tokenizer>,
+    /// What comes before a role's name, after it, and after the message.
+    pub markup: [&'static str; 3],
+    pub end_of_turn: &'static str,
+}
+
+impl Model {
+    /// A Qwen-like vision model without weights. Each word of the scripts is one token.
+    pub fn chatml() -> Self {
+        Self::chatml_with(&word_tokenizer().to_string())
+    }
+
+    pub fn chatml_with(tokenizer_json: &str) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("tokenizer.json"), tokenizer_json).unwrap();
+        let model = Self::open(folder, ["<|im_start|>", "\n", "<|im_end|>\n"], "<|im_end|>");
+        let end = model.encode(model.end_of_turn);
+        model.write("config.json", json!({"model_type": "qwen2_vl"}));
+        model.write("preprocessor_config.json", json!({"processor_class": "Qwen2VLProcessor"}));
+        model.write("generation_config.json", json!({"eos_token_id": end}));
+        let config = json!({"chat_template": TEMPLATE, "eos_token": model.end_of_turn});
+        model.write("tokenizer_config.json", config);
+        model
+    }
+
+    /// The model of `tiny_model`, which has weights and so can be a reference.
+    pub fn tiny() -> Self {
+        Self::open(crate::tiny_model::write(), ["", ":", "<end>"], "<end>")
+    }
+
+    fn open(folder: TempDir, markup: [&'static str; 3], end_of_turn: &'static str) -> Self {
+        let files = ModelFiles::open_at(folder.path().to_str().unwrap(), None).unwrap();
+        let tokenizer = Arc::new(Tokenizer::load(&files).unwrap());
+        Self { folder: Arc::new(folder), tokenizer, markup, end_of_turn }
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn write(&self, file: &str, text: impl ToString) {
+        fs::write(self.path().join(file), text.to_string()).unwrap();
+    }
+
+    /// The lines that give a proxy this model, with no shadow.
+    pub fn config(&self) -> String {
+        format!("model.source = {:?}\nshadow.sample = 0\n", self.path())
+    }
+
+    pub fn encode(&self, text: &str) -> Vec<u32> {
+        self.tokenizer.encode(text).unwrap()
+    }
+
+    pub fn bytes(&self, id: u32) -> &[u8] {
+        self.tokenizer.token_bytes(id).unwrap()
+    }
+
+    pub fn decode(&self, ids: &[u32]) -> String {
+        let bytes: Vec<u8> = ids.iter().flat_map(|&id| self.bytes(id)).copied().collect();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+/// Qwen's splitting rule, with a token for each byte and for each known word.
+fn word_tokenizer() -> Value {
+    let mut stand_ins = '\u{100}'..;
+    let letters: Vec<char> = (0..=u8::MAX)
+        .map(|byte| match byte {
+            b'!'..=b'~' | 0xA1..=0xAC | 0xAE.. => char::from(byte),
+            _ => stand_ins.next().unwrap(),
+        })
+        .collect();
+    let mut vocab: Map<_, _> =
+        letters.iter().zip(0..).map(|(letter, id)| (letter.to_string(), json!(id))).collect();
+    let known = format!("{STORY} {THOUGHT}");
+    let words = known.split(|c: char| !c.is_alphabetic()).filter(|word| word.is_ascii());
+    let words = words.flat_map(|word| [word.to_owned(), format!(" {word}")]);
+    for word in words.chain(["\n\n", ".\n", ".\n\n", "。", "。\n\n"].map(String::from)) {
+        let (spelt, id) = (word.bytes().map(|byte| letters[usize::from(byte)]), vocab.len());
+        if !word.is_empty() {
+            vocab.entry(spelt.collect::<String>()).or_insert(json!(id));
+        }
+    }
+    let added = "<|im_start|> <|im_end|> <|vision_start|> <|image_pad|> <|vision_end|> \
+                 <|startoftext|> <think> </think> <tool_call> </tool_call> <img> <answer> <recaption>";
+    let added = added.split(' ').zip(vocab.len()..).map(|(text, id)| {
+        json!({"id": id, "content": text, "special": text.starts_with("<|"),
+               "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+    });
+    let rule = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    let split =
+        json!({"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": false});
+    let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
+    json!({
+        "added_tokens": added.collect::<Vec<_>>(),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},
+        "decoder": bytes,
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "ignore_merges": true},
+    })
+}
+
+/// A content part with the header of a PNG, which is all that anyone here reads.
+pub fn png(width: u32, height: u32) -> Value {
+    let size = [width.to_be_bytes(), height.to_be_bytes()].concat();
+    let header = [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", &size[..], b"\x08\x02\0\0\0\0\0\0\0"].concat();
+    let digits = header.chunks(3).flat_map(|three| {
+        let bits = u32::from_be_bytes([0, three[0], three[1], three[2]]);
+        [18, 12, 6, 0].map(|shift| char::from(BASE64[(bits >> shift) as usize & 63]))
+    });
+    let url = format!("data:image/png;base64,{}", digits.collect::<String>());
+    json!({"type": "image_url", "image_url": {"url": url}})
+}
+
+/// One token for each 28 by 28 pixels. `None` for what a server would refuse to decode.
+pub fn image_tokens(url: &str) -> Option<usize> {
+    let Some(digits) = url.strip_prefix("data:image/png;base64,") else { return Some(4) };
+    // The two sides are the last 64 bits of the first 32 digits.
+    let bits = digits.as_bytes().get(..32)?.iter().try_fold(0u64, |bits, digit| {
+        Some(bits << 6 | BASE64.iter().position(|known| known == digit)? as u64)
+    })?;
+    let [columns, rows] = [bits >> 32, bits & 0xFFFF_FFFF].map(|side| (side + 14) / 28);
+    (columns * rows <= 1280).then_some((columns * rows) as usize)
+}
