@@ -26,6 +26,13 @@ pub struct Backend {
     pub api_key: Option<Secret>,
     /// Whether it may be asked for logprobs. By default, all but trtllm-serve may.
     pub logprobs: Option<bool>,
+    /// The precision of its weights, which sets its tolerance.
+    pub precision: Option<BackendPrecision>,
+    /// Its tolerance in nats, as `check --calibrate` measures it. It overrides `precision`.
+    pub tolerance: Option<f64>,
+    /// The sampling defaults that it was started with, where they aren't the server's usual ones.
+    #[serde(default)]
+    pub sampling: Sampling,
 }
 
 impl Backend {
@@ -44,6 +51,9 @@ impl Backend {
             probe_key: None,
             api_key: None,
             logprobs: None,
+            precision: None,
+            tolerance: None,
+            sampling: Sampling::default(),
         })
     }
 
@@ -51,6 +61,35 @@ impl Backend {
     pub fn name(&self) -> &str {
         self.name.as_deref().unwrap_or_else(|| self.url.authority().as_str())
     }
+}
+
+/// How many bits a backend's weights have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+pub enum BackendPrecision {
+    /// 16 or more.
+    #[serde(rename = "bf16", alias = "fp16", alias = "fp32")]
+    Bits16,
+    /// 8.
+    #[serde(rename = "8bit", alias = "fp8", alias = "int8")]
+    Bits8,
+    /// 4.
+    #[serde(rename = "4bit", alias = "nvfp4", alias = "int4")]
+    Bits4,
+}
+
+/// Sampling settings, each of which may be left to whoever comes next.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "they are the request fields of the same names")]
+pub struct Sampling {
+    pub temperature: Option<f64>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
+    pub repetition_penalty: Option<f64>,
+    pub presence_penalty: Option<f64>,
+    pub frequency_penalty: Option<f64>,
 }
 
 /// When a backend gets requests.

@@ -10,7 +10,7 @@ mod rules;
 mod schema;
 mod values;
 
-pub use backend::{Backend, Dialect, Role};
+pub use backend::{Backend, BackendPrecision, Dialect, Role, Sampling};
 pub use file::Error;
 pub use rules::{Plan, RequestFacts};
 pub use schema::{

@@ -1,5 +1,7 @@
 //! How far a backend's first-token distribution is from the reference's.
 
+use crate::Tolerance;
+
 /// A tail this thin is rounding error in the listed probabilities, so its ratio means nothing.
 const TAIL_FLOOR: f64 = 1e-4;
 /// Servers write minus infinity as -9999 or -3.4e38. No finite mistake is worse than this.
@@ -31,6 +33,16 @@ pub struct Divergence {
 impl Divergence {
     /// What NaN logits give.
     pub const NAN_LOGITS: Self = Self { kl: f64::INFINITY, largest_gap: f64::INFINITY };
+
+    /// The smallest tolerance that allows it.
+    pub fn noise(&self) -> f64 {
+        self.largest_gap.max(Tolerance::noise_of_kl(self.kl))
+    }
+
+    /// 0 within the tolerance, rising to 1 at twice that.
+    pub fn score(&self, tolerance: Tolerance) -> f64 {
+        (self.noise() / tolerance.get() - 1.0).clamp(0.0, 1.0)
+    }
 
     /// Compares the backend's distinct candidates, best first.
     pub fn of(candidates: &[Candidate]) -> Self {

@@ -1,8 +1,21 @@
 //! The scoring protocol, and the statistics that compare a backend with the reference.
 //!
+//! One request gives a [`Divergence`] at its first token and [`AnswerEvidence`] over the rest,
+//! each with a score from 0 to 1. A [`Detector`] adds up one backend's scores.
+//!
 //! Nothing here does I/O: `proxy` and `shadow` both use these types and meet nowhere else.
 
+mod answer;
+mod detector;
 mod first_token;
 pub mod protocol;
+mod retokenized;
+mod sampler;
+mod tolerance;
 
+pub use answer::{AnswerEvidence, Reading, TokenEvidence};
+pub use detector::Detector;
 pub use first_token::{Candidate, Divergence};
+pub use retokenized::{Vocabulary, readings};
+pub use sampler::{Reach, Sampler};
+pub use tolerance::Tolerance;

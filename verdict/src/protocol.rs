@@ -31,6 +31,9 @@ pub struct ScoreRequest {
     /// The temperature of [`PositionScores::tempered_log_sum_exp`]: positive, and 1 if absent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub temperature: Option<f32>,
+    /// The prompt's images, in order, as data URLs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub images: Vec<String>,
 }
 
 /// The reference's view of the next token, before any temperature or penalty.

@@ -12,6 +12,7 @@ use plumbline_canonicalizer::Prompt;
 use plumbline_config::CanonicalizeMode;
 use tokio::sync::OnceCell;
 
+pub use difference::{Likeness, Reported};
 pub use force::{add_stop_ids, enforce, ids_for_continuing, is_forced};
 pub use model::Model;
 pub use probe::probe;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Prompt, Settings, Tokenizer};
+use plumbline_config::Sampling;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 use tower::BoxError;
@@ -21,6 +22,10 @@ pub struct Model {
     turns: Arc<Semaphore>,
     /// Some end-of-turn id is missing from `generation_config.json`, where servers look for them.
     pub has_undeclared_stop_ids: bool,
+    /// The defaults in `generation_config.json`.
+    pub sampling: Sampling,
+    /// The commit of a Hugging Face model.
+    pub revision: Option<String>,
 }
 
 impl Model {
@@ -38,7 +43,19 @@ impl Model {
             declared => *declared == id,
         };
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let mut sampling = Sampling::default();
+        sampling.temperature = generation["temperature"].as_f64();
+        sampling.top_k = generation["top_k"].as_i64();
+        sampling.top_p = generation["top_p"].as_f64();
+        sampling.min_p = generation["min_p"].as_f64();
+        sampling.repetition_penalty = generation["repetition_penalty"].as_f64();
+        // The cache keeps a commit's files in `snapshots/COMMIT`.
+        let folder = files.get("tokenizer.json")?.and_then(|file| Some(file.parent()?.to_owned()));
+        let snapshot = folder
+            .filter(|folder| folder.parent().is_some_and(|above| above.ends_with("snapshots")));
         Ok(Self {
+            sampling,
+            revision: snapshot.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned())),
             has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
             canonicalizer: Arc::new(canonicalizer),
             turns: Arc::new(Semaphore::new(cores * JOBS_PER_CORE)),

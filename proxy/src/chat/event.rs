@@ -45,6 +45,8 @@ pub struct Delta {
     pub finish: Option<Finish>,
     /// Exact if the chunk lists ids or logprobs; otherwise a chunk is taken for one token.
     pub tokens: u64,
+    /// The tokens, where the client asked the server for them.
+    pub ids: Vec<u32>,
     pub silence: Silence,
     /// It has a text field, if only an empty one.
     pub names_text: bool,
@@ -200,6 +202,7 @@ impl Delta {
         let is_token =
             delta.has_text() || (delta.silence != Silence::None && delta.finish.is_none());
         delta.tokens = listed.max(is_token.into());
+        delta.ids = ids;
         delta
     }
 }

@@ -5,6 +5,7 @@ mod completion;
 mod event;
 mod request;
 mod rewrite;
+pub mod think;
 
 pub use asked::Asked;
 pub use completion::Completion;

@@ -35,6 +35,10 @@ impl ChatRequest {
         Self::parse(object.to_string().into()).unwrap_or_default()
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().map(|(name, _)| name.as_str())
+    }
+
     /// A field's JSON text, unless it is absent or null.
     pub fn raw(&self, name: &str) -> Option<&Bytes> {
         let (_, value) = self.fields.iter().rfind(|(key, _)| key == name)?;

@@ -2,12 +2,14 @@
 
 mod read_back;
 mod recognise;
+mod sampling;
 mod translate;
 
 use plumbline_config::Dialect;
 
 pub use read_back::{count_tokens, prompt_ids, reads_back};
 pub use recognise::recognise;
+pub use sampling::sampler;
 pub use translate::translate;
 
 use crate::chat::ChatRequest;
@@ -83,6 +85,9 @@ pub trait Ways: Copy {
 
     /// Asks for the `top` likeliest tokens, by id where the server can.
     fn ask_logprobs(self, request: &mut ChatRequest, top: usize);
+
+    /// Asks for the ids of the prompt and the answer, where the server gives them.
+    fn ask_ids(self, request: &mut ChatRequest);
 
     /// Penalises repetition. False if the server has no such setting.
     fn nudge(self, request: &mut ChatRequest) -> bool;
@@ -185,15 +190,20 @@ impl Ways for Dialect {
         // SGLang's logprobs come after temperature and penalties, so those must change nothing.
         request.set("temperature", 0);
         request.retain(|name| !name.ends_with("_penalty"));
+        self.ask_ids(request);
         match self {
             Self::Vllm => {
-                request.set("return_token_ids", true);
                 request.set("return_tokens_as_token_ids", true);
                 request.remove("include_reasoning");
             }
-            Self::Plumbline => request.set("return_token_ids", true),
             Self::Sglang => request.set("repetition_penalty", 1),
             _ => {}
+        }
+    }
+
+    fn ask_ids(self, request: &mut ChatRequest) {
+        if matches!(self, Self::Vllm | Self::Plumbline) {
+            request.set("return_token_ids", true);
         }
     }
 

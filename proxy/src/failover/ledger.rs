@@ -7,7 +7,9 @@ use plumbline_guard::Level;
 use super::lookout::Loop;
 use super::{Cause, Remedy};
 use crate::backend::{Backend, State};
+use crate::chat::Delta;
 use crate::exchange::Exchange;
+use crate::shadow::Part;
 
 /// No answer tries more often than this for one choice, however many backends there are.
 const MAX_ATTEMPTS_PER_CHOICE: usize = 6;
@@ -39,12 +41,16 @@ pub struct Ledger {
     /// Whether the origin's own `usage` still describes the prompt.
     handed_over: bool,
     concluded: bool,
+    /// What each backend generated, the origin first. Empty if the shadow won't want it.
+    parts: Vec<Part>,
 }
 
 impl Ledger {
     pub fn new(exchange: Arc<Exchange>, origin: Arc<Backend>) -> Self {
         exchange.shared.budget.earn();
+        let is_wanted = exchange.plan.sample > 0.0 && exchange.shared.model.is_some();
         Self {
+            parts: is_wanted.then(|| Part::new(&origin)).into_iter().collect(),
             exchange,
             origin,
             failed: Vec::new(),
@@ -167,6 +173,33 @@ impl Ledger {
     pub fn began_on(&mut self, backend: &Arc<Backend>) {
         self.origin = Arc::clone(backend);
         self.handed_over = false;
+        self.parts.iter_mut().for_each(|part| part.backend = Arc::clone(backend));
+    }
+
+    /// Numbers a rescue's response for [`Ledger::heard`]. The first response is number 0.
+    ///
+    /// `handed` is the reasoning and content that its text follows.
+    pub fn begin_part(
+        &mut self,
+        backend: &Arc<Backend>,
+        remedy: Remedy,
+        handed: (&str, &str),
+    ) -> usize {
+        if !self.parts.is_empty() {
+            let mut part = Part::new(backend);
+            part.handed = (handed.0.to_owned(), handed.1.to_owned());
+            part.is_nudged = remedy == Remedy::Nudge;
+            self.parts.push(part);
+        }
+        self.parts.len().saturating_sub(1)
+    }
+
+    /// Keeps a delta for the shadow, with whether it raised an alarm.
+    pub fn heard(&mut self, part: usize, delta: &Delta, looped: bool) {
+        if let Some(part) = self.parts.get_mut(part) {
+            part.answer.hear(delta);
+            part.looped |= looped;
+        }
     }
 
     pub fn discarded(&self, backend: &Backend, tokens: u64) {

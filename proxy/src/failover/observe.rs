@@ -99,7 +99,9 @@ impl Tap {
                     chunk.usage.map(|usage| usage.prompt_tokens).or(self.prompt_tokens);
                 for delta in &chunk.deltas {
                     self.finished |= delta.finish.is_some();
-                    if let (_, Some(found)) = self.lookout.read(delta) {
+                    let (_, found) = self.lookout.read(delta);
+                    self.ledger.heard(0, delta, found.is_some());
+                    if let Some(found) = found {
                         self.ledger.backend_looped(&self.lease, &found);
                     }
                 }

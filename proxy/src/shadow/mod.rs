@@ -1,5 +1,6 @@
 //! Has the reference judge a sample of finished exchanges. No request ever waits for it.
 
+mod answer;
 mod first_token;
 mod reference;
 mod supervisor;
@@ -9,6 +10,8 @@ use std::sync::Arc;
 
 use plumbline_config::{Config, Mode};
 use tokio::sync::watch;
+
+pub use answer::Part;
 
 use crate::backend::{Backend, HttpClient};
 use crate::exchange::Exchange;

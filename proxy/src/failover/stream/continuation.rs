@@ -13,11 +13,11 @@ use plumbline_guard::Channel;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::seam::{Seam, THINK_CLOSE, THINK_OPEN};
+use super::seam::Seam;
 use super::transcript::Transcript;
 use crate::backend::Backend;
 use crate::canonical;
-use crate::chat::ChatRequest;
+use crate::chat::{ChatRequest, think};
 use crate::dialect::{ReasoningPrefill, Ways};
 use crate::exchange::Exchange;
 use crate::failover::{Remedy, open, usage};
@@ -109,11 +109,11 @@ impl Continuation {
         let prompt = canonical::ids_for_continuing(exchange, backend).await?;
         let (passage, mut seam) = cut.take_up(exchange, backend, false);
         let prefix = cut.prefix(&passage);
-        let is_open = prompt.text.trim_end().ends_with(THINK_OPEN);
+        let is_open = think::is_open(&prompt.text);
         if !prefix.reasoning.is_empty() && !is_open && backend.profile().think_tags != Some(true) {
             return None;
         }
-        let added = model.encode(prefix.with_tags(is_open.then_some(&prompt.text))).await?;
+        let added = model.encode(prefix.with_tags(&prompt.text)).await?;
         seam.tokens_before = added.len() as u64;
         seam.tokens_added_to_prompt = Some(seam.tokens_before);
 
@@ -147,9 +147,9 @@ impl Continuation {
         let may_use_tags = profile.think_tags != Some(false);
         let (reasoning, content) = match dialect.reasoning_prefill() {
             _ if prefix.reasoning.is_empty() => (None, prefix.content.to_owned()),
-            ReasoningPrefill::Tags if may_use_tags => (None, prefix.with_tags(None)),
+            ReasoningPrefill::Tags if may_use_tags => (None, prefix.with_tags("")),
             ReasoningPrefill::ByTemplate if in_reasoning && may_use_tags => {
-                (None, prefix.with_tags(None))
+                (None, prefix.with_tags(""))
             }
             ReasoningPrefill::Tags | ReasoningPrefill::ByTemplate if in_reasoning => return None,
             _ => (Some(prefix.reasoning), prefix.content.to_owned()),
@@ -261,27 +261,7 @@ fn is_letter(c: char) -> bool {
 }
 
 impl Prefix<'_> {
-    /// The text as the model wrote it, with the tags that a parser took out.
-    ///
-    /// `open_prompt` is the prompt, if it ends in the opening tag.
-    fn with_tags(&self, open_prompt: Option<&String>) -> String {
-        let Self { reasoning, content } = *self;
-        if reasoning.is_empty() {
-            return content.to_owned();
-        }
-        // Some parsers also take out the line breaks around the tags.
-        let gap = |text: &str, gap: &'static str| {
-            if text.starts_with(char::is_whitespace) { "" } else { gap }
-        };
-        let mut text = match open_prompt {
-            Some(prompt) if prompt.ends_with('\n') => reasoning.to_owned(),
-            Some(_) => [gap(reasoning, "\n"), reasoning].concat(),
-            None => [THINK_OPEN, gap(reasoning, "\n"), reasoning].concat(),
-        };
-        if !content.is_empty() {
-            let line_end = if reasoning.ends_with('\n') { "" } else { "\n" };
-            text.extend([line_end, THINK_CLOSE, gap(content, "\n\n"), content]);
-        }
-        text
+    fn with_tags(&self, prompt: &str) -> String {
+        think::with_tags(prompt, self.reasoning, self.content)
     }
 }

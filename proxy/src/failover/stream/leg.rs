@@ -54,6 +54,8 @@ pub struct Leg {
     pub lookout: Lookout,
     /// Joins a rescue's text to what the client has. The first leg has none.
     seam: Option<Box<Seam>>,
+    /// Its number in the ledger.
+    part: usize,
     on_loop: OnLoop,
     max_hold: Duration,
     /// Choices that this leg is still to finish.
@@ -87,6 +89,7 @@ impl Leg {
             events: Events::new(body, sent_at, guard),
             lookout: Lookout::new(exchange),
             seam: None,
+            part: 0,
             on_loop: guard.on_loop,
             max_hold: if holds { guard.max_hold } else { Duration::ZERO },
             open: (0..exchange.asked.choices).collect(),
@@ -104,8 +107,8 @@ impl Leg {
     }
 
     /// Makes this the leg of a rescue, which finishes one choice.
-    pub fn joined_by(self, seam: Seam) -> Self {
-        Self { open: [seam.choice].into(), seam: Some(Box::new(seam)), ..self }
+    pub fn joined_by(self, seam: Seam, part: usize) -> Self {
+        Self { open: [seam.choice].into(), seam: Some(Box::new(seam)), part, ..self }
     }
 
     /// Takes in the next event that has arrived. False if there is none: call [`Leg::wait`].
@@ -193,6 +196,7 @@ impl Leg {
         for delta in &chunk.deltas {
             let (mark, found) = self.lookout.read(delta);
             marks.extend(mark);
+            ledger.heard(self.part, delta, found.is_some());
             if let Some(found) =
                 found.filter(|_| self.seam.as_ref().is_none_or(|seam| seam.is_fresh_start()))
             {

@@ -89,8 +89,10 @@ async fn try_on(
     let opened = open::send_rescue(ledger, backend, &request, timeout).await;
     let Opened { lease, response, sent_at } = opened.ok_or(Miss::NextBackend)?;
 
+    let part =
+        ledger.begin_part(backend, remedy, (&cut.transcript.reasoning, &cut.transcript.content));
     let repeats_word = seam.repeats_word();
-    let mut leg = Leg::first(&exchange, lease, response.into_body(), sent_at).joined_by(seam);
+    let mut leg = Leg::first(&exchange, lease, response.into_body(), sent_at).joined_by(seam, part);
     let (channel, text) = cut.transcript.last_passage();
     let before_loop = match fault {
         Fault::Loop(found) if found.channel == channel => first_chars(text, found.onset),

@@ -6,10 +6,7 @@
 use plumbline_guard::Channel;
 
 use super::transcript::Transcript;
-use crate::chat::{CallDelta, Delta, Finish, Silence};
-
-pub const THINK_OPEN: &str = "<think>";
-pub const THINK_CLOSE: &str = "</think>";
+use crate::chat::{CallDelta, Delta, Finish, Silence, think};
 
 /// The new text doesn't begin with what the client has.
 pub struct Diverged;
@@ -162,12 +159,12 @@ impl Labels {
             Self::ReasoningUntilTag { .. } if !delta.reasoning.is_empty() => *self = Self::Trusted,
             Self::ReasoningUntilTag { partial_tag } => {
                 let mut text = std::mem::take(partial_tag) + &std::mem::take(&mut delta.content);
-                if let Some((reasoning, content)) = text.split_once(THINK_CLOSE) {
+                if let Some((reasoning, content)) = text.split_once(think::CLOSE) {
                     (delta.reasoning, delta.content) = (reasoning.to_owned(), content.to_owned());
                     *self = Self::Trusted;
                     return;
                 }
-                let tag_start = text.rfind('<').filter(|&at| THINK_CLOSE.starts_with(&text[at..]));
+                let tag_start = text.rfind('<').filter(|&at| think::CLOSE.starts_with(&text[at..]));
                 if let Some(at) = tag_start.filter(|_| delta.finish.is_none()) {
                     *partial_tag = text.split_off(at);
                 }

@@ -47,6 +47,8 @@ enum Source {
 
 /// What the guard has made of the text so far.
 struct Reading {
+    /// Its number in the ledger.
+    part: usize,
     lookout: Lookout,
     unfinished: BTreeSet<usize>,
     /// The strongest alarm on each choice.
@@ -64,7 +66,7 @@ pub enum Verdict {
 }
 
 impl Draft {
-    pub fn new(exchange: &Exchange, opened: Opened, assembles: bool) -> Self {
+    pub fn new(exchange: &Exchange, opened: Opened, assembles: bool, part: usize) -> Self {
         let Opened { lease, response, sent_at } = opened;
         let (mut head, body) = response.into_parts();
         headers::remove_hop_by_hop(&mut head.headers);
@@ -75,6 +77,7 @@ impl Draft {
             Source::Unread(body)
         };
         let reading = Reading {
+            part,
             lookout: Lookout::new(exchange),
             unfinished: (0..exchange.asked.choices).collect(),
             loops: BTreeMap::new(),
@@ -273,7 +276,9 @@ impl Reading {
             let tokens = self.tokens.entry(delta.choice).or_default();
             // Capped so that no reported count can overflow a sum.
             *tokens = tokens.saturating_add(delta.tokens).min(u32::MAX.into());
-            if let (_, Some(found)) = self.lookout.read(delta) {
+            let (_, found) = self.lookout.read(delta);
+            ledger.heard(self.part, delta, found.is_some());
+            if let Some(found) = found {
                 ledger.backend_looped(lease, &found);
                 self.loops.insert(delta.choice, found);
             }

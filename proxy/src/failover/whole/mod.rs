@@ -34,7 +34,7 @@ pub fn can_assemble(exchange: &Exchange) -> bool {
 pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Response {
     let exchange = Arc::clone(&ledger.exchange);
     let guard = &exchange.plan.guard;
-    let mut draft = Draft::new(&exchange, opened, assembles);
+    let mut draft = Draft::new(&exchange, opened, assembles, 0);
     let mut may_move = guard.on_loop == OnLoop::Failover;
     loop {
         let stop_at = match guard.on_loop {
@@ -161,5 +161,5 @@ async fn begin(
     }
     let timeout = exchange.plan.guard.first_token_timeout.filter(|_| assembles);
     let opened = open::send_rescue(ledger, backend, &request, timeout).await?;
-    Some(Draft::new(&exchange, opened, assembles))
+    Some(Draft::new(&exchange, opened, assembles, ledger.begin_part(backend, remedy, ("", ""))))
 }
