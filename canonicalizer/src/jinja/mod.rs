@@ -13,9 +13,10 @@ mod literal;
 mod parser;
 mod predicates;
 mod render;
+mod stateful;
 
 use crate::LocalTime;
-use crate::python::meter::Allowance;
+use crate::python::meter::{self, Allowance};
 use crate::python::{Dict, Result, fault};
 
 /// The longest published chat templates are under 30 KiB.
@@ -28,11 +29,11 @@ impl Template {
         if source.len() > MAX_SOURCE_BYTES {
             return Err(fault!("longer than {} MiB", MAX_SOURCE_BYTES >> 20));
         }
-        parser::parse(lexer::tokenize(source)?).map(Self)
+        meter::nested(|| parser::parse(lexer::tokenize(source)?)).map(Self)
     }
 
     pub fn render(&self, variables: &Dict, now: Option<LocalTime>, steps: usize) -> Result<String> {
         let _allowance = Allowance::new(steps);
-        render::run(&self.0, variables, now)
+        meter::nested(|| render::run(&self.0, variables, now))
     }
 }

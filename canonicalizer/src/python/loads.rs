@@ -5,6 +5,7 @@ use super::{Dict, Fault, Result, Value, fault, meter};
 
 /// Bounds the memory of a request made of nothing but tiny values.
 const MAX_VALUES: usize = 1 << 20;
+const MAX_DEPTH: usize = 128;
 
 /// Parses JSON texts, which share one limit on their number of values.
 pub struct Loader {
@@ -19,8 +20,8 @@ impl Default for Loader {
 
 impl Loader {
     pub fn load(&mut self, json: &str) -> Result<Value> {
-        let mut parser = Parser { json, at: 0, values_left: &mut self.values_left };
-        let value = parser.value()?;
+        let mut parser = Parser { json, at: 0, depth: 0, values_left: &mut self.values_left };
+        let value = meter::nested(|| parser.value())?;
         if parser.rest().is_empty() { Ok(value) } else { Err(parser.unexpected()) }
     }
 
@@ -32,6 +33,7 @@ impl Loader {
 struct Parser<'a> {
     json: &'a str,
     at: usize,
+    depth: usize,
     values_left: &'a mut usize,
 }
 
@@ -79,13 +81,18 @@ impl<'a> Parser<'a> {
     }
 
     fn items(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        self.depth += 1;
+        if self.depth > MAX_DEPTH {
+            return Err(fault!("JSON nests more than {MAX_DEPTH} deep"));
+        }
         let mut first = true;
         while !self.eat(close) {
             if !std::mem::take(&mut first) && !self.eat(",") {
                 return Err(self.unexpected());
             }
-            meter::nested(|| item(self))?;
+            item(self)?;
         }
+        self.depth -= 1;
         Ok(())
     }
 

@@ -12,9 +12,12 @@ const MAX_MEMORY: isize = 256 << 20;
 /// Python's own stack ends at about 200 nested macro calls; this allows those.
 const MAX_DEPTH: usize = 2048;
 const BYTES_PER_STEP: usize = 32;
-/// Enough stack for any one operation, including dropping the deepest value in a debug build.
-const STACK_RESERVE: usize = 256 << 10;
-const STACK_SEGMENT: usize = 2 << 20;
+/// The stack is checked once in this many levels, for room that suffices even in a debug build.
+const LEVELS_PER_CHECK: usize = 64;
+const STACK_RESERVE: usize = 1 << 20;
+const STACK_SEGMENT: usize = 8 << 20;
+/// A loop at just that depth could map a new segment at every turn.
+const STEPS_PER_CHECK: usize = 500;
 
 struct Meter {
     steps_left: Cell<usize>,
@@ -84,15 +87,18 @@ pub fn scan(text: &str) -> Result<()> {
 }
 
 /// Runs one level of a recursion. The stack grows if it must, so small threads are safe too.
+/// Wrap a whole job in one call, so that it grows once.
 #[inline]
 pub fn nested<T>(inner: impl FnOnce() -> Result<T>) -> Result<T> {
-    spend(1)?;
     let depth = METER.with(|meter| meter.depth.get());
+    let checks = depth.is_multiple_of(LEVELS_PER_CHECK);
+    spend(if checks { STEPS_PER_CHECK } else { 1 })?;
     if depth >= MAX_DEPTH {
         return Err(fault!("stopped: it recurses too deeply"));
     }
     METER.with(|meter| meter.depth.set(depth + 1));
-    let result = stacker::maybe_grow(STACK_RESERVE, STACK_SEGMENT, inner);
+    let result =
+        if checks { stacker::maybe_grow(STACK_RESERVE, STACK_SEGMENT, inner) } else { inner() };
     METER.with(|meter| meter.depth.set(depth));
     result
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::Renderer;
 use crate::LocalTime;
 use crate::jinja::ast::{Arguments, CALLER, KWARGS, Macro, Passing, VARARGS};
-use crate::jinja::functions;
-use crate::python::{Args, Buffer, Missing, Namespace, Result, Value, fault, meter, methods};
+use crate::jinja::{functions, stateful};
+use crate::python::{Args, Buffer, Dict, Missing, Namespace, Result, Value, fault, meter, methods};
 
 /// Bounds what `*items` and `**entries` can spread into one call.
 const MAX_ARGUMENTS: usize = 1000;
@@ -36,8 +36,9 @@ impl<'a> Renderer<'a> {
 
     pub(super) fn call(&mut self, callee: &Value, args: Args) -> Result<Value> {
         match callee {
-            Value::Method(receiver, name) => match **receiver {
-                Value::Loop(handle) => self.loop_method(handle, name, args),
+            Value::Method(receiver, name) => match &**receiver {
+                Value::Loop(handle) => self.loop_method(*handle, name, args),
+                Value::Namespace(state) => stateful::call(state, name, args),
                 _ => methods::call(receiver, name, args),
             },
             Value::Macro(index, scope) => {
@@ -49,14 +50,10 @@ impl<'a> Renderer<'a> {
             }
             Value::Loop(handle) => self.recurse(*handle, &args.one("iterable")?),
             Value::Function("namespace") => {
-                let namespace = Arc::new(Namespace::new(functions::dict(args)?));
-                if self.namespaces.len() == self.namespaces.capacity() {
-                    self.namespaces.retain(|namespace| Arc::strong_count(namespace) > 1);
-                    self.namespaces.reserve(self.namespaces.len());
-                }
-                self.namespaces.push(Arc::clone(&namespace));
-                Ok(Value::Namespace(namespace))
+                Ok(Value::Namespace(self.namespace(functions::dict(args)?)))
             }
+            Value::Function("cycler") => stateful::cycler(self.namespace(Dict::default()), args),
+            Value::Function("joiner") => stateful::joiner(self.namespace(Dict::default()), args),
             Value::Function("strftime_now") => {
                 let format = args.one("format")?;
                 meter::spend(format.str()?.len() * 8)?;
@@ -66,6 +63,14 @@ impl<'a> Renderer<'a> {
             Value::Function(name) => functions::call(name, args),
             _ => Err(callee.is_not("something to call")),
         }
+    }
+
+    fn namespace(&mut self, attributes: Dict) -> Arc<Namespace> {
+        if self.namespaces.len() == self.namespaces.capacity() {
+            self.namespaces.retain(|namespace| Arc::strong_count(namespace) > 1);
+            self.namespaces.reserve(self.namespaces.len());
+        }
+        Arc::clone(self.namespaces.push_mut(Arc::new(Namespace::new(attributes))))
     }
 
     fn bind_parameters(&mut self, source: &'a Macro, mut args: Args) -> Result<()> {
