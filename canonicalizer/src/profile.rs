@@ -145,6 +145,9 @@ impl Profile {
         if request.media.len() > most {
             return Err(fault!("the model's profile takes at most {most} images"));
         }
+        if request.field("tools").is_some_and(Value::is_true) {
+            return Err(fault!("the model's profile has no place for tools"));
+        }
         let Segments { begin, system, user, assistant, generation } = &self.segments;
         let trigger = self.trigger(request)?;
         let mut all = self.fill(begin, &Turn::default());
@@ -189,9 +192,6 @@ impl Profile {
     }
 
     fn trigger(&self, request: &Request) -> python::Result<&str> {
-        if request.field("tools").is_some_and(Value::is_true) {
-            return Err(fault!("the model's profile has no place for tools"));
-        }
         let Some(Trigger { field, default, values }) = &self.trigger else { return Ok("") };
         let given = request.field(field).or_else(|| request.field("extra_body")?.field(field));
         let given = given.or(request.variables.get(field)).filter(|value| !value.is_none());

@@ -6,8 +6,6 @@ const NAMES: [&str; 8] =
     ["range", "dict", "namespace", "raise_exception", "strftime_now", "cycler", "joiner", "lipsum"];
 /// The limit of Jinja's sandbox.
 const MAX_RANGE: usize = 100_000;
-/// A template's own error may quote a whole message.
-const MAX_MESSAGE_CHARS: usize = 500;
 
 pub fn find(name: &str) -> Option<Value> {
     NAMES.into_iter().find(|known| *known == name).map(Value::Function)
@@ -17,10 +15,7 @@ pub fn call(name: &str, args: Args) -> Result<Value> {
     match name {
         "range" => range(args),
         "dict" => dict(args).map(Value::from),
-        "raise_exception" => {
-            let message = print::to_str(&args.one("message")?)?;
-            Err(Fault::new(message.str()?.chars().take(MAX_MESSAGE_CHARS).collect::<String>()))
-        }
+        "raise_exception" => Err(Fault::new(&print::to_text(&args.one("message")?)?)),
         _ => Err(fault!("the function `{name}` is not supported")),
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{Fault, Result, Seq, Text, Value, fault, meter};
+use super::meter::{self, Held};
+use super::{Fault, Result, Seq, Text, Value, fault};
 
 const MAX_ITEMS: usize = 2 << 20;
 
@@ -20,9 +21,9 @@ impl Generator {
     pub fn of(
         produce: impl FnOnce(&mut dyn FnMut(Value) -> Result<()>) -> Result<()>,
     ) -> Result<Value> {
-        let mut items = Vec::new();
-        let failure = produce(&mut |item| push(&mut items, item)).err();
-        Ok(match Value::list(items)? {
+        let mut gathered = Gathered::default();
+        let failure = produce(&mut |item| gathered.push(item)).err();
+        Ok(match Value::list(gathered.items)? {
             Value::Seq(seq) => Value::Generator(Arc::new(Self { seq, next: 0.into(), failure })),
             other => other,
         })
@@ -84,15 +85,24 @@ impl Iterator for Iter {
 
 /// Gathers items, up to the limit for one list.
 pub fn collect(items: impl IntoIterator<Item = Result<Value>>) -> Result<Vec<Value>> {
-    let mut all = Vec::new();
-    items.into_iter().try_for_each(|item| push(&mut all, item?))?;
-    Ok(all)
+    let mut gathered = Gathered::default();
+    items.into_iter().try_for_each(|item| gathered.push(item?))?;
+    Ok(gathered.items)
 }
 
-fn push(items: &mut Vec<Value>, item: Value) -> Result<()> {
-    if items.len() >= MAX_ITEMS {
-        return Err(fault!("stopped: a list grows past {MAX_ITEMS} items"));
+#[derive(Default)]
+struct Gathered {
+    items: Vec<Value>,
+    held: Held,
+}
+
+impl Gathered {
+    fn push(&mut self, item: Value) -> Result<()> {
+        if self.items.len() >= MAX_ITEMS {
+            return Err(fault!("stopped: a list grows past {MAX_ITEMS} items"));
+        }
+        self.items.push(item);
+        self.held.set(size_of_val(&*self.items));
+        meter::spend(1)
     }
-    items.push(item);
-    meter::spend(1)
 }

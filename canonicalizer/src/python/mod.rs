@@ -25,6 +25,9 @@ pub use iter::{Generator, Iter, collect};
 pub use text::{Buffer, MAX_TEXT_BYTES, Text};
 pub use value::{Handle, Kind, Missing, Namespace, Seq, Value};
 
+/// An error may quote a whole message.
+const MAX_MESSAGE_BYTES: usize = 1000;
+
 pub type Result<T> = std::result::Result<T, Fault>;
 
 /// An exception. Templates cannot catch one, so all that matters of it is the message.
@@ -35,8 +38,11 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn new(message: impl Into<Box<str>>) -> Self {
-        Self { message: message.into(), line: None }
+    pub fn new(message: &str) -> Self {
+        Self {
+            message: message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)].into(),
+            line: None,
+        }
     }
 
     /// Notes the template's line, unless an inner statement already has.
@@ -55,6 +61,6 @@ impl std::fmt::Display for Fault {
 
 /// Makes a [`Fault`] as `format!` makes a string.
 macro_rules! fault {
-    ($($message:tt)*) => { $crate::python::Fault::new(format!($($message)*)) };
+    ($($message:tt)*) => { $crate::python::Fault::new(&format!($($message)*)) };
 }
 pub(crate) use fault;

@@ -33,6 +33,8 @@ pub fn is_printable(c: char) -> bool {
 /// `text` is the receiver's own, which may be markup.
 pub fn call(receiver: &Value, text: &str, name: &str, args: Args) -> Result<Value> {
     meter::copy(text.len())?;
+    let arguments = args.positional.iter().chain(args.keywords.iter().map(|(_, value)| value));
+    arguments.filter_map(Value::as_str).try_for_each(meter::scan)?;
     let list =
         |pieces: &mut dyn Iterator<Item = &str>| collect(pieces.map(|p| Ok(receiver.like(p))));
     let is_markup = matches!(receiver, Value::Markup(_));
@@ -207,7 +209,6 @@ fn search(text: &str, name: &str, args: Args) -> Result<Value> {
     }
     let wanted = wanted.str()?;
     meter::scan(text)?;
-    meter::scan(wanted)?;
     if name == "count" {
         return Ok(window.map_or(0, |window| window.matches(wanted).count()).into());
     }

@@ -8,6 +8,7 @@ use tokenizers::utils::SysRegex;
 use tokenizers::{Model, Result};
 use unicode_normalization_alignments::{IsNormalized, is_nfc_quick};
 
+use super::bounded;
 use super::bytes::char_of_byte;
 
 /// The split that `ByteLevel` makes itself under `use_regex`.
@@ -59,7 +60,7 @@ impl ByteLevel {
         let mut spelled = String::new();
         each_word(&self.splits, text, &mut |word| {
             spelled.clear();
-            spelled.extend(word.bytes().map(char_of_byte));
+            spelled.extend(bounded(word)?.bytes().map(char_of_byte));
             ids.extend(model.tokenize(&spelled)?.iter().map(|token| token.id));
             Ok(())
         })

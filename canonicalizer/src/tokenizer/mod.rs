@@ -21,6 +21,8 @@ use pieces::{Cutter, Piece};
 pub(crate) use special::SpecialTokens;
 
 const FILE: &str = "tokenizer.json";
+/// The library needs about a hundred times the size of what it is given at once.
+const MAX_STRETCH_BYTES: usize = 4 << 20;
 
 /// Turns text into token ids and back, exactly as the model's `tokenizer.json` says.
 pub struct Tokenizer {
@@ -80,7 +82,7 @@ impl Tokenizer {
             ids.extend(token);
             return byte_level.encode(self.inner.get_model(), rest, ids);
         }
-        ids.extend_from_slice(self.inner.encode_fast(piece.text, false)?.get_ids());
+        ids.extend_from_slice(self.inner.encode_fast(bounded(piece.text)?, false)?.get_ids());
         Ok(())
     }
 
@@ -119,6 +121,15 @@ impl Tokenizer {
     fn byte_table(&self) -> &ByteTable {
         self.bytes.get_or_init(|| ByteTable::new(&self.inner))
     }
+}
+
+fn bounded(stretch: &str) -> tokenizers::Result<&str> {
+    if stretch.len() > MAX_STRETCH_BYTES {
+        return Err(
+            format!("more than {} MiB of text without a break", MAX_STRETCH_BYTES >> 20).into()
+        );
+    }
+    Ok(stretch)
 }
 
 /// The library panics on some malformed files, and when a pattern backtracks past its limit.

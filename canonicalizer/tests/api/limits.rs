@@ -39,6 +39,7 @@ fn endless_work_is_stopped() {
     assert_stopped(vec![
         (forever(""), "too many steps"),
         (forever("{{ 'b' in big }}"), "too many steps"),
+        (forever("{{ 'b'.split(big) }}"), "too many steps"),
         (growing("[]", "[ns.v, ns.v]", 90, "{{ ns.v == ns.v[:] }}"), "too many steps"),
     ]);
 }
@@ -94,6 +95,7 @@ fn a_hostile_request_is_refused_and_harms_no_other() {
         let model = Model::with_template(CHATML).load();
         assert_fails(model.canonicalize(&"[".repeat(999_999)), "nests more than 128");
         assert_fails(model.canonicalize(&format!("[{}0]", "[],".repeat(1 << 20))), "JSON values");
+        assert_fails(model.canonicalize(&ask("a".repeat(5 << 20)).to_string()), "without a break");
         assert!(model.canonicalize(&ask("a").to_string()).is_ok());
     });
 }
