@@ -61,7 +61,10 @@ pub fn send(method: &str, url: &str, headers: &[(&str, &str)], body: &str) -> Li
     };
     let (head, body) = response.unwrap().into_parts();
     let (status, headers) = (head.status.as_u16(), head.headers);
-    Live { reply: Reply { status, headers, body: Vec::new(), broke: false }, body: body.into_reader() }
+    Live {
+        reply: Reply { status, headers, body: Vec::new(), broke: false },
+        body: body.into_reader(),
+    }
 }
 
 impl Live {

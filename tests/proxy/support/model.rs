@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use plumbline_canonicalizer::{ModelFiles, Tokenizer};
+use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Settings};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -27,7 +27,8 @@ const TEMPLATE: &str = "\
 #[derive(Clone)]
 pub struct Model {
     folder: Arc<TempDir>,
-    tokenizer: Arc<Tokenizer>,
+    /// For its tokenizer alone, which tests/oracle holds to transformers.
+    loaded: Arc<Canonicalizer>,
     /// What comes before a role's name, after it, and after the message.
     pub markup: [&'static str; 3],
     pub end_of_turn: &'static str,
@@ -59,8 +60,8 @@ impl Model {
 
     fn open(folder: TempDir, markup: [&'static str; 3], end_of_turn: &'static str) -> Self {
         let files = ModelFiles::open_at(folder.path().to_str().unwrap(), None).unwrap();
-        let tokenizer = Arc::new(Tokenizer::load(&files).unwrap());
-        Self { folder: Arc::new(folder), tokenizer, markup, end_of_turn }
+        let loaded = Arc::new(Canonicalizer::load(&files, Settings::default()).unwrap());
+        Self { folder: Arc::new(folder), loaded, markup, end_of_turn }
     }
 
     pub fn path(&self) -> &Path {
@@ -77,11 +78,11 @@ impl Model {
     }
 
     pub fn encode(&self, text: &str) -> Vec<u32> {
-        self.tokenizer.encode(text).unwrap()
+        self.loaded.tokenizer().encode(text).unwrap()
     }
 
     pub fn bytes(&self, id: u32) -> &[u8] {
-        self.tokenizer.token_bytes(id).unwrap()
+        self.loaded.tokenizer().token_bytes(id).unwrap()
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {
@@ -117,8 +118,7 @@ fn word_tokenizer() -> Value {
                "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
     });
     let rule = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-    let split =
-        json!({"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": false});
+    let split = json!({"type": "Split", "pattern": {"Regex": rule}, "behavior": "Isolated", "invert": false});
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     json!({
         "added_tokens": added.collect::<Vec<_>>(),

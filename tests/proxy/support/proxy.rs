@@ -137,7 +137,8 @@ impl Drop for Proxy {
     fn drop(&mut self) {
         if std::thread::panicking() && self.child.try_wait().is_ok_and(|exit| exit.is_none()) {
             let page = self.admin("/metrics").text();
-            let counted = page.lines().filter(|line| !line.starts_with('#') && !line.ends_with(" 0"));
+            let counted =
+                page.lines().filter(|line| !line.starts_with('#') && !line.ends_with(" 0"));
             eprintln!("{}{}", self.log(), counted.collect::<Vec<_>>().join("\n"));
         }
         let _ = self.child.kill();

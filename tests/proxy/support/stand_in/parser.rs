@@ -48,7 +48,8 @@ impl StandIn {
             let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
             let stopped_at = stops.iter().filter_map(|stop| text.find(stop)).min();
             let is_last = stopped_at.is_some() || number + 1 == strides.len();
-            let end = stopped_at.unwrap_or(if is_last { text.len() } else { self.safe(text, &stops) });
+            let end =
+                stopped_at.unwrap_or(if is_last { text.len() } else { self.safe(text, &stops) });
             let mut step = parser.read(&text[shown..end.max(shown)], is_last);
             shown = end.max(shown);
             step.ids = ids_now.to_vec();

@@ -167,7 +167,8 @@ impl StandIn {
         let is_pad = |id: &u32| pads.iter().any(|pad| pad[..] == [*id]);
         require(ids.iter().filter(|id| is_pad(id)).count() == images.len(), "placeholders")?;
         let mut sizes = images.iter();
-        let copies = ids.iter().map(|id| vec![*id; if is_pad(id) { *sizes.next().unwrap() } else { 1 }]);
+        let copies =
+            ids.iter().map(|id| vec![*id; if is_pad(id) { *sizes.next().unwrap() } else { 1 }]);
         Ok(copies.flatten().collect())
     }
 

@@ -119,8 +119,9 @@ impl<'a> Wire<'a> {
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let framed = (bytes.chunks(self.piece))
-            .flat_map(|piece| [format!("{:x}\r\n", piece.len()).as_bytes(), piece, b"\r\n"].concat());
+        let framed = (bytes.chunks(self.piece)).flat_map(|piece| {
+            [format!("{:x}\r\n", piece.len()).as_bytes(), piece, b"\r\n"].concat()
+        });
         self.socket.write_all(&framed.collect::<Vec<u8>>())
     }
 

@@ -74,7 +74,12 @@ impl Response<'_, '_> {
         self.wire.end()
     }
 
-    fn whole(&mut self, mut json: Value, choices: &[Vec<Step>], fault: Option<Fault>) -> io::Result<()> {
+    fn whole(
+        &mut self,
+        mut json: Value,
+        choices: &[Vec<Step>],
+        fault: Option<Fault>,
+    ) -> io::Result<()> {
         let written = choices.iter().enumerate().map(|(index, steps)| {
             let mut all = Step::default();
             for step in steps {
@@ -134,7 +139,10 @@ impl Response<'_, '_> {
 
         let longest = choices.iter().map(Vec::len).max().unwrap();
         let interleaved = (0..longest).flat_map(|at| {
-            choices.iter().enumerate().filter_map(move |(index, steps)| Some((index, steps.get(at)?)))
+            choices
+                .iter()
+                .enumerate()
+                .filter_map(move |(index, steps)| Some((index, steps.get(at)?)))
         });
         let mut ended = None;
         for (number, (index, step)) in interleaved.enumerate() {
@@ -174,14 +182,16 @@ impl Response<'_, '_> {
     }
 
     fn chunks(&self, index: usize, mut step: Step) -> Vec<Value> {
-        let has_text = !(step.content.is_empty() && step.reasoning.is_empty() && step.calls.is_empty());
+        let has_text =
+            !(step.content.is_empty() && step.reasoning.is_empty() && step.calls.is_empty());
         let (is_sent, finish_is_apart) = match self.server.dialect {
             Vllm => (!step.is_withheld || step.finish.is_some() || self.gives_ids(), false),
             Trtllm => (true, false),
             Sglang | Llamacpp | Edgellm => (has_text, true),
         };
         let finish = step.finish.take_if(|_| finish_is_apart);
-        let finish = finish.map(|reason| json!({"index": index, "delta": {}, "finish_reason": reason}));
+        let finish =
+            finish.map(|reason| json!({"index": index, "delta": {}, "finish_reason": reason}));
         is_sent.then(|| self.choice(index, &step)).into_iter().chain(finish).collect()
     }
 
@@ -193,7 +203,8 @@ impl Response<'_, '_> {
             delta["content"] = json!(step.content);
         }
         if !step.reasoning.is_empty() || dialect == Trtllm {
-            delta[if dialect == Vllm { "reasoning" } else { "reasoning_content" }] = json!(step.reasoning);
+            delta[if dialect == Vllm { "reasoning" } else { "reasoning_content" }] =
+                json!(step.reasoning);
         }
         if !step.calls.is_empty() {
             let calls = step.calls.iter().map(|(index, name, arguments)| match name {
