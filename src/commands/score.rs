@@ -69,16 +69,15 @@ pub fn run(args: Args) -> Result<Outcome> {
     let mut failures = 0;
     loop {
         if waiting.is_empty() {
-            waiting.extend(lines.recv().map(parse));
+            let Ok(line) = lines.recv() else { break };
+            waiting.push_back(parse(line));
         }
         waiting.extend(lines.try_iter().take(READ_AHEAD - waiting.len()).map(parse));
+        // A batch ends before a bad line, which then makes a turn of its own with nothing to score.
         let requests: Vec<_> =
             waiting.iter().map_while(|row| row.as_ref().ok()?.1.as_ref().ok()).collect();
         let count = reference.batch_len(requests.iter().copied());
         let mut results = reference.score(&requests[..count.min(requests.len())])?.into_iter();
-        if waiting.is_empty() {
-            break;
-        }
         for row in waiting.drain(..count) {
             let (number, request) = row?;
             let result = request.and_then(|_| Ok(results.next().context("no scores")??));

@@ -156,6 +156,7 @@ impl Queries {
     }
 
     /// Turns a block's dot products into weights, and rescales the past to match them.
+    /// The scale is positive, so it can wait until the maximum has been taken off.
     #[inline(always)]
     fn softmax(&mut self, scores: &mut [Lanes], keys: Range<usize>, scale: f32) {
         if keys.start < self.visible[LANES - 1].start || keys.end > self.visible[0].end {

@@ -22,6 +22,7 @@ const OUTPUTS: usize = 96;
 const STRIP: usize = 12;
 /// How far ahead to ask for weights. The processor's own prefetching stops at each page's end.
 const AHEAD_BYTES: usize = 2048;
+/// The same for a block of weights, whose rows lie apart.
 const AHEAD_ROWS: usize = 4;
 
 impl Cores {
