@@ -31,6 +31,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_SECONDS = 1200
 REPLY_SECONDS = 600
 STOP_SECONDS = 20
+# For vLLM, where its rounding doesn't matter. Without AVX-512 its bf16 is many times slower.
+FLOAT32 = "--dtype=float32"
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -218,9 +220,17 @@ def _reserved_port() -> Iterator[int]:
 @contextmanager
 def _running(command: Sequence[str | Path]) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        # vLLM takes half a minute to import, in each of its processes: keep the bytecode, and
+        # let the engine's process be its own worker.
+        variables = {"PYTHONDONTWRITEBYTECODE": "", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         # In a group of its own, so that its workers can be stopped with it.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=os.environ | variables,
+            process_group=0,
         )
         server = Server(process, Path(log.name))
         try:
