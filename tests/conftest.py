@@ -1,11 +1,15 @@
 """Fixtures shared by the tests that need transformers or a real server."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
+
+# So that a run that is terminated still stops the servers that its fixtures started.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
