@@ -60,6 +60,9 @@ impl Config {
             if !names.insert(name) {
                 return fail(format!("two backends are named `{name}`: give each its own name"));
             }
+            if backend.tolerance.is_some_and(|nats| !(nats > 0.0 && nats.is_finite())) {
+                return fail(format!("the tolerance of backend `{name}` must be a number above 0"));
+            }
             if backend.api_key.is_some() && self.client_keys.is_empty() {
                 return fail(format!(
                     "backend `{name}` has an api_key, which would let anyone in: \
@@ -69,9 +72,6 @@ impl Config {
         }
         if self.listen == self.admin && self.listen.0.port() != 0 {
             return fail(format!("listen and admin are both {}", self.listen.0));
-        }
-        if !(self.shadow.tolerance > 0.0 && self.shadow.tolerance.is_finite()) {
-            return fail("shadow.tolerance must be a number above 0".into());
         }
         if self.shadow.gpu_share.get() == 0.0 {
             return fail(
@@ -84,10 +84,9 @@ impl Config {
     /// Settings that are accepted but do nothing, each as a sentence.
     pub fn warnings(&self) -> Vec<&'static str> {
         [
-            (self.state_dir.is_some(), "state_dir has no effect: this version stores nothing"),
             (
-                self.admission.is_some(),
-                "[admission] has no effect: this version admits any backend that is up",
+                self.incidents.keep_requests && self.state_dir.is_none(),
+                "incidents.keep_requests has no effect without a state_dir",
             ),
             (self.rollout.is_some(), "[rollout] has no effect: this version runs no canaries"),
             (

@@ -14,6 +14,7 @@ pub use backend::{Backend, BackendPrecision, Dialect, Role, Sampling};
 pub use file::Error;
 pub use rules::{Plan, RequestFacts};
 pub use schema::{
-    Canonicalize, CanonicalizeMode, Config, Device, Guard, Mode, Model, OnLoop, Precision, Shadow,
+    Admission, Canonicalize, CanonicalizeMode, Config, Device, Guard, Incidents, Mode, Model,
+    OnLoop, Precision, Shadow,
 };
 pub use values::{BaseUrl, Fraction, ListenAddress, Secret};

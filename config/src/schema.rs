@@ -34,9 +34,13 @@ pub struct Config {
     pub canonicalize: Canonicalize,
     /// Comparing backends with the reference.
     pub shadow: Shadow,
+    /// Examining backends before they get traffic.
+    pub admission: Admission,
+    /// Where incidents are kept. Without it, they are only logged.
+    pub state_dir: Option<PathBuf>,
+    /// What is kept of them.
+    pub incidents: Incidents,
     pub(crate) rules: Vec<Rule>,
-    pub(crate) state_dir: Option<PathBuf>,
-    pub(crate) admission: Option<toml::Table>,
     pub(crate) rollout: Option<toml::Table>,
 }
 
@@ -55,7 +59,8 @@ impl Default for Config {
             shadow: Shadow::default(),
             rules: Vec::new(),
             state_dir: None,
-            admission: None,
+            admission: Admission::default(),
+            incidents: Incidents::default(),
             rollout: None,
         }
     }
@@ -130,8 +135,8 @@ impl Default for Guard {
             stream_upstream: false,
             first_token_timeout: None,
             stall_timeout: None,
-            retry_budget: Fraction(0.2),
-            retry_burst: 20,
+            retry_budget: Fraction(0.1),
+            retry_burst: 32,
         }
     }
 }
@@ -183,10 +188,18 @@ pub enum CanonicalizeMode {
 pub struct Shadow {
     /// The share of requests that is checked.
     pub sample: Fraction,
-    /// A running `plumbline reference`. Without it, `serve` starts its own.
+    /// A running `plumbline reference`, or a trusted vLLM. Without it, `serve` starts its own.
     pub url: Option<BaseUrl>,
-    /// The first-token divergence, in nats, above which a check counts as a mismatch.
-    pub tolerance: f64,
+    /// The key for that URL.
+    pub key: Option<Secret>,
+    /// The longest prompt and answer that is scored. By default 2,048 for a vLLM, else unlimited.
+    pub max_tokens: Option<usize>,
+    /// How much of an answer is scored.
+    pub max_answer_tokens: usize,
+    /// The probes that a backend may be sent, as a share of its requests.
+    pub probe_share: Fraction,
+    /// Whether a confirmed conviction takes a backend out of service.
+    pub eject: bool,
     /// Where the reference that `serve` starts runs.
     pub device: Device,
     /// How precisely it computes.
@@ -206,14 +219,55 @@ impl Default for Shadow {
         Self {
             sample: Fraction(0.01),
             url: None,
-            // Five times the worst that healthy bf16 and 8-bit servers showed.
-            tolerance: 0.05,
+            key: None,
+            max_tokens: None,
+            max_answer_tokens: 4096,
+            probe_share: Fraction(0.05),
+            eject: true,
             device: Device::Auto,
             precision: None,
             gpu_memory: Some(3 << 30),
             pinned_memory: None,
             gpu_share: Fraction(0.05),
         }
+    }
+}
+
+/// Examining backends before they get traffic.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Admission {
+    /// Whether a new or restarted backend is examined.
+    pub enabled: bool,
+    /// How long an ejected backend waits for its next exam. Each failure doubles it.
+    #[serde(deserialize_with = "values::duration")]
+    pub retry: Duration,
+    /// Whether `/readyz` fails when the serving backends are ejected for divergence alone.
+    pub divergence_fails_readiness: bool,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self { enabled: true, retry: Duration::from_secs(60), divergence_fails_readiness: false }
+    }
+}
+
+/// What is kept of incidents.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Incidents {
+    /// The most that the files take together, in bytes. The oldest make room.
+    #[serde(deserialize_with = "values::size")]
+    pub max_size: u64,
+    /// Whether they hold the user's request, so that `check --request` can replay it.
+    pub keep_requests: bool,
+}
+
+impl Default for Incidents {
+    fn default() -> Self {
+        Self { max_size: 64 << 20, keep_requests: false }
     }
 }
 

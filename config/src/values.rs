@@ -166,6 +166,14 @@ impl TryFrom<SecretSource> for Secret {
                 crate::file::read_text(&file).map_err(|error| error.to_string())?
             }
         };
+        text.parse()
+    }
+}
+
+impl FromStr for Secret {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
         let key = text.trim();
         if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err("a key must be one word of visible ASCII characters".into());
@@ -199,9 +207,13 @@ pub(crate) fn some_duration<'de, D: Deserializer<'de>>(
 }
 
 pub(crate) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u64>, D::Error> {
+    size(input).map(Some)
+}
+
+pub(crate) fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
     let text = String::deserialize(input)?;
     let size: bytesize::ByteSize = text.parse().map_err(|_| {
         D::Error::custom(format!("`{text}` is not a size like \"512MiB\" or \"3GiB\""))
     })?;
-    Ok(Some(size.as_u64()))
+    Ok(size.as_u64())
 }

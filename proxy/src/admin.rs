@@ -12,6 +12,7 @@ use tower::Service;
 
 use crate::backend::{Backend, State};
 use crate::body::{JSON, Response, reply};
+use crate::court;
 use crate::dialect::Ways;
 use crate::shared::Shared;
 
@@ -40,13 +41,19 @@ pub fn service(
 
 fn metrics(shared: &Shared) -> String {
     for backend in shared.fleet.all() {
+        shared
+            .metrics
+            .suspicion
+            .with_label_values(&[backend.name()])
+            .set(backend.record().detector.suspicion());
         for state in State::ALL {
             let gauge =
                 shared.metrics.backend_state.with_label_values(&[backend.name(), state.name()]);
             gauge.set((backend.state() == state).into());
         }
     }
-    shared.metrics.reference_up.set(shared.shadow.is_up().into());
+    shared.metrics.reference_up.set(shared.shadow.reference.is_up().into());
+    shared.metrics.reference_doubted.set(court::doubts_reference(shared).into());
     shared.metrics.render()
 }
 
@@ -62,19 +69,23 @@ fn status(shared: &Shared) -> Value {
         },
         "ready": shared.fleet.is_ready(),
         "model": shared.config.model.as_ref().map(|model| &model.source),
-        "reference": shared.shadow.status(),
+        "reference": shared.shadow.reference.status(),
+        "reference_doubted": court::doubts_reference(shared),
         "backends": backends,
     })
 }
 
 fn backend_status(shared: &Shared, backend: &Backend) -> Value {
-    let tally = backend.tally();
+    let weight = shared.fleet.share_of(backend);
+    let (tally, record) = (backend.tally(), backend.record());
     json!({
         "name": backend.name(),
         "url": backend.config.url.to_string(),
         "role": if backend.config.role == Role::Serve { "serve" } else { "fallback" },
         "state": backend.state().name(),
-        "weight": shared.fleet.share_of(backend),
+        "weight": weight,
+        "ejected_for": record.ejection.map(|(charge, _)| charge.name()),
+        "engine": backend.profile().engine,
         "dialect": backend.profile().dialect.map(Ways::name),
         "in_flight": backend.in_flight(),
         "answers": tally.answers,
@@ -85,7 +96,12 @@ fn backend_status(shared: &Shared, backend: &Backend) -> Value {
         "first_token": {
             "checks": tally.first_token_checks,
             "mismatches": tally.first_token_mismatches,
-            "last_kl": tally.last_kl,
+            "last_noise": tally.last_noise,
         },
+        "answer": {"checks": tally.answer_checks, "mismatches": tally.answer_mismatches},
+        "tolerance": backend.tolerance().map(plumbline_verdict::Tolerance::get),
+        "exam": record.grade.name(),
+        "suspicion": record.detector.suspicion(),
+        "convictions": record.convictions,
     })
 }

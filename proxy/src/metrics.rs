@@ -3,7 +3,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
+    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+    TextEncoder,
 };
 
 pub struct Metrics {
@@ -19,8 +20,16 @@ pub struct Metrics {
     pub prompt_mismatches: Counter<2>,
     pub prompts_enforced: Counter<2>,
     pub prompts_skipped: Counter<1>,
-    pub shadow_checks: Counter<3>,
-    pub shadow_skipped: Counter<1>,
+    pub shadow_checks: Counter<4>,
+    pub shadow_skipped: Counter<2>,
+    pub shadow_score: HistogramVec,
+    pub probes: Counter<1>,
+    pub exams: Counter<2>,
+    pub convictions: Counter<2>,
+    pub ejections: Counter<3>,
+    pub incidents: Counter<1>,
+    pub suspicion: GaugeVec,
+    pub reference_doubted: IntGauge,
     pub first_token_kl: HistogramVec,
     pub reference_up: IntGauge,
     pub backend_state: IntGaugeVec,
@@ -65,6 +74,13 @@ impl Metrics {
             "KL divergence of a backend's first token from the reference, in nats.",
         )
         .buckets(vec![1e-4, 1e-3, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0]);
+        let score = HistogramOpts::new(
+            "plumbline_shadow_score",
+            "Scores of random samples, from 0 (sound) to 1.",
+        )
+        .buckets(vec![0.0, 0.25, 0.5, 0.75, 0.99]);
+        let suspicion =
+            Opts::new("plumbline_backend_suspicion", "How near a conviction is, from 0 to 1.");
         let state = Opts::new("plumbline_backend_state", "1 for the state that a backend is in.");
         Ok(Self {
             requests: Counter::new(
@@ -136,14 +152,53 @@ impl Metrics {
             shadow_checks: Counter::new(
                 all,
                 "plumbline_shadow_checks_total",
-                ["backend", "trigger", "result"],
-                "First-token comparisons with the reference.",
+                ["backend", "check", "trigger", "result"],
+                "Comparisons with the reference, of a first token or of a whole answer.",
             )?,
             shadow_skipped: Counter::new(
                 all,
                 "plumbline_shadow_skipped_total",
-                ["reason"],
-                "Requests picked for the shadow that it could not judge.",
+                ["check", "reason"],
+                "Checks that the shadow could not make on a request that it picked.",
+            )?,
+            shadow_score: register(all, HistogramVec::new(score, &["backend"])?)?,
+            probes: Counter::new(
+                all,
+                "plumbline_probes_total",
+                ["backend"],
+                "Requests of Plumbline's own for samples and exams.",
+            )?,
+            exams: Counter::new(
+                all,
+                "plumbline_exams_total",
+                ["backend", "grade"],
+                "Rounds of the fixed probe questions.",
+            )?,
+            convictions: Counter::new(
+                all,
+                "plumbline_convictions_total",
+                ["backend", "reason"],
+                "Times that a backend was found wrong.",
+            )?,
+            ejections: Counter::new(
+                all,
+                "plumbline_ejections_total",
+                ["backend", "reason", "action"],
+                "Confirmed convictions, and whether the backend was ejected or only observed.",
+            )?,
+            incidents: Counter::new(
+                all,
+                "plumbline_incidents_total",
+                ["result"],
+                "Incident files written, dropped or failed.",
+            )?,
+            suspicion: register(all, GaugeVec::new(suspicion, &["backend"])?)?,
+            reference_doubted: register(
+                all,
+                IntGauge::new(
+                    "plumbline_shadow_reference_doubted",
+                    "1 while the reference disagrees with every backend.",
+                )?,
             )?,
             first_token_kl: register(all, HistogramVec::new(divergence, &["backend"])?)?,
             reference_up: register(

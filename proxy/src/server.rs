@@ -12,20 +12,15 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use plumbline_config::{Config, Mode};
+use plumbline_config::Config;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tower::Service;
 
-use crate::backend::{self, Fleet, HttpClient};
 use crate::body::Response;
-use crate::canonical::{self, Model, Verifier};
-use crate::failover::RetryBudget;
-use crate::metrics::Metrics;
-use crate::shadow::{self, Shadow};
-use crate::shared::Shared;
-use crate::{admin, stack};
+use crate::shared::{Error, Shared};
+use crate::{admin, backend, canonical, court, incidents, shadow, stack};
 
 /// Also ends an idle connection, so it is above the 60 s that load balancers keep theirs.
 const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(90);
@@ -33,23 +28,11 @@ const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(90);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 const BACKLOG: u32 = 4096;
 
-/// Why the proxy could not start.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Error(String);
-
-impl Error {
-    fn from_cause(cause: impl std::error::Error) -> Self {
-        Self(backend::describe(&cause))
-    }
-}
-
 /// A proxy that holds its ports and is ready to run.
 pub struct Proxy {
     listener: TcpListener,
     admin: TcpListener,
     shared: Arc<Shared>,
-    client: HttpClient,
     program: PathBuf,
 }
 
@@ -60,25 +43,7 @@ impl Proxy {
     pub async fn bind(config: Config, program: PathBuf) -> Result<Self, Error> {
         config.validate().map_err(Error::from_cause)?;
         let (listener, admin) = (listen(config.listen.0)?, listen(config.admin.0)?);
-        let model = match config.model.clone().filter(|_| config.mode != Mode::Bypass) {
-            Some(model) => {
-                let loading = tokio::task::spawn_blocking(move || Model::load(&model));
-                let loaded = loading.await.map_err(Error::from_cause)?;
-                Some(loaded.map_err(|error| Error(backend::describe(&*error)))?)
-            }
-            None => None,
-        };
-        let client = HttpClient::new().map_err(Error::from_cause)?;
-        let shared = Arc::new(Shared {
-            fleet: Fleet::new(&config, &client).ok_or(Error("no backend serves".into()))?,
-            metrics: Metrics::new().map_err(Error::from_cause)?,
-            budget: RetryBudget::new(&config.guard),
-            verifier: Verifier::new(),
-            shadow: Shadow::new(&config, model.is_some()),
-            model,
-            config,
-        });
-        Ok(Self { listener, admin, shared, client, program })
+        Ok(Self { listener, admin, shared: Arc::new(Shared::new(config).await?), program })
     }
 
     /// Where clients connect, and where the admin routes are.
@@ -88,13 +53,15 @@ impl Proxy {
 
     /// Serves until `shutdown` completes, then gives open streams 25 s to finish.
     pub async fn run(self, shutdown: impl Future<Output = ()>) {
-        let Self { listener, admin, shared, client, program } = self;
+        let Self { listener, admin, shared, program } = self;
         let mut tasks = JoinSet::new();
         for backend in shared.fleet.all() {
             tasks.spawn(backend::monitor(Arc::clone(&shared), Arc::clone(backend)));
+            tasks.spawn(court::attend(Arc::clone(&shared), Arc::clone(backend)));
         }
         tasks.spawn(canonical::verify_queued(Arc::clone(&shared)));
-        tasks.spawn(shadow::run(Arc::clone(&shared), client, program));
+        tasks.spawn(shadow::run(Arc::clone(&shared), program));
+        tasks.spawn(incidents::write_filed(Arc::clone(&shared)));
 
         let (draining, _) = watch::channel(());
         let admin_routes = admin::service(Arc::clone(&shared));

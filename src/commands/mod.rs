@@ -1,5 +1,6 @@
 //! One file per subcommand, each with its `Args` and its `run`.
 
+mod check;
 mod config;
 mod demo;
 mod reference;
@@ -23,6 +24,8 @@ pub enum Command {
     Serve(serve::Args),
     /// Watch a faulty server loop, its answer rescued and the fault found, on a small model
     Demo(demo::Args),
+    /// Find out whether a server is faithful to its model, and where it first differs
+    Check(check::Args),
     /// Show a running proxy
     Status(status::Args),
     /// Serve the reference model: scoring for the shadow, and plain chat completions
@@ -41,14 +44,19 @@ pub enum Command {
 impl Command {
     /// What is logged unless `PLUMBLINE_LOG` says otherwise.
     pub fn log_filter(&self) -> &'static str {
-        // The demo tells the same story in its own words.
-        if matches!(self, Self::Demo(_)) { "error" } else { "error,plumbline=info" }
+        // These tell the same story in their own words.
+        if matches!(self, Self::Demo(_) | Self::Check(_)) {
+            "error"
+        } else {
+            "error,plumbline=info"
+        }
     }
 
     pub fn run(self) -> Result<Outcome> {
         match self {
             Self::Serve(args) => serve::run(args),
             Self::Demo(args) => demo::run(args),
+            Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args),
             Self::Config(args) => config::run(args),
             Self::Reference(args) => reference::run(args),

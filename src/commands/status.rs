@@ -69,12 +69,27 @@ pub fn describe(status: &Value) -> String {
         ("WRONG PROMPTS", "prompt_mismatches"),
     ];
     let mut rows = vec![columns.map(|(title, _)| title.to_owned()).to_vec()];
-    rows[0].push("WRONG LOGITS".to_owned());
+    let checks = [("WRONG LOGITS", "first_token"), ("WRONG ANSWERS", "answer")];
+    rows[0].extend(checks.map(|(title, _)| title.to_owned()));
     for backend in status["backends"].as_array().into_iter().flatten() {
         let mut row = columns.map(|(_, key)| text(&backend[key])).to_vec();
-        let logits = &backend["first_token"];
-        row.push(format!("{} of {}", text(&logits["mismatches"]), text(&logits["checks"])));
+        let tally =
+            |check: &Value| format!("{} of {}", text(&check["mismatches"]), text(&check["checks"]));
+        row.extend(checks.map(|(_, key)| tally(&backend[key])));
         rows.push(row);
     }
-    heading + &table::format(&rows)
+    let mut notes = String::new();
+    for backend in status["backends"].as_array().into_iter().flatten() {
+        if backend["state"] == "ejected" {
+            notes += &format!(
+                "\n{} is ejected for: {}\n",
+                text(&backend["name"]),
+                text(&backend["ejected_for"])
+            );
+        }
+    }
+    if status["reference_doubted"] == true {
+        notes += "\nThe reference disagrees with every backend: suspect it, or the model's source and revision.\n";
+    }
+    heading + &table::format(&rows) + &notes
 }

@@ -40,7 +40,7 @@ def serve(plumbline, stack):
 
     def start(*pieces, model=MODEL, sample=0):
         config = table("model", source=model) if model else ""
-        config += table("admission", enabled=False) + table("shadow", sample=sample)
+        config += table("admission", enabled=False) + table("shadow", sample=sample, eject=False)
         proxy = stack.enter_context(servers.serve(plumbline, config + "".join(pieces)))
         stack.callback(lambda: print(proxy.log(), *proxy.metrics().samples, sep="\n"))
         proxy.wait_for(lambda: set(proxy.states().values()) == {"healthy"})

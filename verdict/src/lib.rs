@@ -9,6 +9,7 @@ mod answer;
 mod detector;
 mod first_token;
 pub mod protocol;
+pub mod report;
 mod retokenized;
 mod sampler;
 mod tolerance;

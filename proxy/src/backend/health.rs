@@ -1,9 +1,11 @@
-//! Whether a backend is up.
+//! A backend's state, and whether it is up. Who is admitted or ejected is for `crate::court` to say.
 //!
 //! ```text
-//! probing ──probed──▶ healthy ──refuses a connection, or fails two checks──▶ down
-//!    ▲                                                                        │
-//!    └────────────────────────── passes a check ──────────────────────────────┘
+//!          ┌── passes its exam ──▶ healthy ◀── passes an exam ──┐
+//! probing ─┤                          │ confirmed conviction    │
+//!    ▲     └── fails it ──────────────┴───────────────────▶ ejected
+//!    │
+//!    └── passes a check ── down ◀── any state: refuses a connection, or fails two checks
 //! ```
 
 use std::fmt::Display;
@@ -11,7 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Backend, SendError, Sender, profile};
-use crate::dialect::Ways;
+use crate::court;
 use crate::shared::Shared;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -22,20 +24,23 @@ const REPROBE_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// Not yet looked at, or just up and being asked what it is. It gets requests meanwhile.
+    /// Not yet looked at, or just up and being examined.
     Probing,
     Healthy,
     Down,
+    /// Up, but its answers are wrong.
+    Ejected,
 }
 
 impl State {
-    pub const ALL: [Self; 3] = [Self::Probing, Self::Healthy, Self::Down];
+    pub const ALL: [Self; 4] = [Self::Probing, Self::Healthy, Self::Down, Self::Ejected];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Probing => "probing",
             Self::Healthy => "healthy",
             Self::Down => "down",
+            Self::Ejected => "ejected",
         }
     }
 }
@@ -43,6 +48,11 @@ impl State {
 impl Backend {
     pub fn state(&self) -> State {
         *self.state.borrow()
+    }
+
+    /// False, and no change, if it has left `from` meanwhile.
+    pub fn move_state(&self, from: State, to: State) -> bool {
+        self.state.send_if_modified(|state| *state == from && std::mem::replace(state, to) != to)
     }
 
     /// Waits until its state is one that `accept` likes.
@@ -75,7 +85,7 @@ impl Backend {
     }
 
     /// Any answer but a server error will do: a server without `/health` says 404.
-    async fn check(&self) -> Result<(), SendError> {
+    pub async fn check(&self) -> Result<(), SendError> {
         match self.call(Sender::Probe, "/health", None, CHECK_TIMEOUT).await?.status {
             status if status.is_server_error() => {
                 Err(SendError::Cut(format!("/health says {status}")))
@@ -91,41 +101,27 @@ pub async fn monitor(shared: Arc<Shared>, backend: Arc<Backend>) {
     let mut reprobe_at = None;
     loop {
         let result = backend.check().await;
-        let was_healthy = backend.state() == State::Healthy;
+        let was_up = matches!(backend.state(), State::Healthy | State::Ejected);
         match &result {
             // One slow or failed check of a busy server is not an outage.
-            Err(SendError::Cut(_) | SendError::TimedOut) if was_healthy && !failed_last_time => {}
+            Err(SendError::Cut(_) | SendError::TimedOut) if was_up && !failed_last_time => {}
             Err(error) => backend.mark_down(error),
-            Ok(())
-                if was_healthy && reprobe_at.is_none_or(|at| tokio::time::Instant::now() < at) => {}
+            Ok(()) if was_up && reprobe_at.is_none_or(|at| tokio::time::Instant::now() < at) => {}
             Ok(()) => {
-                if !was_healthy {
+                if !was_up {
                     backend.state.send_replace(State::Probing);
                     backend.tally().logged.clear();
                 }
                 let is_complete = profile::learn(&shared, &backend).await;
                 reprobe_at = (!is_complete).then(|| tokio::time::Instant::now() + REPROBE_INTERVAL);
-                admit(&backend);
+                if !was_up {
+                    court::admit(&shared, &backend).await;
+                }
             }
         }
         failed_last_time = result.is_err();
         let is_down = backend.state() == State::Down;
         let interval = if is_down { INTERVAL_WHILE_DOWN } else { INTERVAL_WHILE_UP };
         let _ = tokio::time::timeout(interval, backend.recheck.notified()).await;
-    }
-}
-
-/// A backend that went down while it was being probed stays down.
-fn admit(backend: &Backend) {
-    let admitted = backend.state.send_if_modified(|state| {
-        let was_probing = *state == State::Probing;
-        if was_probing {
-            *state = State::Healthy;
-        }
-        was_probing
-    });
-    if admitted {
-        let (dialect, takes_ids) = (backend.dialect().name(), backend.profile().takes_ids);
-        tracing::info!(backend = backend.name(), dialect, takes_ids, "backend is up");
     }
 }

@@ -18,10 +18,11 @@ use tokio::sync::{Notify, watch};
 pub use client::{HttpClient, Reply, SendError, describe, read_all};
 pub use fleet::Fleet;
 pub use health::{State, monitor};
-pub use profile::{Prober, Profile};
+pub use profile::{Prober, Profile, identify};
 
 use crate::body::Body;
 use crate::chat::{self, ChatRequest};
+use crate::court::Record;
 use crate::headers;
 
 /// For a prompt that the backend has just seen, and so most likely has in its cache.
@@ -37,6 +38,7 @@ pub struct Backend {
     recheck: Notify,
     profile: Mutex<Arc<Profile>>,
     tally: Mutex<Tally>,
+    record: Mutex<Record>,
     in_flight: AtomicUsize,
 }
 
@@ -50,7 +52,9 @@ pub struct Tally {
     pub prompt_mismatches: u64,
     pub first_token_checks: u64,
     pub first_token_mismatches: u64,
-    pub last_kl: Option<f64>,
+    pub last_noise: Option<f64>,
+    pub answer_checks: u64,
+    pub answer_mismatches: u64,
     /// The kinds of prompt mismatch that have been logged since it last came up.
     pub logged: Vec<&'static str>,
 }
@@ -75,6 +79,7 @@ impl Backend {
             recheck: Notify::new(),
             profile: Mutex::new(Arc::new(profile)),
             tally: Mutex::default(),
+            record: Mutex::default(),
             in_flight: AtomicUsize::new(0),
         }
     }
@@ -104,6 +109,10 @@ impl Backend {
 
     pub fn tally(&self) -> MutexGuard<'_, Tally> {
         lock(&self.tally)
+    }
+
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        lock(&self.record)
     }
 
     pub fn in_flight(&self) -> usize {

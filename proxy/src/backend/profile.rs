@@ -21,6 +21,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct Profile {
     /// `None` until it has been seen up, unless the operator named it.
     pub dialect: Option<Dialect>,
+    /// Its name and version.
+    pub engine: String,
     /// The names of its own weights in `/v1/models`.
     pub base_names: Vec<String>,
     pub adapters: Vec<String>,
@@ -73,20 +75,23 @@ impl Prober<'_> {
     }
 }
 
+/// Gives a backend the profile that can be had without generating anything.
+pub async fn identify(backend: &Backend) -> Profile {
+    let mut profile = dialect::recognise(backend).await;
+    profile.takes_prefill =
+        profile.dialect.is_some_and(|dialect| dialect.prefill() == Prefill::Native);
+    // Further questions are put in its dialect.
+    backend.set_profile(profile.clone());
+    profile.engine = dialect::engine(backend).await;
+    backend.set_profile(profile.clone());
+    profile
+}
+
 /// Replaces the backend's profile. False if a probe went unanswered, so that it is worth repeating.
 pub(super) async fn learn(shared: &Shared, backend: &Backend) -> bool {
-    let mut profile = dialect::recognise(backend).await;
-    let dialect = profile.dialect.unwrap_or(Dialect::Openai);
-    profile.takes_prefill = dialect.prefill() == Prefill::Native;
-    let model = (backend.config.model.as_ref().or(profile.base_names.first())).or(shared
-        .config
-        .model
-        .as_ref()
-        .map(|model| &model.source));
-    let prober =
-        Prober { backend, model: model.cloned().unwrap_or_default(), unanswered: false.into() };
-    // The probes below speak its dialect, and requests shouldn't wait for them to be translated.
-    backend.set_profile(profile.clone());
+    let mut profile = identify(backend).await;
+    let dialect = backend.dialect();
+    let prober = Prober { backend, model: shared.name_at(backend), unanswered: false.into() };
     if shared.config.mode == Mode::Bypass {
         return true;
     }

@@ -4,6 +4,7 @@ mod read_back;
 mod recognise;
 mod sampling;
 mod translate;
+mod version;
 
 use plumbline_config::Dialect;
 
@@ -11,6 +12,7 @@ pub use read_back::{count_tokens, prompt_ids, reads_back};
 pub use recognise::recognise;
 pub use sampling::sampler;
 pub use translate::translate;
+pub use version::engine;
 
 use crate::chat::ChatRequest;
 

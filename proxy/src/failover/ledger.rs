@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use plumbline_guard::Level;
+use serde_json::{Value, json};
 
 use super::lookout::Loop;
 use super::{Cause, Remedy};
 use crate::backend::{Backend, State};
 use crate::chat::Delta;
+use crate::court;
 use crate::exchange::Exchange;
+use crate::incidents::Incident;
 use crate::shadow::Part;
 
 /// No answer tries more often than this for one choice, however many backends there are.
 const MAX_ATTEMPTS_PER_CHOICE: usize = 6;
+const MAX_EVENTS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
@@ -24,19 +28,23 @@ pub enum Outcome {
     Failed,
     /// The backend's 4xx, or anything else that isn't an answer, was relayed.
     Refused,
+    /// The client left.
+    Abandoned,
 }
 
 pub struct Ledger {
     pub exchange: Arc<Exchange>,
     /// The backend that began the answer.
     origin: Arc<Backend>,
+    /// The backend that the request was first meant for.
+    first_tried: Arc<Backend>,
     /// Backends that broke or refused this request, and aren't asked again.
     failed: Vec<usize>,
     attempts: usize,
     /// Whether any attempt was paid for.
     paid: bool,
-    /// Whether the origin looped.
-    looped: bool,
+    /// The alarms and the hand-overs, for the incident file.
+    events: Vec<Value>,
     rescued: Option<Cause>,
     /// Whether the origin's own `usage` still describes the prompt.
     handed_over: bool,
@@ -52,11 +60,12 @@ impl Ledger {
         Self {
             parts: is_wanted.then(|| Part::new(&origin)).into_iter().collect(),
             exchange,
+            first_tried: Arc::clone(&origin),
             origin,
             failed: Vec::new(),
             attempts: 0,
             paid: false,
-            looped: false,
+            events: Vec::new(),
             rescued: None,
             handed_over: false,
             concluded: false,
@@ -72,8 +81,12 @@ impl Ledger {
     pub fn candidates(&self, current: &Backend, remedy: Remedy) -> Vec<Arc<Backend>> {
         let mut backends = self.exchange.shared.fleet.by_preference();
         backends.retain(|backend| {
-            !self.failed.contains(&backend.index)
-                && (remedy == Remedy::Nudge || backend.index != current.index)
+            let is_usable = if backend.index == current.index {
+                remedy == Remedy::Nudge
+            } else {
+                backend.state() != State::Ejected
+            };
+            is_usable && !self.failed.contains(&backend.index)
         });
         // The origin may be the one at fault.
         backends.sort_by_key(|backend| {
@@ -139,7 +152,8 @@ impl Ledger {
         if found.level == Level::Certain {
             loops.count([name, kind, level]);
         }
-        self.looped |= backend.index == self.origin.index;
+        court::suspect(&self.exchange.shared, backend);
+        self.note(json!({"loop": kind, "level": level, "backend": name, "choice": found.choice, "onset": found.onset}));
         let request_id = &self.exchange.id;
         tracing::info!(request_id, backend = name, kind, level, onset = found.onset, "loop");
     }
@@ -153,11 +167,13 @@ impl Ledger {
         method: &'static str,
         completion_id: Option<&str>,
     ) {
+        let engine = &from.profile().engine;
         let (request_id, from, cause_name) = (&self.exchange.id, from.name(), cause.name());
         self.exchange.shared.metrics.failovers.count([from, to.name(), cause_name, method]);
         to.tally().takeovers += 1;
         self.rescued = Some(cause);
         self.handed_over = true;
+        let model_revision = self.exchange.shared.model_revision();
         tracing::info!(
             request_id,
             completion_id,
@@ -165,8 +181,16 @@ impl Ledger {
             to = to.name(),
             cause = cause_name,
             method,
+            engine,
+            model_revision,
             "rescued"
         );
+        // While a backend is down every request moves, and none of them is news.
+        if cause != Cause::Down {
+            self.note(
+                json!({"from": from, "to": to.name(), "cause": cause_name, "method": method}),
+            );
+        }
     }
 
     /// Makes the backend that accepted the request the one that the answer is held against.
@@ -199,6 +223,13 @@ impl Ledger {
         if let Some(part) = self.parts.get_mut(part) {
             part.answer.hear(delta);
             part.looped |= looped;
+            part.was_heard = true;
+        }
+    }
+
+    fn note(&mut self, event: Value) {
+        if self.events.len() < MAX_EVENTS {
+            self.events.push(event);
         }
     }
 
@@ -221,6 +252,7 @@ impl Ledger {
             Outcome::Ended => "ended",
             Outcome::Failed => "failed",
             Outcome::Refused => "refused",
+            Outcome::Abandoned => "abandoned",
         };
         shared.metrics.answers.count([origin.name(), label]);
         origin.tally().answers += 1;
@@ -235,9 +267,32 @@ impl Ledger {
         if outcome == Outcome::Complete && self.rescued.is_some() && self.paid {
             shared.budget.refund();
         }
-        if matches!(outcome, Outcome::Complete | Outcome::Ended) {
-            shared.verifier.offer(exchange, origin, prompt_tokens.filter(|_| !self.handed_over));
-            shared.shadow.offer(exchange, origin, self.looped);
+        if let Some(cause) = self
+            .rescued
+            .or((outcome == Outcome::Ended).then_some(Cause::Loop))
+            .filter(|_| !self.events.is_empty())
+        {
+            let incident =
+                Incident::new(shared, "rescue", cause.name(), &self.first_tried).about(exchange);
+            let events = std::mem::take(&mut self.events).into();
+            shared
+                .incidents
+                .file(shared, incident.with("outcome", label.into()).with("events", events));
         }
+        origin.record().earn(shared.config.shadow.probe_share.get());
+        let prompt_tokens = prompt_tokens.filter(|_| !self.handed_over);
+        if matches!(outcome, Outcome::Complete | Outcome::Ended) {
+            shared.verifier.offer(exchange, origin, prompt_tokens);
+        }
+        // Abandoned answers are scored too, or a client could keep the unlikely ones and drop the rest.
+        if outcome != Outcome::Refused && self.parts.iter().any(|part| part.was_heard) {
+            shared.shadow.offer(exchange, std::mem::take(&mut self.parts), prompt_tokens);
+        }
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        self.conclude(Outcome::Abandoned, None);
     }
 }

@@ -10,11 +10,14 @@ use tokio::time::Instant;
 
 use super::Cause;
 use super::ledger::{Ledger, Outcome};
-use crate::backend::{Backend, Lease, SendError};
+use crate::backend::{Backend, Lease, SendError, State};
 use crate::body::Response;
 use crate::chat::ChatRequest;
 use crate::exchange::Exchange;
 use crate::stack::passthrough;
+
+/// How long a request waits for a serving backend that has just come up, before it goes elsewhere.
+const ADMISSION_WAIT: Duration = Duration::from_secs(1);
 
 /// A response whose head has arrived.
 pub struct Opened {
@@ -26,9 +29,13 @@ pub struct Opened {
 /// Tries the backends in order. The error is the response for a request that failed everywhere.
 pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, Opened), Response> {
     let fleet = &exchange.shared.fleet;
+    if !fleet.is_ready() {
+        let admitted = fleet.least_busy().reaches(|state| state != State::Probing);
+        let _ = tokio::time::timeout(ADMISSION_WAIT, admitted).await;
+    }
     let backends = fleet.by_preference();
     let first_choice = backends.first().filter(|first| first.config.role == Role::Serve);
-    // A fallback is first only while the serving backends are down.
+    // A fallback is first only while no serving backend is up and admitted.
     let mut left = first_choice.is_none().then(|| (Arc::clone(fleet.home()), Cause::Down));
     let mut ledger =
         Ledger::new(Arc::clone(&exchange), Arc::clone(first_choice.unwrap_or(fleet.home())));

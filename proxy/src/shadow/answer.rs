@@ -51,6 +51,8 @@ pub struct Part {
     pub is_nudged: bool,
     /// Whether the guard raised an alarm on it.
     pub looped: bool,
+    /// Whether any of a response arrived.
+    pub was_heard: bool,
     pub answer: Answer,
 }
 
@@ -61,6 +63,7 @@ impl Part {
             handed: Default::default(),
             is_nudged: false,
             looped: false,
+            was_heard: false,
             answer: Answer::default(),
         }
     }

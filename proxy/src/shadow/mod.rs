@@ -1,95 +1,86 @@
 //! Has the reference judge a sample of finished exchanges. No request ever waits for it.
+//!
+//! `live` turns an exchange into a [`judge::Case`], and [`judge`] that into a score. What scores
+//! lead to is the business of `crate::court`.
 
 mod answer;
-mod first_token;
+pub mod judge;
+mod live;
+pub mod probe;
 mod reference;
 mod supervisor;
+mod tokens;
+mod trusted;
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::Arc;
 
+use futures_util::future::join_all;
 use plumbline_config::{Config, Mode};
-use tokio::sync::watch;
 
-pub use answer::Part;
+pub use answer::{Answer, Part};
+pub use live::judge_again;
+pub use supervisor::run_once;
 
-use crate::backend::{Backend, HttpClient};
+use crate::backend::HttpClient;
 use crate::exchange::Exchange;
 use crate::queue::Queue;
 use crate::shared::Shared;
-use reference::{Reference, Standing};
+use reference::Reference;
+
+/// Samples being judged at once, which a reference on a GPU scores as one batch.
+const JUDGES: usize = 8;
 
 pub struct Shadow {
+    pub reference: Reference,
     samples: Queue<Sample>,
-    standing: watch::Sender<Standing>,
 }
 
 struct Sample {
     exchange: Arc<Exchange>,
-    backend: Arc<Backend>,
-    /// "sample" if chance picked it, "rescue" if it looked bad.
-    trigger: &'static str,
+    parts: Vec<Part>,
+    /// The first part's prompt, as its `usage` counted it.
+    prompt_tokens: Option<u64>,
+    /// Whether chance picked it. Any other was picked for looking bad, and would bias the statistics.
+    is_random: bool,
 }
 
 impl Shadow {
-    pub fn new(config: &Config, has_model: bool) -> Self {
+    pub fn new(config: &Config, client: HttpClient, has_model: bool) -> Self {
         let is_on = has_model && config.samples() && config.mode != Mode::Bypass;
-        let standing = if is_on { Standing::Starting } else { Standing::Off };
-        Self { samples: Queue::new(), standing: watch::Sender::new(standing) }
+        Self { samples: Queue::new(), reference: Reference::new(config, client, is_on) }
     }
 
-    /// Queues an exchange if chance picks it, or if `backend`'s answer looped.
-    pub fn offer(&self, exchange: &Arc<Exchange>, backend: &Arc<Backend>, looped: bool) {
-        let chance = exchange.plan.sample;
-        if chance == 0.0 || *self.standing.borrow() == Standing::Off {
+    /// Queues an exchange if chance picks it, or if it looped or moved.
+    pub fn offer(&self, exchange: &Arc<Exchange>, parts: Vec<Part>, prompt_tokens: Option<u64>) {
+        let is_random = fastrand::f64() < exchange.plan.sample;
+        let looks_bad = parts.len() > 1 || parts.iter().any(|part| part.looped);
+        if parts.is_empty() || !self.reference.is_on() || !(is_random || looks_bad) {
             return;
         }
-        let trigger = match (fastrand::f64() < chance, looped) {
-            (true, _) => "sample",
-            (false, true) => "rescue",
-            (false, false) => return,
-        };
-        let sample =
-            Sample { exchange: Arc::clone(exchange), backend: Arc::clone(backend), trigger };
+        let sample = Sample { exchange: Arc::clone(exchange), parts, prompt_tokens, is_random };
         if !self.samples.offer(sample, exchange.request.size()) {
-            exchange.shared.metrics.shadow_skipped.count(["queue_full"]);
+            exchange.shared.metrics.shadow_skipped.count(["all", "queue_full"]);
         }
-    }
-
-    pub fn is_up(&self) -> bool {
-        matches!(*self.standing.borrow(), Standing::Up(_))
-    }
-
-    pub fn status(&self) -> &'static str {
-        self.standing.borrow().name()
     }
 }
 
 /// Looks after the reference and works through the samples, for ever.
-pub async fn run(shared: Arc<Shared>, client: HttpClient, program: PathBuf) {
+pub async fn run(shared: Arc<Shared>, program: impl AsRef<Path>) {
     let (Some(model), shadow) = (&shared.model, &shared.shadow) else { return };
-    if *shadow.standing.borrow() == Standing::Off {
+    if !shadow.reference.is_on() {
         return;
     }
-    let reference = Reference { client, standing: &shadow.standing };
     let keep_up = async {
         match &shared.config.shadow.url {
-            Some(url) => reference.watch(url).await,
-            None => supervisor::supervise(&shared, &program, &shadow.standing).await,
+            Some(url) => shadow.reference.watch(url).await,
+            None => supervisor::supervise(&shared, program.as_ref()).await,
         }
     };
-    let judge = async {
+    let judges = (0..JUDGES).map(|_| async {
         loop {
-            let sample = shadow.samples.next().await;
-            if let Err(reason) = first_token::check(&sample, model, &reference).await {
-                shared.metrics.shadow_skipped.count([reason]);
-                tracing::debug!(
-                    request_id = sample.exchange.id,
-                    reason,
-                    "the shadow skipped a request"
-                );
-            }
+            live::judge_sample(model, shadow.samples.next().await).await;
         }
-    };
-    tokio::join!(keep_up, judge);
+    });
+    tokio::join!(keep_up, join_all(judges));
 }

@@ -1,17 +1,22 @@
-//! The client of the scoring protocol.
+//! The client of the reference: our own, over the scoring protocol, or a trusted vLLM.
 
 use std::time::Duration;
 
 use http::HeaderMap;
-use plumbline_config::BaseUrl;
+use plumbline_config::{BaseUrl, Config, Secret};
+use plumbline_verdict::Sampler;
 use plumbline_verdict::protocol::{SCORE_PATH, ScoreRequest, Scores};
+use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::backend::HttpClient;
+use super::probe::Skip;
+use super::trusted;
+use crate::backend::{HttpClient, Reply, SendError};
+use crate::headers;
 
 /// A long prompt on a CPU, or on a twentieth of a GPU, takes minutes.
 const SCORE_TIMEOUT: Duration = Duration::from_secs(600);
-const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, PartialEq, Eq)]
@@ -20,65 +25,132 @@ pub enum Standing {
     Off,
     /// Not up yet. Samples wait for it, as far as the queue holds them.
     Starting,
-    Up(BaseUrl),
+    Up(Endpoint),
     /// Samples are skipped.
     Down,
 }
 
-impl Standing {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Off => "off",
-            Self::Starting => "starting",
-            Self::Up(_) => "up",
-            Self::Down => "down",
-        }
+#[derive(Clone, PartialEq, Eq)]
+pub struct Endpoint {
+    pub url: BaseUrl,
+    pub is_vllm: bool,
+}
+
+impl Endpoint {
+    /// vLLM gives logprobs, but a repetition penalty works on logits, and a hot sampler on the
+    /// whole vocabulary.
+    pub fn can_replay(&self, sampler: &Sampler) -> bool {
+        !self.is_vllm || (sampler.repetition_penalty == 1.0 && sampler.temperature <= 1.0)
     }
 }
 
-pub struct Reference<'a> {
-    pub client: HttpClient,
-    pub standing: &'a watch::Sender<Standing>,
+pub struct Reference {
+    pub standing: watch::Sender<Standing>,
+    client: HttpClient,
+    key: Option<Secret>,
+    max_tokens: Option<usize>,
 }
 
-impl Reference<'_> {
-    /// Where it is, once it has started. The error is a reason to skip a sample.
-    pub async fn address(&self) -> Result<BaseUrl, &'static str> {
+impl Reference {
+    pub fn new(config: &Config, client: HttpClient, is_on: bool) -> Self {
+        let standing = watch::Sender::new(if is_on { Standing::Starting } else { Standing::Off });
+        Self {
+            standing,
+            client,
+            key: config.shadow.key.clone(),
+            max_tokens: config.shadow.max_tokens,
+        }
+    }
+
+    /// Lets whatever waits for it go on without it.
+    pub fn give_up(&self) {
+        self.standing.send_replace(Standing::Down);
+    }
+
+    pub fn is_on(&self) -> bool {
+        *self.standing.borrow() != Standing::Off
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(*self.standing.borrow(), Standing::Up(_))
+    }
+
+    pub fn status(&self) -> &'static str {
+        match *self.standing.borrow() {
+            Standing::Off => "off",
+            Standing::Starting => "starting",
+            Standing::Up(_) => "up",
+            Standing::Down => "down",
+        }
+    }
+
+    /// Where it is, once it has started.
+    pub async fn endpoint(&self) -> Result<Endpoint, Skip> {
         let mut standing = self.standing.subscribe();
         match standing.wait_for(|standing| *standing != Standing::Starting).await.as_deref() {
-            Ok(Standing::Up(url)) => Ok(url.clone()),
+            Ok(Standing::Up(endpoint)) => Ok(endpoint.clone()),
             _ => Err("no_reference"),
         }
     }
 
-    pub async fn score(
-        &self,
-        url: &BaseUrl,
-        request: &ScoreRequest,
-    ) -> Result<Scores, &'static str> {
-        let body = serde_json::to_vec(request).map_err(|_| "reference_failed")?;
-        let reply =
-            self.client.call(url, SCORE_PATH, HeaderMap::new(), Some(body.into()), SCORE_TIMEOUT);
-        let reply = reply.await.map_err(|_| "no_reference")?;
-        if reply.status.is_client_error() {
-            return Err("reference_refused");
+    pub async fn score(&self, endpoint: &Endpoint, request: &ScoreRequest) -> Result<Scores, Skip> {
+        let limit = self.max_tokens.or(endpoint.is_vllm.then_some(trusted::DEFAULT_MAX_TOKENS));
+        if limit.is_some_and(|limit| request.token_ids.len() + request.answer_ids.len() > limit) {
+            return Err("too_long");
         }
-        reply.json().and_then(|json| serde_json::from_value(json).ok()).ok_or("reference_failed")
+        let scores = if endpoint.is_vllm {
+            let reply = self.post(&endpoint.url, trusted::PATH, trusted::request(request)?).await?;
+            trusted::scores(request, &reply)
+        } else {
+            let body = serde_json::to_value(request).map_err(|_| "reference_failed")?;
+            serde_json::from_value(self.post(&endpoint.url, SCORE_PATH, body).await?).ok()
+        };
+        scores.ok_or("reference_failed")
     }
 
     /// Follows the health of a reference that someone else runs, for ever.
     pub async fn watch(&self, url: &BaseUrl) {
         loop {
-            let reply =
-                self.client.call(url, "/health", HeaderMap::new(), None, CHECK_TIMEOUT).await;
-            let is_up = reply.is_ok_and(|reply| reply.status.is_success());
-            let now = if is_up { Standing::Up(url.clone()) } else { Standing::Down };
-            match (self.standing.send_replace(now.clone()) != now, is_up) {
-                (true, true) => tracing::info!(%url, "the reference is up"),
-                (true, false) => tracing::warn!(%url, "the reference is down; samples are skipped"),
+            let reply = self.call(url, "/v1/models", None, CHECK_TIMEOUT).await;
+            let models = reply.ok().and_then(|reply| reply.json());
+            let is_vllm = models.map(|models| models["data"][0]["owned_by"] == "vllm");
+            let now = is_vllm.map_or(Standing::Down, |is_vllm| {
+                Standing::Up(Endpoint { url: url.clone(), is_vllm })
+            });
+            match (self.standing.send_replace(now.clone()) != now, is_vllm) {
+                (true, Some(is_vllm)) => tracing::info!(%url, is_vllm, "the reference is up"),
+                (true, None) => {
+                    tracing::warn!(%url, "the reference is down, or refuses shadow.key; samples are skipped")
+                }
                 (false, _) => {}
             }
             tokio::time::sleep(CHECK_INTERVAL).await;
         }
+    }
+
+    async fn post(&self, url: &BaseUrl, path: &str, body: Value) -> Result<Value, Skip> {
+        let reply =
+            self.call(url, path, Some(body), SCORE_TIMEOUT).await.map_err(|_| "no_reference")?;
+        reply.json().ok_or(if reply.status.is_client_error() {
+            "reference_refused"
+        } else {
+            "reference_failed"
+        })
+    }
+
+    async fn call(
+        &self,
+        url: &BaseUrl,
+        path: &str,
+        body: Option<Value>,
+        timeout: Duration,
+    ) -> Result<Reply, SendError> {
+        let mut headers = HeaderMap::new();
+        if let Some(key) = &self.key {
+            headers::set_key(&mut headers, key.expose());
+        }
+        self.client
+            .call(url, path, headers, body.map(|body| body.to_string().into()), timeout)
+            .await
     }
 }

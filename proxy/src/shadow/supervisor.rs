@@ -9,10 +9,9 @@ use futures_util::future::select_all;
 use plumbline_config::{Config, Device, Precision};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
-use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::reference::Standing;
+use super::reference::{Endpoint, Standing};
 use crate::backend::State;
 use crate::shared::Shared;
 
@@ -21,16 +20,19 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// The exit code with which the reference says why it can't run. Trying again soon won't help.
 const CANNOT_RUN: i32 = 2;
 
-pub async fn supervise(shared: &Shared, program: &Path, standing: &watch::Sender<Standing>) {
+pub async fn supervise(shared: &Shared, program: &Path) {
+    let standing = &shared.shadow.reference.standing;
     // A server claims its share of the GPU as it starts, and would find our memory missing.
     let backends = shared.fleet.serving();
-    select_all(backends.map(|backend| Box::pin(backend.reaches(|state| state == State::Healthy))))
-        .await;
+    select_all(backends.map(|backend| {
+        Box::pin(backend.reaches(|state| matches!(state, State::Healthy | State::Ejected)))
+    }))
+    .await;
 
     let mut backoff = FIRST_BACKOFF;
     loop {
         let started = Instant::now();
-        let ending = run_once(&shared.config, program, standing).await;
+        let ending = run_once(shared, program).await;
         let was_up = matches!(standing.send_replace(Standing::Down), Standing::Up(_));
         if started.elapsed() > LONGEST_BACKOFF {
             backoff = FIRST_BACKOFF;
@@ -45,13 +47,14 @@ pub async fn supervise(shared: &Shared, program: &Path, standing: &watch::Sender
     }
 }
 
-async fn run_once(
-    config: &Config,
-    program: &Path,
-    standing: &watch::Sender<Standing>,
-) -> io::Result<ExitStatus> {
+/// Starts the reference, and returns when it has exited.
+pub async fn run_once(shared: &Shared, program: &Path) -> io::Result<ExitStatus> {
     let mut command = Command::new(program);
-    command.args(arguments(config)).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    command
+        .args(arguments(&shared.config))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
     let mut child = command.spawn()?;
     // The child exits when this closes, even if we are killed. `wait` would close it early.
     let _lifeline = child.stdin.take();
@@ -59,7 +62,11 @@ async fn run_once(
     let line = output.next_line().await?.unwrap_or_default();
     if let Some(Ok(url)) = line.strip_prefix("listening on ").map(str::parse) {
         tracing::info!(%url, pid = child.id(), "the reference is up");
-        standing.send_replace(Standing::Up(url));
+        shared
+            .shadow
+            .reference
+            .standing
+            .send_replace(Standing::Up(Endpoint { url, is_vllm: false }));
     }
     child.wait().await
 }

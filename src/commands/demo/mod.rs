@@ -18,7 +18,7 @@ use servers::Servers;
 
 /// Tried in turn until the faulty server loops on one.
 const QUESTIONS: [&str; 3] =
-    ["What is DNA?", "Who was Albert Einstein?", "Explain photosynthesis in two sentences."];
+    ["Who was Albert Einstein?", "What is DNA?", "Explain photosynthesis in two sentences."];
 /// Enough to show a loop for what it is.
 const LOOPING_TOKENS: u32 = 160;
 const ANSWER_TOKENS: u32 = 400;
@@ -73,7 +73,7 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
     let status = wait_for(&admin, |status| status["backends"][0]["first_token"]["checks"] != 0)?;
     let check = &status["backends"][0]["first_token"];
     let verdict = if check["mismatches"] == 0 { "within the tolerance" } else { "a mismatch" };
-    let divergence = check["last_kl"].as_f64().unwrap_or(f64::INFINITY);
+    let divergence = check["last_noise"].as_f64().unwrap_or(f64::INFINITY);
     writeln!(
         out,
         "\n   -> the shadow finds `faulty` {divergence:.2} nats from the reference: {verdict}\n"
@@ -107,6 +107,9 @@ fn config(model: &str, faulty: &str, healthy: &str) -> Result<Config> {
         backend(format!("faulty={faulty}"), Role::Serve)?,
         backend(format!("healthy={healthy}"), Role::Fallback)?,
     ];
+    // The demo is about what happens once a faulty server has been let in.
+    config.admission.enabled = false;
+    config.shadow.eject = false;
     config.shadow.url = Some(healthy.parse().map_err(anyhow::Error::msg)?);
     config.shadow.sample = 1.0.try_into().map_err(anyhow::Error::msg)?;
     Ok(config)

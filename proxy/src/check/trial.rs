@@ -1,0 +1,165 @@
+//! One request of a check, put through every stage.
+
+use plumbline_canonicalizer::Prompt;
+use plumbline_verdict::Vocabulary;
+use plumbline_verdict::report::{AnswerToken, Checked};
+
+use super::Bench;
+use super::prompt::{self, Observed};
+use crate::canonical::{Likeness, Model, Reported};
+use crate::chat::ChatRequest;
+use crate::court::Question;
+use crate::shadow::Answer;
+use crate::shadow::judge::{self, Case, Judgement, Weighing};
+use crate::shadow::probe::{self, Skip};
+
+pub struct Trial {
+    pub name: &'static str,
+    pub request: ChatRequest,
+    pub max_tokens: u64,
+    pub prompt: Prompt,
+    pub observed: Option<Observed>,
+    pub answer: Answer,
+    pub judgement: Result<Judgement, Skip>,
+    first_token_skipped: Option<Skip>,
+}
+
+impl Trial {
+    /// The error is a note on why it couldn't be run, unless it doesn't apply to this model.
+    pub async fn run(
+        bench: Bench<'_>,
+        question: Question,
+        max_tokens: u64,
+    ) -> Result<Self, Option<String>> {
+        let Bench { shared, model, backend } = bench;
+        let needs_images = question.needs_images();
+        let Question { name, request } = question;
+        let prompt = match model.render(&request).await {
+            Ok(prompt) if !needs_images || !prompt.placeholders.is_empty() => prompt,
+            Err(error) if !needs_images => {
+                return Err(Some(format!("`{name}` has no canonical prompt: {error}")));
+            }
+            _ => return Err(None),
+        };
+        let refusal = |why| Some(format!("`{name}` was not answered: {why}"));
+        let (answer, mut used) =
+            probe::answer(backend, &request, max_tokens).await.map_err(refusal)?;
+        let observed = prompt::observe(bench, &request, &prompt, &used).await;
+        if let Some(Observed { reported: Reported::Ids(ids), .. }) = &observed {
+            used.ids = Some(ids.clone());
+        }
+        let probed = probe::first_token(backend, &request, model.tokenizer()).await;
+        let first_token_skipped = probed.as_ref().err().copied();
+        let first_token = probed.ok().map(|(first, _)| first);
+        let case = Case {
+            backend,
+            request: &request,
+            prompt: &prompt,
+            is_forced: false,
+            used,
+            first_token,
+            handed: &Default::default(),
+            answer: &answer,
+        };
+        let judgement = judge::judge(shared, model, case).await;
+        Ok(Self {
+            name,
+            request,
+            max_tokens,
+            prompt,
+            observed,
+            answer,
+            judgement,
+            first_token_skipped,
+        })
+    }
+
+    pub fn weighing(&self) -> Option<&Weighing> {
+        self.judgement.as_ref().ok()?.answer.as_ref().ok()
+    }
+
+    pub fn first_token_score(&self) -> f64 {
+        let score = |judgement: &Judgement| {
+            Some(judgement.first_token.as_ref()?.divergence.score(judgement.tolerance))
+        };
+        self.judgement.as_ref().ok().and_then(score).unwrap_or(0.0)
+    }
+
+    pub fn answer_score(&self) -> f64 {
+        self.weighing().map_or(0.0, |answer| {
+            if answer.evidence.impossible.is_some() { 1.0 } else { answer.evidence.score }
+        })
+    }
+
+    /// The largest error in logits that it shows.
+    pub fn noise(&self) -> Option<f64> {
+        let first = self
+            .judgement
+            .as_ref()
+            .ok()?
+            .first_token
+            .as_ref()
+            .map(|first| first.divergence.noise());
+        let tokens = self.weighing().into_iter().flat_map(|answer| &answer.evidence.tokens);
+        tokens.map(|token| token.shortfall).chain(first).reduce(f64::max)
+    }
+
+    /// Worded without the request's name, so that the same note on several is given once.
+    pub fn notes(&self) -> Vec<String> {
+        let likeness =
+            self.observed.as_ref().map(|observed| (observed.likeness, observed.reported.means()));
+        let prompt = match likeness {
+            None => Some("The backend tells nothing of its prompt, so prompts were not compared."),
+            Some((Likeness::Split, _)) => Some(
+                "The backend splits the same prompt text into other tokens, as transformers 5 does for some tokenizers. That is no fault.",
+            ),
+            Some((Likeness::Same, "count")) => Some(
+                "The backend tells only its prompt's length, and a wrong prompt can have the right one.",
+            ),
+            Some(_) => None,
+        };
+        let first_token = self.first_token_skipped.map(|reason| match reason {
+            "logprobs_off" => "First tokens were not compared: asking trtllm-serve for logprobs can crash it under speculative decoding. Without that, pass --logprobs.".to_owned(),
+            reason => format!("A first token could not be compared ({reason})."),
+        });
+        let unjudged = self.judgement.as_ref().map_or_else(
+            |&reason| Some(reason),
+            |judgement| judgement.answer.as_ref().err().copied(),
+        );
+        let answer = unjudged
+            .filter(|&reason| reason != "nan")
+            .map(|reason| format!("An answer could not be scored ({reason})."));
+        let own_loop = (self.loops() && self.weighing().is_some() && self.answer_score() == 0.0)
+            .then(|| "An answer repeats itself, and the reference would have written the same: that is the model's doing.".to_owned());
+        [prompt.map(str::to_owned), first_token, answer, own_loop].into_iter().flatten().collect()
+    }
+
+    pub fn loops(&self) -> bool {
+        crate::court::is_degenerate(&self.answer, &self.prompt.text)
+    }
+
+    pub fn to_report(&self, model: &Model) -> Checked {
+        let mut checked = Checked::default();
+        checked.name = self.name.to_owned();
+        checked.prompt = self.prompt.text.clone();
+        checked.answer = [self.answer.reasoning.as_str(), &self.answer.content].concat();
+        checked.score = self.judgement.as_ref().ok().map(Judgement::score);
+        let Some(answer) = self.weighing() else { return checked };
+        // A character that spans tokens is shown on the last of them.
+        let mut unfinished = Vec::new();
+        for (position, evidence) in answer.positions.iter().zip(&answer.evidence.tokens) {
+            unfinished.extend(model.spelling(position.token.id));
+            let whole = match str::from_utf8(&unfinished) {
+                Err(error) if error.error_len().is_none() => error.valid_up_to(),
+                _ => unfinished.len(),
+            };
+            checked.tokens.push(AnswerToken {
+                text: String::from_utf8_lossy(unfinished.drain(..whole).as_slice()).into_owned(),
+                expected: String::from_utf8_lossy(model.spelling(evidence.expected)).into_owned(),
+                gap: evidence.gap.abs(),
+                shortfall: evidence.shortfall,
+            });
+        }
+        checked
+    }
+}

@@ -1,0 +1,161 @@
+//! `plumbline check`: is this backend faithful to its model?
+
+mod html;
+mod text;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Role, Secret};
+use plumbline_verdict::report::{Report, Verdict};
+
+use super::Outcome;
+use crate::input;
+
+/// A few requests don't meet the worst noise, so a measured tolerance is this many times theirs.
+const CALIBRATION_MARGIN: f64 = 3.0;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The model that the backend should be serving, as a Hugging Face id or a folder
+    #[arg(long)]
+    model: String,
+    /// The inference server
+    #[arg(long, value_name = "URL")]
+    backend: String,
+    /// A chat request or an incident file to replay, in place of the built-in requests
+    #[arg(long, value_name = "FILE")]
+    request: Option<PathBuf>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write the report as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// The precision of the backend's weights, which sets the tolerance [default: bf16]
+    #[arg(long, value_enum)]
+    precision: Option<Bits>,
+    /// The error in logits to allow, in nats
+    #[arg(long, value_name = "NATS", conflicts_with = "precision")]
+    tolerance: Option<f64>,
+    /// Measure the noise of a backend that you trust, and print the tolerance to configure
+    #[arg(long, conflicts_with_all = ["precision", "tolerance"])]
+    calibrate: bool,
+    /// Ask trtllm-serve for logprobs too; not safe with speculative decoding
+    #[arg(long)]
+    logprobs: bool,
+    /// The backend's API key
+    #[arg(long, env = "PLUMBLINE_API_KEY", hide_env_values = true, value_name = "KEY")]
+    api_key: Option<String>,
+    /// A running `plumbline reference` or trusted vLLM, in place of starting a reference
+    #[arg(long, value_name = "URL")]
+    reference: Option<BaseUrl>,
+    /// Where the reference runs
+    #[arg(long, value_enum, default_value = "auto")]
+    device: Where,
+    /// The branch, tag or commit of a Hugging Face model
+    #[arg(long)]
+    revision: Option<String>,
+    /// The chat template that the server was given in place of the model's
+    #[arg(long, value_name = "FILE")]
+    template: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Bits {
+    #[value(aliases = ["fp16", "fp32"])]
+    Bf16,
+    #[value(name = "8bit", aliases = ["fp8", "int8"])]
+    Eight,
+    #[value(name = "4bit", aliases = ["nvfp4", "int4"])]
+    Four,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Where {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let request = args.request.as_deref().map(input::text).transpose()?;
+    if let Some(folder) = args.html.as_deref().and_then(|page| page.parent()) {
+        ensure!(
+            folder.as_os_str().is_empty() || folder.is_dir(),
+            "--html: there is no folder {}",
+            folder.display()
+        );
+    }
+    let program = std::env::current_exe().context("cannot find the plumbline binary")?;
+    let checking = plumbline_proxy::check(args.to_config()?, &program, request.as_deref());
+    let mut report = tokio::runtime::Runtime::new()?.block_on(checking)?;
+    let tolerance = measured_tolerance(&report).filter(|_| args.calibrate);
+    if let Some(tolerance) = tolerance {
+        report.notes.push(format!("For this backend and others like it, set `tolerance = {tolerance:.2}` under [[backends]]."));
+    }
+
+    let printed = if args.json {
+        let mut json = serde_json::to_value(&report)?;
+        json["measured_tolerance"] = tolerance.into();
+        format!("{json}\n")
+    } else {
+        text::describe(&report)
+    };
+    let written = args.html.as_ref().map(|path| {
+        std::fs::write(path, html::page(&report)?)
+            .with_context(|| format!("cannot write {}", path.display()))
+    });
+    std::io::stdout().write_all(printed.as_bytes())?;
+    written.transpose()?;
+    match report.verdict {
+        Verdict::Pass => Ok(Outcome::Fine),
+        Verdict::Fail => Ok(Outcome::FaultFound),
+        Verdict::Inconclusive => bail!("too few answers could be compared with the reference"),
+    }
+}
+
+/// Rounded up to a twentieth of a nat.
+fn measured_tolerance(report: &Report) -> Option<f64> {
+    let noise = report.noise.filter(|_| report.verdict == Verdict::Pass)?;
+    Some((noise * CALIBRATION_MARGIN * 20.0).ceil().max(2.0) / 20.0)
+}
+
+impl Args {
+    fn to_config(&self) -> Result<Config> {
+        let mut backend = Backend::from_flag(&self.backend, Role::Serve)
+            .map_err(anyhow::Error::msg)
+            .context("--backend")?;
+        backend.tolerance = self.tolerance;
+        backend.logprobs = self.logprobs.then_some(true);
+        backend.probe_key = self
+            .api_key
+            .as_deref()
+            .map(str::parse::<Secret>)
+            .transpose()
+            .map_err(anyhow::Error::msg)?;
+        // A backend that is being measured may have any precision.
+        backend.precision =
+            self.precision.or(self.calibrate.then_some(Bits::Four)).map(|bits| match bits {
+                Bits::Bf16 => BackendPrecision::Bits16,
+                Bits::Eight => BackendPrecision::Bits8,
+                Bits::Four => BackendPrecision::Bits4,
+            });
+
+        let mut config = Config::default();
+        config.backends = vec![backend];
+        let model = config.model.get_or_insert_default();
+        (model.source, model.revision, model.template) =
+            (self.model.clone(), self.revision.clone(), self.template.clone());
+        config.shadow.url = self.reference.clone();
+        config.shadow.device = match self.device {
+            Where::Auto => Device::Auto,
+            Where::Cpu => Device::Cpu,
+            Where::Cuda => Device::Cuda,
+        };
+        // Someone is waiting for this one.
+        config.shadow.gpu_share = 1.0.try_into().map_err(anyhow::Error::msg)?;
+        Ok(config)
+    }
+}
