@@ -62,6 +62,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("--whole", action="store_true", help="don't stream")
+    # Each stream gets about 2 tokens a second here, so this holds as much as 2 s does on a GPU.
+    parser.add_argument("--max-hold", default="50s", help="guard.max_hold")
     # Loops that all come at once would use up the default burst of 20.
     parser.add_argument("--retry-burst", type=int, default=60, help="guard.retry_burst")
     parser.add_argument("--answers", type=Path, default=os.devnull, help="save them as JSON lines")
@@ -93,7 +95,8 @@ def main(arguments: list[str] | None = None) -> int:
         report(list(looping.values()))
 
         # The faulty server has to keep getting requests, so nothing may convict it.
-        alone = table("model", source=MODEL) + table("guard", retry_burst=args.retry_burst)
+        alone = table("guard", max_hold=args.max_hold, retry_burst=args.retry_burst)
+        alone += table("model", source=MODEL)
         alone += table("shadow", sample=0) + table("admission", enabled=False)
         alone += backend("faulty", faulty)
         paired = alone + backend("healthy", healthy, role="fallback")

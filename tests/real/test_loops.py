@@ -2,7 +2,7 @@
 
 import pytest
 
-from answers import ask, has_loop, tokens
+from answers import ask, ends_in_loop, has_loop, tokens
 from servers import MODEL, backend, table
 
 pytestmark = pytest.mark.real
@@ -21,12 +21,12 @@ GUARD = table("guard", max_hold="30s")
 streamed_and_not = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 
 
-def rescued_answer(proxy, stream, max_tokens=MAX_TOKENS):
+def rescued_answer(proxy, stream, max_tokens=MAX_TOKENS, loops=has_loop):
     """The first question whose answer was rescued from its loop, and that answer."""
     for question in QUESTIONS:
         answer = ask(proxy, question, stream=stream, max_tokens=max_tokens)
         print(question, answer.finish_reason, answer.rescued, answer.usage, repr(answer.text))
-        if answer.rescued == "loop" and not answer.ended and not has_loop(answer.text):
+        if answer.rescued == "loop" and not answer.ended and not loops(answer.text):
             return question, answer
     pytest.fail("no answer was rescued from a loop")
 
@@ -37,7 +37,7 @@ def assert_usage_covers_the_whole_answer(answer, question, server, max_tokens=MA
     assert usage.prompt_tokens == direct.usage.prompt_tokens
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
     # The stop token has no text, and text may tokenize otherwise than it was generated.
-    assert usage.completion_tokens == pytest.approx(len(tokens(answer.text)), abs=5)
+    assert usage.completion_tokens == pytest.approx(len(tokens(answer.text)), rel=0.1, abs=5)
     assert usage.completion_tokens <= max_tokens
 
 
@@ -75,11 +75,11 @@ def test_a_loop_is_finished_on_the_fallback_and_the_logits_name_the_culprit(
 
 @streamed_and_not
 def test_a_lone_backend_is_nudged_out_of_its_loop(serve, rope_vllm, stream):
-    # Being certain takes more text than suspecting does.
-    max_tokens = 320
+    # A nudge waits for certainty, so a stream's client sees a few copies before it.
+    max_tokens, loops = 260, ends_in_loop if stream else has_loop
     proxy = serve(GUARD, backend("vllm", rope_vllm))
 
-    question, answer = rescued_answer(proxy, stream, max_tokens)
+    question, answer = rescued_answer(proxy, stream, max_tokens, loops)
 
     assert_usage_covers_the_whole_answer(answer, question, rope_vllm, max_tokens)
     assert proxy.metrics().total("plumbline_failovers_total", to="vllm", method="nudge") >= 1

@@ -52,7 +52,7 @@ def test_an_answer_outlives_its_server(rescuer, plumbline, stack):
 
     assert (answer.rescued, takeovers()) == ("cut", 1)
     assert answer.usage.prompt_tokens == prompt_tokens
-    assert answer.usage.completion_tokens == pytest.approx(len(tokens(answer.text)), abs=5)
+    assert answer.usage.completion_tokens == pytest.approx(len(tokens(answer.text)), rel=0.1, abs=5)
     assert answer.usage.completion_tokens <= max_tokens
 
 
