@@ -104,20 +104,62 @@ def expression(rng, depth):
     )()
 
 
+def statements(rng, depth):
+    """Nested tags with every kind of white space control, which read and assign a few names."""
+
+    def space():
+        return "".join(rng.choices([" ", "\n", "\t", "x", "\r\n"], k=rng.randrange(3)))
+
+    def tag(inside, marks="%%"):
+        left, right = rng.choices(["", "", "-", "+"], k=2)
+        return f"{space()}{{{marks[0]}{left} {inside} {right}{marks[1]}}}{space()}"
+
+    def block(opening, closing):
+        return tag(opening) + statements(rng, depth - 1) + tag(closing)
+
+    a, b = rng.choices(["x", "y", "add_generation_prompt"], k=2)
+    forms = [
+        lambda: f"{space()}{{{{ {a} }}}}",
+        lambda: f"{{{{- {a} -}}}}{space()}",
+        lambda: tag(f"set {a} = {rng.choice([b, str(rng.randrange(9))])}"),
+        lambda: tag("note", "##"),
+        lambda: block(f"if {a}", "else") + tag(f"set {b} = 0") + tag("endif"),
+        lambda: block(f"for {a} in [7, 8]", "endfor"),
+        lambda: block(f"with {a} = {b}", "endwith"),
+        lambda: block(f"set {a}", "endset"),
+        lambda: block("filter upper", "endfilter"),
+        lambda: block(f"macro m({a}=5)", "endmacro") + tag(f"set {b} = 6") + "{{ m() }}",
+    ]
+    first = rng.choice(forms if depth else forms[:4])()
+    return first + (statements(rng, depth) if rng.random() < 0.6 else "")
+
+
+def render(plumbline, folder, template, cases=1):
+    """Renders the template once for each value of its variable `case`."""
+    Tokenizer(models.BPE()).save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_bytes(template.encode())
+    requests = "\n".join(
+        json.dumps({"messages": MESSAGES, "chat_template_kwargs": {"case": n, **DATA}})
+        for n in range(cases)
+    )
+    command = [plumbline, "render", "--model", folder, "--as-is", "--jsonl", "-"]
+    output = subprocess.run(command, input=requests.encode(), capture_output=True, check=True)
+    return [json.loads(line) for line in output.stdout.splitlines()]
+
+
+def test_random_statements_match(plumbline, tmp_path):
+    rng = random.Random(0)
+    templates = [statements(rng, 2) for _ in range(300)]
+    wrong = [t for t in templates if render(plumbline, tmp_path, t)[0].get("text") != oracle(t)]
+    assert not wrong, min(wrong, key=len)
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_random_expressions_match_or_are_refused(plumbline, tmp_path, seed):
     rng = random.Random(seed)
     templates = [f"{{{{ {expression(rng, 3)} }}}}" for _ in range(1500)]
-    Tokenizer(models.BPE()).save(str(tmp_path / "tokenizer.json"))
     branches = (f"{{% if case == {n} %}}{t}{{% endif %}}" for n, t in enumerate(templates))
-    (tmp_path / "chat_template.jinja").write_text("".join(branches))
-    requests = "\n".join(
-        json.dumps({"messages": MESSAGES, "chat_template_kwargs": {"case": n, **DATA}})
-        for n in range(len(templates))
-    )
-    command = [plumbline, "render", "--model", tmp_path, "--as-is", "--jsonl", "-"]
-    output = subprocess.run(command, input=requests.encode(), capture_output=True, check=True)
-    rows = [json.loads(line) for line in output.stdout.splitlines()]
+    rows = render(plumbline, tmp_path, "".join(branches), len(templates))
 
     wrong, refused, rendered = [], [], 0
     for template, row in zip(templates, rows, strict=True):

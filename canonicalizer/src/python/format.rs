@@ -159,6 +159,7 @@ impl Spec {
             }
             _ => {
                 let digits = self.digits(value).ok_or_else(bad_format)?;
+                meter::spend(4 * (digits.len() + self.precision.unwrap_or(0)))?;
                 let sign = if digits.starts_with('-') { Some('-') } else { self.sign };
                 (sign, self.group(digits.trim_start_matches('-')))
             }

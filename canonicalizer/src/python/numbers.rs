@@ -103,6 +103,7 @@ pub fn round(value: &Value, digits: i128) -> Result<Value> {
         (_, Some(int)) => round_int(int, digits, false).map(Value::Int).ok_or_else(too_large),
         (Value::Float(float), _) if digits >= 0 => {
             let text = format!("{float:.*}", digits.min(400) as usize);
+            meter::spend(4 * text.len())?;
             Ok(Value::Float(text.parse().unwrap_or(*float)))
         }
         (Value::Float(float), _) => {
