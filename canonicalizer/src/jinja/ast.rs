@@ -18,22 +18,19 @@ pub const KWARGS: Symbol = 3;
 
 pub struct Program {
     pub body: Block,
-    pub names: Vec<Name>,
+    pub names: Vec<Text>,
+    /// By scope, the names that start out undefined in it.
+    pub hidden: Vec<Vec<Symbol>>,
     pub macros: Vec<Macro>,
     pub loops: Vec<Loop>,
-}
-
-pub struct Name {
-    pub text: Text,
-    /// Jinja hides a request's variable from the whole template if the top level assigns that name
-    /// before it reads it. Loops and macros that run earlier find it undefined.
-    pub hidden: bool,
 }
 
 /// Statements, each with its line.
 pub type Block = Vec<(Statement, u32)>;
 
 pub enum Statement {
+    /// Begins a scope's body. An index into [`Program::hidden`].
+    Hide(usize),
     Text(String),
     Print(Expr),
     If(Vec<(Expr, Block)>, Block),

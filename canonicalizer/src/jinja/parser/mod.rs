@@ -2,29 +2,34 @@
 
 mod expression;
 mod postfix;
+mod scopes;
 mod statement;
 
 use std::collections::HashMap;
 
-use super::ast::{Name, Program, SPECIAL_NAMES, Symbol};
+use super::ast::{Program, SPECIAL_NAMES, Statement, Symbol};
 use super::lexer::Token;
 use crate::python::{Fault, Result, fault, meter};
+use scopes::Scopes;
 
 /// Dropping a tree recurses, so its height is bounded. Python gives up earlier.
 const MAX_HEIGHT: usize = 200;
 
 pub fn parse(mut tokens: Vec<(Token, u32)>) -> Result<Program> {
     tokens.reverse();
-    let program = Program { body: vec![], names: vec![], macros: vec![], loops: vec![] };
+    let program =
+        Program { body: vec![], names: vec![], hidden: vec![], macros: vec![], loops: vec![] };
+    let mut scopes = Scopes::default();
+    let top = scopes.open(None);
     let mut parser = Parser {
         tokens,
         line: 1,
         program,
         symbols: HashMap::new(),
-        seen_at_top: Vec::new(),
+        scopes,
         mentions: Default::default(),
         unknown: Vec::new(),
-        place: Place { top: true, conditional: false, in_loop: false },
+        place: Place { scope: top, conditional: false, in_loop: false },
         height: 0,
         links: 0,
     };
@@ -32,6 +37,8 @@ pub fn parse(mut tokens: Vec<(Token, u32)>) -> Result<Program> {
         parser.symbol(name);
     }
     parser.program.body = parser.statements(&[]).map_err(|fault| fault.at(parser.line))?.0;
+    parser.program.body.insert(0, (Statement::Hide(top), 1));
+    parser.program.hidden = parser.scopes.hidden();
     parser.unknown.into_iter().next().map_or(Ok(parser.program), Err)
 }
 
@@ -41,8 +48,7 @@ struct Parser {
     line: u32,
     program: Program,
     symbols: HashMap<String, Symbol>,
-    /// By symbol: whether the top level has read or assigned it so far.
-    seen_at_top: Vec<bool>,
+    scopes: Scopes,
     /// Which special names the innermost macro has read so far.
     mentions: [bool; SPECIAL_NAMES.len()],
     /// Unknown filters and tests that no condition guards. Jinja refuses such a template whole.
@@ -55,8 +61,7 @@ struct Parser {
 
 #[derive(Clone, Copy)]
 struct Place {
-    /// In the outermost scope, which an `if` does not leave.
-    top: bool,
+    scope: usize,
     /// Inside an `if` of the innermost scope.
     conditional: bool,
     in_loop: bool,
@@ -138,33 +143,27 @@ impl Parser {
         parsed
     }
 
-    fn in_scope<T>(
-        &mut self,
-        in_loop: bool,
-        parse: impl FnOnce(&mut Self) -> Result<T>,
-    ) -> Result<T> {
-        self.within(Place { top: false, conditional: false, in_loop }, parse)
+    /// A new scope inside the current one.
+    fn inner(&mut self, in_loop: bool) -> Place {
+        Place { scope: self.scopes.open(Some(self.place.scope)), conditional: false, in_loop }
     }
 
     fn symbol(&mut self, name: &str) -> Symbol {
         *self.symbols.entry(name.to_owned()).or_insert_with(|| {
-            self.program.names.push(Name { text: name.into(), hidden: false });
-            self.seen_at_top.push(false);
+            self.program.names.push(name.into());
             self.program.names.len() - 1
         })
     }
 
     fn note_read(&mut self, symbol: Symbol) {
-        self.seen_at_top[symbol] |= self.place.top;
+        self.scopes.mention(self.place.scope, symbol, false);
         if let Some(mentioned) = self.mentions.get_mut(symbol) {
             *mentioned = true;
         }
     }
 
     fn note_assignment(&mut self, symbol: Symbol) {
-        if self.place.top && !std::mem::replace(&mut self.seen_at_top[symbol], true) {
-            self.program.names[symbol].hidden = !self.place.conditional;
-        }
+        self.scopes.mention(self.place.scope, symbol, !self.place.conditional);
     }
 }
 

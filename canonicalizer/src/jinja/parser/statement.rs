@@ -44,8 +44,15 @@ impl Parser {
         self.statements(ends)
     }
 
+    fn body_in(&mut self, place: Place, ends: &[&str]) -> Result<(Block, String)> {
+        let (mut block, end) = self.within(place, |parser| parser.body(ends))?;
+        block.insert(0, (Statement::Hide(place.scope), self.line));
+        Ok((block, end))
+    }
+
     fn scoped_body(&mut self, in_loop: bool, end: &str) -> Result<Block> {
-        Ok(self.in_scope(in_loop, |parser| parser.body(&[end]))?.0)
+        let place = self.inner(in_loop);
+        Ok(self.body_in(place, &[end])?.0)
     }
 
     fn tag(&mut self, name: &str) -> Result<Statement> {
@@ -59,15 +66,18 @@ impl Parser {
                 let name = self.target_name()?;
                 self.note_assignment(name);
                 self.expect("(")?;
-                let parameters = self.parameters()?;
-                Statement::Macro(name, self.macro_body(parameters, "endmacro")?)
+                let place = self.inner(false);
+                let parameters = self.within(place, Self::parameters)?;
+                Statement::Macro(name, self.macro_body(place, parameters, "endmacro")?)
             }
             "call" => {
-                let parameters = if self.eat("(") { self.parameters()? } else { Vec::new() };
+                let place = self.inner(false);
+                let parameters =
+                    if self.eat("(") { self.within(place, Self::parameters)? } else { Vec::new() };
                 let Expr::Call(callee, arguments) = self.expression()? else {
                     return Err(fault!("`call` needs a call"));
                 };
-                Statement::Call(*callee, arguments, self.macro_body(parameters, "endcall")?)
+                Statement::Call(*callee, arguments, self.macro_body(place, parameters, "endcall")?)
             }
             "filter" => {
                 let mut filters = vec![self.filter()?];
@@ -102,10 +112,12 @@ impl Parser {
         let target = self.target(false)?;
         self.expect("in")?;
         let items = self.tuple(Self::or)?;
-        let condition =
-            self.eat("if").then(|| self.in_scope(false, Self::expression)).transpose()?;
+        let place = self.inner(false);
+        let condition = self.eat("if").then(|| self.within(place, Self::expression)).transpose()?;
         let recursive = self.eat("recursive");
-        let (body, end) = self.in_scope(true, |parser| parser.body(&["else", "endfor"]))?;
+        let place = self.inner(true);
+        self.note_target(&target, place.scope, false);
+        let (body, end) = self.body_in(place, &["else", "endfor"])?;
         let in_loop = self.place.in_loop && !recursive;
         let otherwise =
             if end == "else" { self.scoped_body(in_loop, "endfor")? } else { Vec::new() };
@@ -116,7 +128,7 @@ impl Parser {
     fn set_tag(&mut self) -> Result<Statement> {
         let target = self.target(true)?;
         let value = self.eat("=").then(|| self.tuple(Self::expression)).transpose()?;
-        self.note_target(&target);
+        self.note_target(&target, self.place.scope, !self.place.conditional);
         Ok(match value {
             Some(value) => Statement::Set(target, value),
             None => {
@@ -131,22 +143,24 @@ impl Parser {
     }
 
     fn with_tag(&mut self) -> Result<Statement> {
-        let mut bindings = Vec::new();
+        let (mut bindings, place) = (Vec::new(), self.inner(self.place.in_loop));
         while !self.is("%}") {
             if !bindings.is_empty() {
                 self.expect(",")?;
             }
             let target = self.target(false)?;
+            self.note_target(&target, place.scope, false);
             self.expect("=")?;
             bindings.push((target, self.expression()?));
         }
-        Ok(Statement::With(bindings, self.scoped_body(self.place.in_loop, "endwith")?))
+        Ok(Statement::With(bindings, self.body_in(place, &["endwith"])?.0))
     }
 
     fn parameters(&mut self) -> Result<Vec<(Symbol, Option<Expr>)>> {
         let parameters = self.list(")", |parser| {
             let name = parser.target_name()?;
-            let default = parser.eat("=").then(|| parser.in_scope(false, Self::expression));
+            parser.scopes.mention(parser.place.scope, name, false);
+            let default = parser.eat("=").then(|| parser.expression());
             Ok((name, default.transpose()?))
         })?;
         if !parameters.is_sorted_by_key(|(_, default)| default.is_some()) {
@@ -155,9 +169,14 @@ impl Parser {
         Ok(parameters)
     }
 
-    fn macro_body(&mut self, parameters: Vec<(Symbol, Option<Expr>)>, end: &str) -> Result<usize> {
+    fn macro_body(
+        &mut self,
+        place: Place,
+        parameters: Vec<(Symbol, Option<Expr>)>,
+        end: &str,
+    ) -> Result<usize> {
         let outer = std::mem::take(&mut self.mentions);
-        let body = self.scoped_body(false, end)?;
+        let (body, _) = self.body_in(place, &[end])?;
         let mut mentions = self.mentions;
         self.mentions = std::array::from_fn(|symbol| outer[symbol] || mentions[symbol]);
         for (symbol, mentioned) in mentions.iter_mut().enumerate() {
@@ -199,11 +218,13 @@ impl Parser {
         }
     }
 
-    fn note_target(&mut self, target: &Target) {
+    fn note_target(&mut self, target: &Target, scope: usize, hides: bool) {
         match target {
-            Target::Name(name) => self.note_assignment(*name),
+            Target::Name(name) => self.scopes.mention(scope, *name, hides),
             Target::Attribute(name, _) => self.note_read(*name),
-            Target::Tuple(targets) => targets.iter().for_each(|target| self.note_target(target)),
+            Target::Tuple(targets) => {
+                targets.iter().for_each(|target| self.note_target(target, scope, hides))
+            }
         }
     }
 }

@@ -77,7 +77,7 @@ impl<'a> Renderer<'a> {
         let mut positional = std::mem::take(&mut args.positional).into_iter();
         let mut defaults = Vec::new();
         for (symbol, default) in &source.parameters {
-            let name = &self.program.names[*symbol].text;
+            let name = &self.program.names[*symbol];
             meter::spend(args.keywords.len())?;
             let given = positional.next().or_else(|| args.take(name));
             defaults.extend(default.as_ref().filter(|_| given.is_none()).map(|d| (*symbol, d)));

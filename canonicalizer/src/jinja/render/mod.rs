@@ -14,10 +14,8 @@ use crate::python::{Buffer, Dict, Handle, Missing, Namespace, Result, Value, fau
 
 pub fn run(program: &Program, variables: &Dict, now: Option<LocalTime>) -> Result<String> {
     let top = program.names.iter().map(|name| {
-        let given = variables.get(&name.text).cloned().or_else(|| functions::find(&name.text));
-        given
-            .filter(|_| !name.hidden)
-            .unwrap_or(Value::Undefined(Missing::Named(name.text.clone())))
+        let given = variables.get(name).cloned().or_else(|| functions::find(name));
+        given.unwrap_or(Value::Undefined(Missing::Named(name.clone())))
     });
     let mut renderer = Renderer {
         program,
@@ -161,6 +159,12 @@ impl<'a> Renderer<'a> {
 
     fn statement(&mut self, statement: &'a Statement, out: &mut Buffer) -> Result<Flow> {
         match statement {
+            Statement::Hide(scope) => {
+                for &symbol in &self.program.hidden[*scope] {
+                    let name = self.program.names[symbol].clone();
+                    self.define(symbol, Value::Undefined(Missing::Named(name)))?;
+                }
+            }
             Statement::Text(text) => out.push(text)?,
             Statement::Print(value) => print::write(out, &self.eval(value)?)?,
             Statement::If(branches, otherwise) => {
