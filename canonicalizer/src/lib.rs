@@ -9,7 +9,8 @@
 //!
 //! let files = ModelFiles::open("HuggingFaceTB/SmolLM2-135M-Instruct")?;
 //! let canonicalizer = Canonicalizer::load(&files, Settings::default())?;
-//! let prompt = canonicalizer.canonicalize(r#"{"messages": [{"role": "user", "content": "Hi"}]}"#)?;
+//! let request = r#"{"messages": [{"role": "user", "content": "Hi"}]}"#;
+//! let prompt = canonicalizer.canonicalize(request)?;
 //! println!("{:?}", prompt.token_ids);
 //! # Ok::<(), plumbline_canonicalizer::Error>(())
 //! ```

@@ -4,6 +4,7 @@ To add a case, append `{"template": ...}` to canonicalizer/tests/semantics.jsonl
 as a script: it fills in what transformers gives.
 """
 
+import copy
 import json
 import random
 import subprocess
@@ -51,9 +52,10 @@ def oracle(template):
     ):
         warnings.simplefilter("ignore")
         clock.now.return_value = datetime(2026, 1, 5, 15, 4, 9)
+        data = copy.deepcopy(DATA)  # `indent` appends to a list before it fails on it.
         try:
             texts, _ = render_jinja_template(
-                [MESSAGES], chat_template=template, add_generation_prompt=True, **DATA
+                [MESSAGES], chat_template=template, add_generation_prompt=True, **data
             )
         except Exception:
             return None

@@ -110,7 +110,8 @@ impl Probe<'_> {
         let function = json!({"name": "f", "description": "d", "parameters": parameters});
         [json!(null), json!([{"type": "function", "function": function}])].iter().find_map(|tools| {
             let given = json!({
-                "messages": messages, "tools": tools, "documents": null, "add_generation_prompt": false,
+                "messages": messages, "tools": tools,
+                "documents": null, "add_generation_prompt": false,
             });
             let given: Value = Loader::default().load(&given.to_string()).ok()?;
             let mut variables = self.variables.filtered(|_, _| true).ok()?;

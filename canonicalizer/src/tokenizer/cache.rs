@@ -1,4 +1,4 @@
-//! Remembers the ids of pieces of text, so that a conversation's next turn encodes only what is new.
+//! Remembers the ids of pieces of text, so that a chat's next turn encodes only what is new.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
