@@ -12,6 +12,7 @@ mod error;
 mod family;
 mod generate;
 mod memory;
+pub mod pixels;
 mod quantization;
 mod reference;
 mod rope;
