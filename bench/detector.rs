@@ -18,7 +18,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let folder = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
     let folder = folder.ok_or("name the folder that bench/verdicts.py wrote")?;
     let scores = |case: &str, traffic: &str| -> Result<Vec<f64>, Box<dyn Error>> {
-        let result: Value = serde_json::from_slice(&std::fs::read(Path::new(&folder).join(format!("{case}.json")))?)?;
+        let result: Value = serde_json::from_slice(&std::fs::read(
+            Path::new(&folder).join(format!("{case}.json")),
+        )?)?;
         Ok(serde_json::from_value(result["live"][traffic]["scores"].clone())?)
     };
     let healthy = [scores("healthy-vllm", "mixed")?, scores("healthy-llamacpp", "mixed")?].concat();
@@ -44,13 +46,17 @@ fn main() -> Result<(), Box<dyn Error>> {
             let [always, sometimes] = [1.0, 0.1].map(|share| {
                 let run = |_| {
                     let mut detector = Detector::default();
-                    (1..LONGEST_RUN).find(|_| detector.observe(mix(share, &faulty))).unwrap_or(LONGEST_RUN)
+                    (1..LONGEST_RUN)
+                        .find(|_| detector.observe(mix(share, &faulty)))
+                        .unwrap_or(LONGEST_RUN)
                 };
                 let mut lengths: Vec<usize> = (0..RUNS).map(run).collect();
                 lengths.sort_unstable();
                 format!("{} ({})", lengths[RUNS / 2], lengths[RUNS * 95 / 100])
             });
-            println!("{case:8} {traffic:8} always faulty: {always:10} one request in ten: {sometimes}");
+            println!(
+                "{case:8} {traffic:8} always faulty: {always:10} one request in ten: {sometimes}"
+            );
         }
     }
     Ok(())

@@ -9,3 +9,4 @@ mod tiny_model;
 
 mod relay;
 mod support;
+mod verdicts;

@@ -23,7 +23,7 @@ pub use client::{Answer, Live, Reply, send};
 pub use model::{Model, png};
 pub use proxy::{Proxy, plumbline};
 pub use stand_in::Dialect::{self, Edgellm, Llamacpp, Sglang, Trtllm, Vllm};
-pub use stand_in::{Call, Canned, Fault, Running, Script, StandIn};
+pub use stand_in::{Call, Canned, Fault, Port, Running, Script, StandIn};
 
 pub const CHAT: &str = "/v1/chat/completions";
 /// The name that the stand-ins serve.

@@ -18,7 +18,8 @@ use serde_json::{Value, json};
 pub use script::{Fault, Script};
 
 use super::{CHAT, MODEL, Model, QUESTION, STORY};
-use socket::{Port, Request, Wire};
+pub use socket::Port;
+use socket::{Request, Wire};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {

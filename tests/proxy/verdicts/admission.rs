@@ -1,0 +1,84 @@
+//! Who gets traffic after coming up.
+
+use serde_json::json;
+
+use super::rig::{Server, ask, reaches};
+use crate::support::{Proxy, Running, STORY, Script, StandIn, Vllm, wait_until, whole};
+
+/// As in the `bad_upgrade` report.
+fn garbage() -> Script {
+    Script::of(&format!("lec\n\n{}", "1.".repeat(400)))
+}
+
+fn broken() -> Running {
+    StandIn::new(Vllm).with(|server| server.directs_all = true).says(garbage()).start()
+}
+
+#[test]
+fn garbage_is_refused_before_any_users_request_reaches_it() {
+    let (a, b) = (broken(), StandIn::new(Vllm).start());
+    let proxy = Proxy::before(&[&a, &b], "admission.retry = '100ms'");
+    assert_eq!(proxy.states(), ["ejected", "healthy"]);
+    assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
+    assert!(a.calls().is_empty());
+
+    a.now_says(Script::of(STORY));
+    reaches(&proxy, &["healthy", "healthy"]);
+    // A restart makes it a new backend.
+    a.crash();
+    reaches(&proxy, &["down", "healthy"]);
+    a.now_says(garbage());
+    a.come_up();
+    reaches(&proxy, &["ejected", "healthy"]);
+}
+
+#[test]
+fn garbage_fails_readiness_and_the_last_backend_still_gets_requests() {
+    let a = broken();
+    let proxy = Proxy::before(&[&a], "");
+    assert_eq!(proxy.admin("/readyz").status, 503);
+    assert_eq!(proxy.chat(whole(json!({"max_tokens": 3}))).status, 200);
+    assert_eq!(a.calls().len(), 1);
+}
+
+#[test]
+fn observing_ejects_nobody_and_counts_what_it_would_have_done() {
+    let proxy = Proxy::before(&[&broken()], "mode = 'observe'");
+    assert_eq!(proxy.states(), ["healthy"]);
+    proxy.expect("ejections_total", &["reason=garbage", "action=observed"], 1);
+}
+
+#[test]
+fn a_refused_probe_key_and_an_absent_reference_block_nothing() {
+    let locked = StandIn::new(Vllm).with(|server| server.key = Some("k")).start();
+    assert_eq!(Proxy::before(&[&locked], "").states(), ["healthy"]);
+
+    let (a, nobody) = (StandIn::new(Vllm), StandIn::new(Vllm).down());
+    let model = a.model.clone();
+    let settings = format!("model.source = {:?}\nshadow.url = '{}'", model.path(), nobody.url());
+    assert_eq!(Proxy::before(&[&a.start()], &settings).states(), ["healthy"]);
+}
+
+#[test]
+fn divergence_fails_readiness_only_if_the_operator_asks() {
+    let (healthy, divergent) = (Server::healthy(), Server::divergent());
+    for (asks, status) in [(false, 200), (true, 503)] {
+        let settings = format!("admission.divergence_fails_readiness = {asks}");
+        let proxy = healthy.shadowing(&[&divergent.url], "precision = 'bf16'", &settings);
+        wait_until("it is ejected for divergence", || {
+            proxy.admin("/status").json()["backends"][0]["ejected_for"] == "divergence"
+        });
+        reaches(&proxy, &["ejected"]);
+        assert_eq!(proxy.admin("/readyz").status, status);
+        assert_eq!(proxy.chat(ask(0, json!({}))).status, 200);
+    }
+}
+
+#[test]
+fn a_reference_that_disagrees_with_everyone_is_the_suspect() {
+    let (healthy, divergent) = (Server::healthy(), Server::divergent());
+    let proxy = divergent.shadowing(&[&healthy.url, &healthy.url], "precision = 'bf16'", "");
+    proxy.logged("the reference disagrees with every backend");
+    reaches(&proxy, &["healthy", "healthy"]);
+    assert_eq!(proxy.metric("shadow_reference_doubted", &[]), 1);
+}

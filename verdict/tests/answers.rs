@@ -1,0 +1,190 @@
+//! Answers drawn from made-up logits by a sampler written here, then weighed.
+#![cfg(test)]
+
+use fastrand::Rng;
+use plumbline_verdict::protocol::{PositionScores, TokenScore};
+use plumbline_verdict::{AnswerEvidence, Reach, Reading, Sampler, Tolerance, Vocabulary, readings};
+
+const VOCABULARY: usize = 100;
+const LISTED: usize = 48;
+const PROMPT: [u32; 3] = [1, 2, 3];
+
+fn sampler(change: impl FnOnce(&mut Sampler)) -> Sampler {
+    let mut sampler = Sampler::default();
+    change(&mut sampler);
+    sampler
+}
+
+fn greedy() -> Sampler {
+    sampler(|sampler| sampler.temperature = 0.0)
+}
+
+fn normal(random: &mut Rng) -> f64 {
+    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
+}
+
+fn position(logits: &[f64], token: usize, temperature: f64) -> PositionScores {
+    let best = logits.iter().copied().fold(f64::MIN, f64::max);
+    let log_total = |by: f64| {
+        logits.iter().map(|logit| ((logit - best) / by).exp()).sum::<f64>().ln() + best / by
+    };
+    let total = log_total(1.0);
+    let score = |id: usize| TokenScore { id: id as u32, logprob: (logits[id] - total) as f32 };
+    let mut top: Vec<TokenScore> = (0..logits.len()).map(score).collect();
+    top.sort_by(|a, b| b.logprob.total_cmp(&a.logprob));
+    top.truncate(LISTED);
+    let tempered_log_sum_exp = log_total(if temperature > 0.0 { temperature } else { 1.0 }) as f32;
+    PositionScores { token: score(token), top, log_sum_exp: total as f32, tempered_log_sum_exp }
+}
+
+/// vLLM's order of steps, or llama.cpp's.
+fn draw(mut logits: Vec<f64>, answer: &[u32], how: &Sampler, random: &mut Rng) -> usize {
+    for (id, logit) in (0..).zip(&mut logits) {
+        let times = answer.iter().filter(|&&seen| seen == id).count() as f64;
+        if times > 0.0 || PROMPT.contains(&id) {
+            *logit *=
+                if *logit > 0.0 { 1.0 / how.repetition_penalty } else { how.repetition_penalty };
+        }
+        *logit -= times * how.frequency_penalty + times.min(1.0) * how.presence_penalty;
+    }
+    let mut order: Vec<usize> = (0..logits.len()).collect();
+    order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+    let best = logits[order[0]];
+    if how.is_greedy() {
+        return order[0];
+    }
+    let weight = |id: usize, temperature: f64| ((logits[id] - best) / temperature).exp();
+    let cutting = if how.truncates_first { 1.0 } else { how.temperature };
+    order.truncate(if how.top_k > 0 { how.top_k } else { VOCABULARY });
+    let mut nucleus = how.top_p * order.iter().map(|&id| weight(id, cutting)).sum::<f64>();
+    order.retain(|&id| {
+        let is_kept = nucleus > 0.0 && weight(id, cutting) >= how.min_p;
+        nucleus -= weight(id, cutting);
+        is_kept
+    });
+    let mut point = random.f64() * order.iter().map(|&id| weight(id, how.temperature)).sum::<f64>();
+    let passes = |id: &&usize| {
+        point -= weight(**id, how.temperature);
+        point <= 0.0
+    };
+    *order.iter().find(passes).unwrap_or(&order[0])
+}
+
+/// The mean score of answers that a server with this much noise in its logits writes.
+fn mean_score(used: &Sampler, assumed: &Sampler, noise: f64, answers: usize) -> f64 {
+    let random = &mut Rng::with_seed(3);
+    let mut one = || {
+        let (mut answer, mut positions) = (Vec::new(), Vec::new());
+        for _ in 0..50 {
+            let spread = 2.0 + 4.0 * random.f64();
+            let logits: Vec<f64> = (0..VOCABULARY).map(|_| 5.0 + spread * normal(random)).collect();
+            let theirs = logits.iter().map(|logit| logit + noise * normal(random)).collect();
+            let token = draw(theirs, &answer, used, random);
+            answer.push(token as u32);
+            positions.push(position(&logits, token, assumed.temperature));
+        }
+        weigh(&positions, assumed).score
+    };
+    (0..answers).map(|_| one()).sum::<f64>() / answers as f64
+}
+
+fn weigh(positions: &[PositionScores], sampler: &Sampler) -> AnswerEvidence {
+    AnswerEvidence::weigh(
+        &PROMPT,
+        positions,
+        &vec![Reading::Exact; positions.len()],
+        sampler,
+        Tolerance::BITS_16,
+    )
+}
+
+#[test]
+fn rounding_noise_scores_next_to_nothing_under_every_sampler() {
+    let samplers = [
+        greedy(),
+        Sampler::default(),
+        sampler(|it| it.temperature = 0.05),
+        sampler(|it| it.temperature = 1.8),
+        sampler(|it| (it.temperature, it.top_p, it.top_k) = (0.6, 0.95, 20)),
+        sampler(|it| (it.temperature, it.min_p) = (1.3, 0.1)),
+        sampler(|it| (it.temperature, it.top_p, it.truncates_first) = (0.5, 0.9, true)),
+        sampler(|it| (it.temperature, it.repetition_penalty) = (0.0, 1.3)),
+        sampler(|it| (it.presence_penalty, it.frequency_penalty) = (1.5, 0.5)),
+    ];
+    let means = samplers.map(|how| mean_score(&how, &how, 0.08, 40));
+    let overall = means.iter().sum::<f64>() / means.len() as f64;
+    assert!(overall < 0.005 && means.iter().all(|&mean| mean < 0.03), "{means:?}");
+}
+
+#[test]
+fn wrong_logits_and_wrong_settings_score_high() {
+    let warm = sampler(|it| it.temperature = 0.7);
+    let penalised = sampler(|it| (it.temperature, it.repetition_penalty) = (0.0, 1.2));
+    assert!(mean_score(&greedy(), &greedy(), 1.0, 20) > 0.9);
+    assert!(mean_score(&warm, &warm, 2.0, 20) > 0.7);
+    assert!(mean_score(&penalised, &greedy(), 0.0, 20) > 0.7);
+}
+
+#[test]
+fn a_near_tie_is_never_a_fault_and_one_odd_token_scores_nothing() {
+    let second_best = |gap: f64| position(&[10.0, 10.0 - gap, 0.0], 1, 0.0);
+    assert_eq!(weigh(&vec![second_best(0.4); 2000], &greedy()).peak, 0.0);
+    assert_eq!(weigh(&[second_best(8.0)], &greedy()).score, 0.0);
+    assert_eq!(weigh(&vec![second_best(8.0); 2], &greedy()).score, 1.0);
+    assert_eq!(weigh(&[second_best(0.0), second_best(20.0)], &greedy()).impossible, Some(1));
+}
+
+#[test]
+fn a_seed_lets_a_client_pick_bad_luck_but_not_tokens_that_were_cut() {
+    let unlucky = vec![position(&[10.0, 4.0, 0.0], 1, 1.0); 20];
+    assert_eq!(weigh(&unlucky, &Sampler::default()).score, 1.0);
+    assert_eq!(weigh(&unlucky, &sampler(|it| it.is_seeded = true)).score, 0.0);
+    assert_eq!(weigh(&unlucky, &sampler(|it| (it.is_seeded, it.min_p) = (true, 0.1))).score, 1.0);
+}
+
+#[test]
+fn a_penalty_forgets_what_is_out_of_its_reach() {
+    // Token 1 is in the prompt, and the best unless it is penalised.
+    let second_best = [position(&[9.0, 10.0, 0.0], 0, 0.0)];
+    let gap = |reach| {
+        let how = sampler(|it| {
+            (it.temperature, it.repetition_penalty, it.repetition_reach) = (0.0, 2.0, reach)
+        });
+        weigh(&second_best, &how).tokens[0].gap.round()
+    };
+    assert_eq!(
+        [Reach::All, Reach::Last(3), Reach::Last(2), Reach::Answer].map(gap),
+        [0.0, 0.0, 1.0, 1.0]
+    );
+}
+
+struct Words;
+
+impl Vocabulary for Words {
+    fn spelling(&self, id: u32) -> &[u8] {
+        ["tokens", "tok", " are", " fun", "<pad>", "<end>"][id as usize].as_bytes()
+    }
+
+    fn is_hidden(&self, id: u32) -> bool {
+        id >= 4
+    }
+
+    fn is_stop(&self, id: u32) -> bool {
+        id == 5
+    }
+}
+
+#[test]
+fn another_spelling_of_the_same_text_is_not_held_against_it() {
+    let wanting = |wanted: usize, token: usize| {
+        let logits: Vec<f64> = (0..6)
+            .map(|id| if id == wanted { 20.0 } else { -f64::from(u8::from(id != token)) })
+            .collect();
+        position(&logits, token, 0.0)
+    };
+    let split = [wanting(1, 0), wanting(3, 2), wanting(2, 3), wanting(5, 5)];
+    let expected = [Reading::Or(vec![1]), Reading::Unknown, Reading::Exact, Reading::Exact];
+    assert_eq!(readings(&split, &Words), expected);
+    // A token that the server leaves out of the text may have come first.
+    assert_eq!(readings(&[wanting(0, 0), wanting(4, 2), wanting(3, 3)], &Words), [Reading::Exact]);
+}
