@@ -108,18 +108,20 @@ impl Probe<'_> {
     fn render(&self, messages: serde_json::Value) -> Option<String> {
         let parameters = json!({"type": "object", "properties": {}, "required": []});
         let function = json!({"name": "f", "description": "d", "parameters": parameters});
-        [json!(null), json!([{"type": "function", "function": function}])].iter().find_map(|tools| {
-            let given = json!({
-                "messages": messages, "tools": tools,
-                "documents": null, "add_generation_prompt": false,
-            });
-            let given: Value = Loader::default().load(&given.to_string()).ok()?;
-            let mut variables = self.variables.filtered(|_, _| true).ok()?;
-            for (name, value) in given.as_dict()?.iter() {
-                variables.insert(name.clone(), value.clone()).ok()?;
-            }
-            self.template.render(&variables, None, STEPS).ok()
-        })
+        [json!(null), json!([{"type": "function", "function": function}])].iter().find_map(
+            |tools| {
+                let given = json!({
+                    "messages": messages, "tools": tools,
+                    "documents": null, "add_generation_prompt": false,
+                });
+                let given: Value = Loader::default().load(&given.to_string()).ok()?;
+                let mut variables = self.variables.filtered(|_, _| true).ok()?;
+                for (name, value) in given.as_dict()?.iter() {
+                    variables.insert(name.clone(), value.clone()).ok()?;
+                }
+                self.template.render(&variables, None, STEPS).ok()
+            },
+        )
     }
 }
 
