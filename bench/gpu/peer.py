@@ -1,7 +1,7 @@
-"""Times transformers for prefill.py, in a process of its own for each shape.
+"""Times transformers on one shape for prefill.py, which reads a line of milliseconds per case.
 
-It compiles for the given length and says "ready". Each line "MODE TOKENS RUNS" on stdin is then
-answered with the times in milliseconds.
+Usage: peer.py SHAPE MODE:TOKENS:RUNS... Each case warms up and says "ready", and is timed once a
+line comes on stdin. So several shapes can compile at once, and still be timed alone.
 """
 
 import sys
@@ -14,27 +14,27 @@ from shapes import VOCAB, random_model
 
 @torch.inference_mode()
 def times(model: Any, tokens: int, runs: int) -> list[float]:
-    """From ids on the host to the top logprobs on the host, after one run to warm up."""
+    """From ids on the host to the top logprobs on the host."""
     ids = torch.randint(VOCAB, [1, tokens])
     results = []
-    for _ in range(runs + 1):
+    for _ in range(runs):
         start = time.perf_counter()
         logits = model(ids.cuda(), logits_to_keep=1, use_cache=False).logits
         logits.float().log_softmax(-1).topk(20).values.cpu()
         results.append((time.perf_counter() - start) * 1e3)
-    return results[1:]
+    return results
 
 
 def main() -> None:
-    model = random_model(sys.argv[1])
-    compiled = torch.compile(model, dynamic=False)
-    times(compiled, int(sys.argv[2]), 1)
-    print("ready", flush=True)
-    for line in sys.stdin:
-        mode, tokens, runs = line.split()
-        model.to(torch.float32 if mode == "fp32" else torch.bfloat16)
+    weights = random_model(sys.argv[1])
+    for mode, tokens, runs in (case.split(":") for case in sys.argv[2:]):
+        weights.to(torch.float32 if mode == "fp32" else torch.bfloat16)
+        model = torch.compile(weights, dynamic=False) if mode == "compiled" else weights
+        times(model, int(tokens), 2)
         torch.cuda.empty_cache()
-        print(times(compiled if mode == "compiled" else model, int(tokens), int(runs)), flush=True)
+        print("ready", flush=True)
+        sys.stdin.readline()
+        print(times(model, int(tokens), 1 + int(runs))[1:], flush=True)
 
 
 if __name__ == "__main__":

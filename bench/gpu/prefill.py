@@ -16,13 +16,18 @@ from shapes import SHAPES
 PROMPT = 1178
 GIB = 1024
 ALL = 1024 * GIB
-# Shape, tokens, our precision, transformers' mode, runs. fp32 is last, since it converts the model.
-RESIDENT = [
-    ("Qwen3-0.6B", PROMPT, "fast", "compiled", 100),
-    ("Qwen3-8B", PROMPT, "fast", "compiled", 30),
-    ("Qwen3-8B", 8192, "fast", "bf16", 7),
-    ("Qwen3-8B", PROMPT, "exact", "fp32", 7),
-]
+# For each shape: tokens, our precision, transformers' mode, runs. fp32 converts the model for good.
+Cases = dict[str, list[tuple[int, str, str, int]]]
+DENSE: Cases = {
+    "Qwen3-0.6B": [(PROMPT, "fast", "compiled", 100)],
+    "Qwen3-8B": [
+        (PROMPT, "fast", "compiled", 30),
+        (8192, "fast", "bf16", 7),
+        (PROMPT, "exact", "fp32", 7),
+    ],
+}
+MOE: Cases = {"Qwen3-30B-A3B": [(PROMPT, "fast", "bf16", 20)]}
+HYBRID: Cases = {"Qwen3.5-9B": [(PROMPT, "fast", "bf16", 20), (PROMPT, "exact", "fp32", 7)]}
 # Label, prompts, tokens, GPU budget and pinned allowance in MiB.
 STREAMED = [
     ("resident", 16, PROMPT, ALL, GIB),
@@ -38,9 +43,11 @@ class Run(NamedTuple):
     host_mib: int
 
 
-def ours(binary: Path, precision: str, shape: str, *numbers: int) -> Run:
+def ours(binary: Path, shape: str, **settings: int) -> Run:
     """Runs prefill.rs, and watches its memory as the driver counts it."""
-    command = [str(part) for part in (binary, precision, *SHAPES[shape], *numbers)]
+    defaults = {"prompts": 1, "gpu_mib": ALL, "pinned_mib": GIB}
+    pairs = (SHAPES[shape][1] | defaults | settings).items()
+    command = [str(binary), *(f"{name}={number}" for name, number in pairs)]
     gpu, peak = pynvml.nvmlDeviceGetHandleByIndex(0), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         assert child.stdout
@@ -54,57 +61,57 @@ def ours(binary: Path, precision: str, shape: str, *numbers: int) -> Run:
         return Run(median(json.load(child.stdout)), peak >> 20, ended[2].ru_maxrss >> 10)
 
 
-class Peer:
-    def __init__(self, shape: str) -> None:
-        command = [sys.executable, str(Path(__file__).with_name("peer.py")), shape, str(PROMPT)]
-        pipe = subprocess.PIPE
-        self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
-
-    def answer(self) -> str:
-        assert self.process.stdout
-        return self.process.stdout.readline() or sys.exit("transformers failed")
-
-    def ms(self, mode: str, tokens: int, runs: int) -> float:
-        print(mode, tokens, runs, file=self.process.stdin)
-        return median(json.loads(self.answer()))
+def answer(peer: subprocess.Popen[str]) -> str:
+    assert peer.stdout
+    return peer.stdout.readline() or sys.exit("transformers failed")
 
 
-def resident(binary: Path) -> None:
-    peers = {shape: Peer(shape) for shape in {case[0] for case in RESIDENT}}
+def beside_transformers(binary: Path, shapes: Cases) -> None:
+    peers, pipe = {}, subprocess.PIPE
+    for shape, cases in shapes.items():
+        command = [sys.executable, str(Path(__file__).with_name("peer.py")), shape]
+        command += [f"{mode}:{tokens}:{runs}" for tokens, _, mode, runs in cases]
+        peers[shape] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
     for peer in peers.values():
-        peer.answer()
+        answer(peer)
+
     print("| shape | tokens | precision | ms | transformers | ms | ratio |\n" + "|---" * 7 + "|")
-    for shape, tokens, precision, mode, runs in RESIDENT:
-        own = ours(binary, precision, shape, 1, tokens, ALL, GIB, runs).ms
-        theirs = peers[shape].ms(mode, tokens, runs)
-        cells = f"{own:.2f} | {mode} | {theirs:.2f} | {theirs / own:.2f}"
-        print(f"| {shape} | {tokens} | {precision} | {cells} |", flush=True)
-    for peer in peers.values():
-        peer.process.communicate()
+    for shape, peer in peers.items():
+        for tokens, precision, mode, runs in shapes[shape]:
+            own = ours(binary, shape, exact=int(precision == "exact"), tokens=tokens, runs=runs).ms
+            print(file=peer.stdin)
+            theirs = median(json.loads(answer(peer)))
+            cells = f"{own:.2f} | {mode} | {theirs:.2f} | {theirs / own:.2f}"
+            print(f"| {shape} | {tokens} | {precision} | {cells} |", flush=True)
+            # Until it is ready for its next case, or gone.
+            assert peer.stdout
+            peer.stdout.readline()
 
 
 def streamed(binary: Path) -> None:
     print("| Qwen3-32B | batch | ms | tokens/s | GPU MiB | host MiB |\n" + "|---" * 6 + "|")
     for label, prompts, tokens, budget, pinned in STREAMED:
-        run = ours(
-            binary, "fast", "Qwen3-32B", prompts, tokens, budget, pinned, 3 if prompts > 1 else 1
-        )
+        batch = {"prompts": prompts, "tokens": tokens, "runs": 3 if prompts > 1 else 1}
+        run = ours(binary, "Qwen3-32B", gpu_mib=budget, pinned_mib=pinned, **batch)
         speed = prompts * tokens / run.ms * 1e3
         cells = f"{run.ms:.0f} | {speed:.0f} | {run.gpu_mib} | {run.host_mib}"
         print(f"| {label} | {prompts} × {tokens} | {cells} |", flush=True)
 
 
 def main() -> None:
+    beside = {"dense": DENSE, "moe": MOE, "hybrid": HYBRID}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default="target/release/examples/gpu_prefill")
-    parser.add_argument("--only", choices=["resident", "streamed"])
+    parser.add_argument("--only", choices=[*beside, "streamed"])
     args = parser.parse_args()
     pynvml.nvmlInit()
     print(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
-    for table in (resident, streamed):
-        if args.only in (None, table.__name__):
-            print()
-            table(args.binary.resolve())
+    for table in [args.only] if args.only else [*beside, "streamed"]:
+        print()
+        if table in beside:
+            beside_transformers(args.binary.resolve(), beside[table])
+        else:
+            streamed(args.binary.resolve())
 
 
 if __name__ == "__main__":

@@ -1,21 +1,40 @@
 //! Times the CUDA device's prefill on random weights, and prints the times in milliseconds.
-//! `prefill.py` runs this beside transformers.
+//!
+//! `prefill.py` runs this beside transformers. The arguments are `name=number` pairs: the shape, in
+//! the names of transformers' config, and the settings that `main` reads.
 
-use std::error::Error;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use half::bf16;
 use plumbline_kernels::{
-    Attention, Batch, Block, Cuda, CudaOptions, Device, Dtype, GatedMlp, Linear, Network,
-    Precision, Readout, Result, RmsNorm, Rope, Sequence, Storage, Tensor,
+    Attention, Batch, Block, Cuda, CudaOptions, Device, Dtype, Expert, GatedDeltaNet, GatedMlp,
+    Linear, Moe, Network, Precision, Readout, Result, RmsNorm, Rope, Sequence, Storage, Tensor,
 };
 use rayon::prelude::*;
 
-const USAGE: &str = "usage: gpu_prefill fast|exact LAYERS HIDDEN INTERMEDIATE HEADS PROMPTS TOKENS GPU_MIB PINNED_MIB RUNS";
-const VOCAB: usize = 151_936;
-const KV_HEADS: usize = 8;
-const HEAD_DIM: usize = 128;
+struct Arguments(HashMap<String, usize>);
+
+impl Arguments {
+    fn parse() -> Self {
+        let pair = |text: &str| {
+            let (name, number) = text.split_once('=')?;
+            Some((name.to_owned(), number.parse().ok()?))
+        };
+        Self(
+            std::env::args()
+                .skip(1)
+                .map(|text| pair(&text).expect("expected name=number"))
+                .collect(),
+        )
+    }
+
+    /// 0 if absent.
+    fn get(&self, name: &str) -> usize {
+        self.0.get(name).copied().unwrap_or(0)
+    }
+}
 
 /// Normal values that all matrices are cut from: far more than any cache holds, and far quicker to
 /// make than 64 GB.
@@ -52,76 +71,151 @@ impl Pool {
     }
 }
 
-fn qwen3(layers: usize, hidden: usize, intermediate: usize, heads: usize) -> Result<Network> {
-    let mut pool = Pool::new();
-    let norm = |width| {
-        Ok(RmsNorm {
-            weight: Tensor::from_f32(&vec![1.0; width], Dtype::Bf16, &[width])?,
-            eps: 1e-6,
-        })
-    };
-    let mut blocks = Vec::new();
-    for _ in 0..layers {
-        blocks.push(Block::Attention(Attention {
-            norm: norm(hidden)?,
-            q_proj: pool.linear(heads * HEAD_DIM, hidden)?,
-            k_proj: pool.linear(KV_HEADS * HEAD_DIM, hidden)?,
-            v_proj: pool.linear(KV_HEADS * HEAD_DIM, hidden)?,
-            o_proj: pool.linear(hidden, heads * HEAD_DIM)?,
-            q_norm: Some(norm(HEAD_DIM)?),
-            k_norm: Some(norm(HEAD_DIM)?),
-            norm_after_rope: false,
-            gated: false,
-            heads,
-            kv_heads: KV_HEADS,
-            head_dim: HEAD_DIM,
-            scale: (HEAD_DIM as f32).sqrt().recip(),
-            sliding_window: None,
-        }));
-        blocks.push(Block::GatedMlp(GatedMlp {
-            norm: norm(hidden)?,
-            gate_proj: pool.linear(intermediate, hidden)?,
-            up_proj: pool.linear(intermediate, hidden)?,
-            down_proj: pool.linear(hidden, intermediate)?,
-        }));
-    }
-    let frequency = |pair| 1e6f32.powf(-2.0 * pair as f32 / HEAD_DIM as f32);
-    Ok(Network {
-        embed_tokens: pool.linear(VOCAB, hidden)?.weight,
-        blocks,
-        rope: Rope { inv_freq: (0..HEAD_DIM / 2).map(frequency).collect(), attention_factor: 1.0 },
-        norm: norm(hidden)?,
-        lm_head: pool.linear(VOCAB, hidden)?.weight,
-    })
+fn filled(value: f32, shape: &[usize]) -> Result<Tensor> {
+    Tensor::from_f32(&vec![value; shape.iter().product()], Dtype::Bf16, shape)
 }
 
-fn main() -> std::result::Result<(), Box<dyn Error>> {
-    let mut arguments = std::env::args().skip(1);
-    let precision = match arguments.next().as_deref() {
-        Some("fast") => Precision::Fast,
-        Some("exact") => Precision::Exact,
-        _ => return Err(USAGE.into()),
-    };
-    let numbers: Vec<usize> = arguments
-        .map(|text| text.parse().map_err(|_| USAGE))
-        .collect::<std::result::Result<_, _>>()?;
-    let [layers, hidden, intermediate, heads, prompts, tokens, gpu_mib, pinned_mib, runs] =
-        numbers[..]
-    else {
-        return Err(USAGE.into());
-    };
+fn norm(weight: f32, width: usize) -> Result<RmsNorm> {
+    Ok(RmsNorm { weight: filled(weight, &[width])?, eps: 1e-6 })
+}
 
-    let options = CudaOptions {
+/// Builds Qwen3, Qwen3-MoE or Qwen3.5, by what the arguments have.
+struct Builder<'a> {
+    config: &'a Arguments,
+    pool: Pool,
+    hidden: usize,
+    hybrid: bool,
+}
+
+impl Builder<'_> {
+    /// Random layers soon make all tokens alike, and they would then share a few experts. Small
+    /// norms keep them apart, so that every expert's weights are read, as in a trained model.
+    fn input_norm(&self) -> Result<RmsNorm> {
+        norm(if self.config.get("num_experts") > 0 { 0.01 } else { 1.0 }, self.hidden)
+    }
+
+    fn attention(&mut self) -> Result<Block> {
+        let [heads, kv_heads, head_dim] =
+            ["num_attention_heads", "num_key_value_heads", "head_dim"]
+                .map(|name| self.config.get(name));
+        Ok(Block::Attention(Attention {
+            norm: self.input_norm()?,
+            q_proj: self
+                .pool
+                .linear((1 + usize::from(self.hybrid)) * heads * head_dim, self.hidden)?,
+            k_proj: self.pool.linear(kv_heads * head_dim, self.hidden)?,
+            v_proj: self.pool.linear(kv_heads * head_dim, self.hidden)?,
+            o_proj: self.pool.linear(self.hidden, heads * head_dim)?,
+            q_norm: Some(norm(1.0, head_dim)?),
+            k_norm: Some(norm(1.0, head_dim)?),
+            norm_after_rope: false,
+            gated: self.hybrid,
+            heads,
+            kv_heads,
+            head_dim,
+            scale: (head_dim as f32).sqrt().recip(),
+            sliding_window: None,
+        }))
+    }
+
+    fn delta(&mut self) -> Result<Block> {
+        let [key_heads, value_heads, key_dim, value_dim, taps] = [
+            "num_key_heads",
+            "num_value_heads",
+            "key_head_dim",
+            "value_head_dim",
+            "conv_kernel_dim",
+        ]
+        .map(|name| self.config.get(&format!("linear_{name}")));
+        let values = value_heads * value_dim;
+        let channels = 2 * key_heads * key_dim + values;
+        Ok(Block::GatedDeltaNet(GatedDeltaNet {
+            norm: self.input_norm()?,
+            in_proj_qkv: self.pool.linear(channels, self.hidden)?,
+            in_proj_z: self.pool.linear(values, self.hidden)?,
+            in_proj_b: self.pool.linear(value_heads, self.hidden)?,
+            in_proj_a: self.pool.linear(value_heads, self.hidden)?,
+            conv1d: filled(0.3, &[channels, 1, taps])?,
+            a_log: filled(-2.0, &[value_heads])?,
+            dt_bias: filled(1.0, &[value_heads])?,
+            out_norm: norm(1.0, value_dim)?,
+            out_proj: self.pool.linear(self.hidden, values)?,
+            key_heads,
+            value_heads,
+            key_dim,
+            value_dim,
+        }))
+    }
+
+    fn expert(&mut self, width: &str) -> Result<Expert> {
+        let intermediate = self.config.get(width);
+        Ok(Expert {
+            gate_proj: self.pool.linear(intermediate, self.hidden)?,
+            up_proj: self.pool.linear(intermediate, self.hidden)?,
+            down_proj: self.pool.linear(self.hidden, intermediate)?,
+        })
+    }
+
+    fn feed_forward(&mut self) -> Result<Block> {
+        let (norm, experts) = (self.input_norm()?, self.config.get("num_experts"));
+        if experts == 0 {
+            let Expert { gate_proj, up_proj, down_proj } = self.expert("intermediate_size")?;
+            return Ok(Block::GatedMlp(GatedMlp { norm, gate_proj, up_proj, down_proj }));
+        }
+        Ok(Block::Moe(Moe {
+            norm,
+            router: self.pool.linear(experts, self.hidden)?,
+            experts: (0..experts)
+                .map(|_| self.expert("moe_intermediate_size"))
+                .collect::<Result<_>>()?,
+            top_k: self.config.get("num_experts_per_tok"),
+            norm_topk_prob: true,
+            shared_expert: None,
+            shared_expert_gate: None,
+        }))
+    }
+
+    fn network(mut self) -> Result<Network> {
+        let mut blocks = Vec::new();
+        for layer in 1..=self.config.get("num_hidden_layers") {
+            blocks.push(if self.hybrid && layer % 4 != 0 {
+                self.delta()?
+            } else {
+                self.attention()?
+            });
+            blocks.push(self.feed_forward()?);
+        }
+        let pairs = self.config.get("head_dim") / if self.hybrid { 8 } else { 2 };
+        let inv_freq = (0..pairs).map(|pair| 1e6f32.powf(-(pair as f32) / pairs as f32)).collect();
+        let vocab = self.config.get("vocab_size");
+        Ok(Network {
+            embed_tokens: self.pool.linear(vocab, self.hidden)?.weight,
+            blocks,
+            rope: Rope { inv_freq, attention_factor: 1.0 },
+            norm: norm(1.0, self.hidden)?,
+            lm_head: self.pool.linear(vocab, self.hidden)?.weight,
+        })
+    }
+}
+
+fn main() -> Result<()> {
+    let config = &Arguments::parse();
+    let [exact, prompts, tokens, runs, gpu_mib, pinned_mib] =
+        ["exact", "prompts", "tokens", "runs", "gpu_mib", "pinned_mib"]
+            .map(|name| config.get(name));
+    let cuda = Cuda::open(CudaOptions {
         gpu_memory: (gpu_mib as u64) << 20,
         pinned_memory: (pinned_mib as u64) << 20,
-    };
-    let model =
-        Cuda::open(options)?.load(qwen3(layers, hidden, intermediate, heads)?, precision)?;
+    })?;
+    let hybrid = config.get("linear_num_value_heads") > 0;
+    let network = Builder { config, pool: Pool::new(), hidden: config.get("hidden_size"), hybrid }
+        .network()?;
     let sequence = |_| Sequence {
-        tokens: (0..tokens).map(|_| fastrand::u32(..VOCAB as u32)).collect(),
+        tokens: (0..tokens).map(|_| fastrand::u32(..network.vocab() as u32)).collect(),
         readouts: vec![Readout::at(tokens - 1)],
     };
     let batch = Batch { sequences: (0..prompts).map(sequence).collect(), top: 20 };
+    let model = cuda.load(network, if exact == 1 { Precision::Exact } else { Precision::Fast })?;
 
     let mut times = Vec::new();
     for _ in 0..=runs {

@@ -4,12 +4,13 @@
 //! the kernels in `cuda/cu` are compiled when a network loads.
 //!
 //! Loading cuts the network into stages (`stage`), decides what the budget allows (`plan`) and
-//! allocates all of it (`weights`). A batch then goes through `engine`, `pass` and `head`, which
-//! queue the operations in `ops`.
+//! allocates all of it (`weights`). A batch then goes through `engine`, where the
+//! `blocks` and the `head` queue their kernels.
 #![allow(unsafe_code)]
 
 mod arena;
 mod blas;
+mod blocks;
 mod compile;
 mod driver;
 mod engine;

@@ -20,7 +20,9 @@ pub use batch::{Batch, MAX_TOP, Readout, Scores, Sequence};
 pub use cpu::Cpu;
 pub use cuda::{Cuda, CudaOptions};
 pub use error::{Error, Result};
-pub use network::{Attention, Block, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, RmsNorm, Rope};
+pub use network::{
+    Attention, Block, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, RmsNorm, Rope,
+};
 pub use tensor::{Dtype, Scales, Storage, Tensor};
 
 /// How much rounding a device may trade for speed. Sums and the residual stream are always fp32.

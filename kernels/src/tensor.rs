@@ -106,6 +106,21 @@ impl Tensor {
         Self::new(Arc::new(bytes), 0, dtype, shape)
     }
 
+    /// Bytes that mean something only to a kernel.
+    pub(crate) fn from_bytes(bytes: Vec<u8>) -> Self {
+        let (range, shape) = (0..bytes.len(), vec![bytes.len()]);
+        Self { storage: Arc::new(bytes), range, dtype: Dtype::Fp8, shape, scales: None }
+    }
+
+    /// The scales of just these rows, and how far into their first block the rows start.
+    pub(crate) fn own_scales(&self) -> Option<(Scales, usize)> {
+        let (scales, first) = self.scales.as_ref()?;
+        let height = scales.block[0];
+        let grid = scales.grid.rows(first / height..(first + self.shape[0]).div_ceil(height));
+        let grid = grid.expect("`scaled` checked that the grid covers every row");
+        Some((Scales { grid, ..Scales::clone(scales) }, first % height))
+    }
+
     /// How the elements are stored.
     pub fn dtype(&self) -> Dtype {
         self.dtype
@@ -165,7 +180,7 @@ impl Tensor {
         values
     }
 
-    fn elements(&self) -> usize {
+    pub(crate) fn elements(&self) -> usize {
         self.shape.iter().product()
     }
 }

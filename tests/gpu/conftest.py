@@ -48,13 +48,24 @@ def checkpoint(tmp_path):
 
 
 @pytest.fixture
-def score(plumbline, tmp_path):
-    """Runs `plumbline score` on the GPU. Gives every answer token's logprob, and the peak MiB."""
+def held_mib():
+    """Gives the GPU memory of a process, as the driver counts it."""
     import pynvml
-    import torch
 
     pynvml.nvmlInit()
     card = pynvml.nvmlDeviceGetHandleByIndex(0)
+
+    def held(pid):
+        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
+        return sum(process.usedGpuMemory >> 20 for process in processes if process.pid == pid)
+
+    return held
+
+
+@pytest.fixture
+def score(plumbline, tmp_path, held_mib):
+    """Runs `plumbline score` on the GPU. Gives every answer token's logprob, and the peak MiB."""
+    import torch
 
     def run(folder, rows, *flags):
         given, taken = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
@@ -63,9 +74,7 @@ def score(plumbline, tmp_path):
         peak = 0
         with taken.open("w") as out, subprocess.Popen(command, stdout=out) as child:
             while child.poll() is None:
-                for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
-                    if process.pid == child.pid:
-                        peak = max(peak, process.usedGpuMemory >> 20)
+                peak = max(peak, held_mib(child.pid))
                 time.sleep(0.01)
         assert child.returncode == 0
         answers = [json.loads(line)["answer"] for line in taken.read_text().splitlines()]

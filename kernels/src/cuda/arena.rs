@@ -27,6 +27,19 @@ impl Arena {
         Ok(start)
     }
 
+    /// Takes `rows` rows of each size.
+    pub fn take_each<const N: usize>(
+        &mut self,
+        rows: usize,
+        row_bytes: [usize; N],
+    ) -> Result<[Address; N]> {
+        let mut starts = [0; N];
+        for (start, bytes) in starts.iter_mut().zip(row_bytes) {
+            *start = self.take(rows * bytes)?;
+        }
+        Ok(starts)
+    }
+
     /// Takes room for `words`, and queues their copy into it.
     pub fn put(
         &mut self,

@@ -281,6 +281,12 @@ impl Stream {
         unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.raw())) }
     }
 
+    /// Queues a copy within the GPU.
+    pub fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: it touches only GPU memory.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw())) }
+    }
+
     /// Waits for the stream, and copies 32-bit words from the GPU.
     pub fn download(&self, from: Address, count: usize) -> Result<Vec<u32>> {
         let mut words = vec![0u32; count];

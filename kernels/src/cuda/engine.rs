@@ -53,31 +53,35 @@ impl Engine {
         #[cfg(test)]
         super::tests::poison(&ops.stream, activations.raw(), plan.activations);
 
+        ops.unpacked = arena.take(plan.footprint.unpacked)?;
         let ids = arena.put(&ops.stream, tokens.iter().copied())?;
         let max_rows = plan.footprint.max_rows(plan.activations, tokens.len()).min(MAX_ROWS);
         let pass = Pass::new(ops, arena, batch, &self.network.rope, max_rows)?;
         match weights.table() {
-            Some((base, table)) => ops.embed(pass.hidden, ids, tokens.len(), &table, base)?,
-            None => {
-                weights.send_rows(&ops.stream, pass.hidden, &self.network.embed_tokens, &tokens)?
-            }
+            Some((base, table)) => ops.embed(pass.hidden(0), ids, tokens.len(), &table, base)?,
+            None => weights.send_rows(
+                &ops.stream,
+                pass.hidden(0),
+                &self.network.embed_tokens,
+                &tokens,
+            )?,
         }
 
-        // After the last attention, only the rows that are read out still matter.
-        let last_attention =
-            plan.stages.iter().rposition(|stage| matches!(stage.work, Work::Attention(_)));
+        // Once tokens no longer see each other, only the rows that are read out still matter.
+        let last_mixer = plan.stages.iter().rposition(|stage| matches!(stage.work, Work::Mixer(_)));
+        let all_rows: Vec<_> = pass.chunks.iter().map(|chunk| chunk.rows.clone()).collect();
         let read_rows = tiles::covering(readouts.iter().map(|&(row, _)| row).collect());
+        let read_rows: Vec<_> =
+            read_rows.into_iter().flat_map(|rows| tiles::chunks(rows, max_rows)).collect();
         let mut head = None;
         for (index, stage) in plan.stages.iter().enumerate() {
             let base = weights.acquire(index, stage, &ops.stream)?;
             match &stage.work {
-                Work::Attention(block) => pass.attention(ops, block, base)?,
-                Work::Mlp(block) if Some(index) < last_attention => {
-                    pass.mlp(ops, 0..tokens.len(), block, base)?
+                Work::Mixer(block) => block.run(ops, &pass, base)?,
+                Work::FeedForward(block) => {
+                    let chunks = if Some(index) < last_mixer { &all_rows } else { &read_rows };
+                    chunks.iter().try_for_each(|rows| block.run(ops, &pass, rows.clone(), base))?;
                 }
-                Work::Mlp(block) => read_rows
-                    .iter()
-                    .try_for_each(|rows| pass.mlp(ops, rows.clone(), block, base))?,
                 Work::Head(slice) => {
                     let head = match &head {
                         Some(head) => head,
@@ -88,7 +92,7 @@ impl Engine {
                             batch.top.min(self.network.vocab()),
                         )?),
                     };
-                    head.run(ops, pass.hidden, slice, base)?;
+                    head.run(ops, pass.hidden(0), slice, base)?;
                 }
             }
             weights.release(index, &ops.stream)?;

@@ -1,35 +1,69 @@
 //! The head: logits are made a slice at a time, and folded into each readout's summary.
 
+use std::ops::Range;
+
 use super::arena::{self, Arena};
 use super::driver::Address;
-use super::image::ALIGNMENT;
+use super::image::{ALIGNMENT, Matrix};
+use super::launch::Kernel;
 use super::ops::{Ops, Output};
 use super::plan::MIN_COLUMNS;
-use super::stage::HeadWeights;
+use super::stage::Norm;
+use super::support::VECTOR;
 use crate::{Readout, Result, Scores};
 
 /// The most readouts in one product.
 const MAX_ROWS: usize = 1024;
 
+/// The head's weights for the tokens from `first_id` on.
+pub struct HeadSlice {
+    pub norm: Norm,
+    pub matrix: Matrix,
+    pub first_id: usize,
+}
+
 /// The buffers of `fold_logits` in head.cu. The first three are its results, and lie together.
 #[derive(Clone, Copy)]
-pub struct Summaries {
-    pub sums: Address,
-    pub best: Address,
-    pub chosen_logits: Address,
-    pub queries: Address,
-    pub chosen_ids: Address,
-    pub top: usize,
+struct Summaries {
+    sums: Address,
+    best: Address,
+    chosen_logits: Address,
+    queries: Address,
+    chosen_ids: Address,
+    top: usize,
 }
 
 impl Summaries {
-    fn from(self, readout: usize) -> Self {
-        let skip = |bytes_each: usize| (readout * bytes_each) as Address;
-        Self {
-            sums: self.sums + skip(16),
-            best: self.best + skip(8 * self.top),
-            queries: self.queries + skip(16),
-            ..self
+    fn fold(
+        &self,
+        ops: &Ops,
+        readouts: Range<usize>,
+        logits: Address,
+        ids: Range<usize>,
+    ) -> Result<()> {
+        let skip = |bytes_each: usize| (readouts.start * bytes_each) as Address;
+        let (sums, best, queries) =
+            (self.sums + skip(16), self.best + skip(8 * self.top), self.queries + skip(16));
+        let [pitch, columns, first_id, top] =
+            [ids.len().next_multiple_of(VECTOR), ids.len(), ids.start, self.top].map(|n| n as u32);
+        // SAFETY: these are the parameters of `fold_logits` in head.cu.
+        unsafe {
+            ops.launch(
+                Kernel { name: c"fold_logits", threads: 1024, shared: 0 },
+                [readouts.len(), 1],
+                [
+                    &sums,
+                    &best,
+                    &self.chosen_logits,
+                    &logits,
+                    &pitch,
+                    &columns,
+                    &first_id,
+                    &queries,
+                    &self.chosen_ids,
+                    &top,
+                ],
+            )
         }
     }
 }
@@ -86,13 +120,14 @@ impl<'a> Head<'a> {
         &self,
         ops: &mut Ops,
         hidden: Address,
-        weights: &HeadWeights,
+        weights: &HeadSlice,
         base: Address,
     ) -> Result<()> {
+        let normed = ops.operand(self.normed);
         for first in (0..self.readouts.len()).step_by(self.max_rows) {
             let rows = self.max_rows.min(self.readouts.len() - first);
             ops.rms_norm(
-                self.normed,
+                normed,
                 hidden,
                 self.rows + 4 * first as Address,
                 rows,
@@ -102,14 +137,9 @@ impl<'a> Head<'a> {
             for column in (0..weights.matrix.outputs).step_by(self.max_columns) {
                 let columns = self.max_columns.min(weights.matrix.outputs - column);
                 let slice = weights.matrix.rows(column, columns);
-                ops.multiply(Output::Logits(self.logits), self.normed, rows, &slice, base)?;
-                ops.fold_logits(
-                    &self.summaries.from(first),
-                    self.logits,
-                    rows,
-                    columns,
-                    weights.first_id + column,
-                )?;
+                ops.multiply(Output::Logits(self.logits), normed, rows, &slice, base)?;
+                let id = weights.first_id + column;
+                self.summaries.fold(ops, first..first + rows, self.logits, id..id + columns)?;
             }
         }
         Ok(())

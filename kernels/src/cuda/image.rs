@@ -1,15 +1,21 @@
 //! Weights as they lie on the GPU: a recipe for a run of bytes, which is followed piece by piece,
 //! so that no second copy of a checkpoint need exist on the host.
 
+mod packed;
+
 use half::bf16;
 use rayon::prelude::*;
 
 use super::driver::Address;
 use super::support::VECTOR;
 use crate::{Dtype, Tensor};
+pub use packed::is_packed;
 
 /// Where allocations within GPU memory start.
 pub const ALIGNMENT: usize = 256;
+
+/// How much of a quantized matrix is unpacked at a time. Tests use little, to reach the seams.
+pub const UNPACKED_BYTES: usize = if cfg!(test) { 1 << 19 } else { 128 << 20 };
 
 /// How much one thread writes at a time.
 const STRIDE: usize = 1 << 20;
@@ -24,28 +30,49 @@ impl Vector {
     }
 }
 
-/// A bf16 matrix in an image, `[outputs, inputs]`.
+/// A matrix in an image, `[outputs, inputs]`.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
-    high: usize,
-    /// What rounding to bf16 lost, if that is wanted and can be anything.
-    low: Option<usize>,
     pub outputs: usize,
     pub inputs: usize,
+    pub form: Form,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Form {
+    /// In bf16. `low` is what rounding lost, if that is wanted and can be anything.
+    Planes { high: usize, low: Option<usize> },
+    /// Rows of the `count` tensors in the table at `parts`, to be unpacked into two planes if `split`.
+    Packed { parts: usize, count: usize, first_row: usize, split: bool },
 }
 
 impl Matrix {
-    pub fn high(&self, base: Address) -> Address {
-        base + self.high as Address
+    pub fn rows(mut self, first: usize, outputs: usize) -> Self {
+        match &mut self.form {
+            Form::Planes { high, low } => {
+                [Some(high), low.as_mut()]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|plane| *plane += 2 * first * self.inputs);
+            }
+            Form::Packed { first_row, .. } => *first_row += first,
+        }
+        Self { outputs, ..self }
     }
 
-    pub fn low(&self, base: Address) -> Option<Address> {
-        self.low.map(|low| base + low as Address)
+    /// How many rows one product takes.
+    pub fn rows_at_once(&self) -> usize {
+        match self.unpacked_row_bytes() {
+            0 => self.outputs,
+            bytes => ((UNPACKED_BYTES / bytes / 128).max(1) * 128).min(self.outputs),
+        }
     }
 
-    pub fn rows(&self, first: usize, outputs: usize) -> Self {
-        let skipped = 2 * first * self.inputs;
-        Self { high: self.high + skipped, low: self.low.map(|low| low + skipped), outputs, ..*self }
+    fn unpacked_row_bytes(&self) -> usize {
+        match self.form {
+            Form::Planes { .. } => 0,
+            Form::Packed { split, .. } => self.inputs * if split { 4 } else { 2 },
+        }
     }
 }
 
@@ -54,6 +81,8 @@ enum Encoding {
     High,
     Low,
     F32,
+    /// The tensor's own bytes, each counted as an element.
+    Raw,
 }
 
 /// A tensor's rows, each padded with zeros to `pitch` elements.
@@ -61,6 +90,7 @@ struct Part {
     offset: usize,
     tensor: Tensor,
     encoding: Encoding,
+    rows: usize,
     columns: usize,
     pitch: usize,
 }
@@ -70,6 +100,8 @@ struct Part {
 pub struct Image {
     parts: Vec<Part>,
     len: usize,
+    /// The room that its quantized matrices need while they are in use.
+    pub unpacked: usize,
 }
 
 impl Image {
@@ -78,7 +110,7 @@ impl Image {
     }
 
     pub fn vector(&mut self, tensor: &Tensor) -> Vector {
-        self.vectors(&[(Some(tensor), tensor.shape()[0])])
+        self.vectors(&[(Some(tensor), tensor.elements())])
     }
 
     /// Joins vectors, each padded to its given width. One that is absent is zeros.
@@ -87,7 +119,7 @@ impl Image {
         let start = Vector(self.len);
         for &(tensor, width) in vectors {
             if let Some(tensor) = tensor {
-                self.push(tensor, Encoding::F32, tensor.shape()[0], width);
+                self.push(tensor, Encoding::F32, [1, tensor.elements()], width);
             }
             self.len += 4 * width;
         }
@@ -96,30 +128,56 @@ impl Image {
 
     /// Stacks matrices of one width, each padded to its given height, and pads the width for the kernels.
     pub fn matrix(&mut self, matrices: &[(&Tensor, usize)], exact: bool) -> Matrix {
-        let columns = matrices[0].0.shape()[1];
-        let inputs = columns.next_multiple_of(VECTOR);
-        let mut plane = |encoding| {
-            self.len = self.len();
-            let start = self.len;
-            for &(tensor, height) in matrices {
-                self.push(tensor, encoding, columns, inputs);
-                self.len += 2 * height * inputs;
-            }
-            start
+        let inputs = matrices[0].0.shape()[1].next_multiple_of(VECTOR);
+        let split = exact && matrices.iter().any(|(tensor, _)| tensor.dtype() != Dtype::Bf16);
+        let form = if matrices.iter().any(|(tensor, _)| is_packed(tensor)) {
+            self.packed(matrices, split)
+        } else {
+            let high = self.plane(matrices, Encoding::High, inputs);
+            Form::Planes { high, low: split.then(|| self.plane(matrices, Encoding::Low, inputs)) }
         };
-        let high = plane(Encoding::High);
-        let lossy = matrices.iter().any(|(tensor, _)| tensor.dtype() != Dtype::Bf16);
-        let low = (exact && lossy).then(|| plane(Encoding::Low));
-        Matrix { high, low, outputs: matrices.iter().map(|(_, height)| height).sum(), inputs }
+        let matrix =
+            Matrix { outputs: matrices.iter().map(|(_, height)| height).sum(), inputs, form };
+        self.unpack_whole(&matrix.rows(0, matrix.rows_at_once()));
+        matrix
     }
 
-    fn push(&mut self, tensor: &Tensor, encoding: Encoding, columns: usize, pitch: usize) {
-        let mut part = Part { offset: self.len, tensor: tensor.clone(), encoding, columns, pitch };
-        if columns == pitch {
-            // One long row is copied faster than many.
-            (part.columns, part.pitch) = (part.elements(), part.elements());
+    /// Makes room to unpack all of a matrix at once.
+    pub fn unpack_whole(&mut self, matrix: &Matrix) {
+        self.unpacked = self.unpacked.max(matrix.outputs * matrix.unpacked_row_bytes());
+    }
+
+    fn plane(&mut self, matrices: &[(&Tensor, usize)], encoding: Encoding, pitch: usize) -> usize {
+        let start = self.len();
+        self.len = start;
+        for &(tensor, height) in matrices {
+            self.push(tensor, encoding, [tensor.shape()[0], tensor.shape()[1]], pitch);
+            self.len += 2 * height * pitch;
         }
-        self.parts.push(part);
+        start
+    }
+
+    fn push(
+        &mut self,
+        tensor: &Tensor,
+        encoding: Encoding,
+        [rows, columns]: [usize; 2],
+        pitch: usize,
+    ) {
+        // One long row is copied faster than many.
+        let (rows, columns, pitch) = if columns == pitch {
+            (1, rows * columns, rows * columns)
+        } else {
+            (rows, columns, pitch)
+        };
+        self.parts.push(Part {
+            offset: self.len,
+            tensor: tensor.clone(),
+            encoding,
+            rows,
+            columns,
+            pitch,
+        });
     }
 
     /// Writes the image's bytes from `start` on. Both ends must be multiples of 4.
@@ -142,16 +200,16 @@ impl Image {
 }
 
 impl Part {
-    fn elements(&self) -> usize {
-        self.tensor.shape().iter().product()
-    }
-
     /// Writes a run of values or of padding, and returns its length.
     fn write(&self, start: usize, out: &mut [u8]) -> usize {
-        let size = if self.encoding == Encoding::F32 { 4 } else { 2 };
+        let size = match self.encoding {
+            Encoding::Raw => 1,
+            Encoding::High | Encoding::Low => 2,
+            Encoding::F32 => 4,
+        };
         let (row, column) = (start / size / self.pitch, start / size % self.pitch);
         let room = out.len() / size;
-        if row * self.columns >= self.elements() {
+        if row >= self.rows {
             return zero(out);
         }
         if column >= self.columns {
@@ -159,8 +217,11 @@ impl Part {
         }
         let first = row * self.columns + column;
         let out = &mut out[..size * room.min(self.columns - column)];
-        if (self.encoding, self.tensor.dtype()) == (Encoding::High, Dtype::Bf16) {
-            out.copy_from_slice(&self.tensor.bytes()[2 * first..][..out.len()]);
+        if matches!(
+            (self.encoding, self.tensor.dtype()),
+            (Encoding::Raw, _) | (Encoding::High, Dtype::Bf16)
+        ) {
+            out.copy_from_slice(&self.tensor.bytes()[size * first..][..out.len()]);
             return out.len();
         }
         let mut values = [0.0; 1024];
@@ -170,7 +231,7 @@ impl Part {
         match self.encoding {
             Encoding::High => encode(values, out, |x| high(x).to_le_bytes()),
             Encoding::Low => encode(values, out, |x| high(x - high(x).to_f32()).to_le_bytes()),
-            Encoding::F32 => encode(values, out, f32::to_le_bytes),
+            Encoding::F32 | Encoding::Raw => encode(values, out, f32::to_le_bytes),
         }
     }
 }
@@ -203,6 +264,7 @@ mod tests {
         let biases = image.vectors(&[(None, 4), (Some(&bias), 3)]);
         let matrix = image.matrix(&[(&wide, 4), (&narrow, 2)], true);
         assert_eq!((matrix.outputs, matrix.inputs), (6, 8));
+        let Form::Planes { high, low: Some(low) } = matrix.form else { panic!("{matrix:?}") };
 
         for piece in [4, 12, 256, image.len()] {
             let mut bytes = vec![0xff; image.len()];
@@ -212,10 +274,8 @@ mod tests {
                 Tensor::new(storage.clone(), at as usize, dtype, &[len]).unwrap().to_f32()
             };
             assert_eq!(read(biases.at(0), Dtype::F32, 7), [0.0, 0.0, 0.0, 0.0, 1.5, -2.0, 0.0]);
-            let (high, low) = (
-                read(matrix.high(0), Dtype::Bf16, 48),
-                read(matrix.low(0).unwrap(), Dtype::Bf16, 48),
-            );
+            let (high, low) =
+                (read(high as Address, Dtype::Bf16, 48), read(low as Address, Dtype::Bf16, 48));
             for i in 0..48 {
                 let expected = match (i / 8, i % 8) {
                     (row @ 0..=2, column @ 0..5) => values[row * 5 + column],

@@ -1,5 +1,7 @@
 //! Loads compiled kernels, and launches them.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::{CStr, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
@@ -9,58 +11,64 @@ use cudarc::driver::sys;
 use super::driver::{Address, Context, Owned, Stream, call};
 use crate::Result;
 
-/// A value that a kernel takes as it is: an address, a 32-bit number or a tensor map.
+/// A value that a kernel takes as it is: an address, a 32-bit number or a C struct.
 pub trait Argument {}
 impl Argument for Address {}
 impl Argument for u32 {}
 impl Argument for f32 {}
 impl Argument for sys::CUtensorMap {}
 
-pub struct Module {
-    module: Owned<sys::CUmodule>,
-    overlap: bool,
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub name: &'static CStr,
+    pub threads: u32,
+    /// Dynamic shared memory, in bytes: the same at every launch.
+    pub shared: usize,
 }
 
-/// Lives no longer than its module.
-pub struct Kernel {
-    function: sys::CUfunction,
-    threads: u32,
-    shared_bytes: u32,
+pub struct Module {
+    module: Owned<sys::CUmodule>,
+    functions: RefCell<HashMap<&'static CStr, sys::CUfunction>>,
     overlap: bool,
 }
 
 // SAFETY: the driver's handles are not tied to a thread.
-unsafe impl Send for Kernel {}
+unsafe impl Send for Module {}
 
 impl Module {
     /// With `overlap`, each kernel starts while the one before it drains, and itself waits for that.
     pub fn load(context: &Arc<Context>, image: &[u8], overlap: bool) -> Result<Self> {
         // SAFETY: the image is NVRTC's, and ends in NUL.
         let create = |raw: &mut _| unsafe { call!(cuModuleLoadData(raw, image.as_ptr().cast())) };
-        Ok(Self { module: context.own(null_mut(), create, sys::cuModuleUnload)?, overlap })
+        let module = context.own(null_mut(), create, sys::cuModuleUnload)?;
+        Ok(Self { module, functions: RefCell::default(), overlap })
     }
 
-    pub fn kernel(&self, name: &CStr, threads: u32, shared_bytes: usize) -> Result<Kernel> {
+    fn function(&self, kernel: Kernel) -> Result<sys::CUfunction> {
+        if let Some(&function) = self.functions.borrow().get(kernel.name) {
+            return Ok(function);
+        }
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let mut function = null_mut();
         // SAFETY: the module is alive, and only the handle is written.
         unsafe {
-            call!(cuModuleGetFunction(&mut function, self.module.raw(), name.as_ptr()))?;
-            call!(cuFuncSetAttribute(function, limit, shared_bytes as i32))?;
+            call!(cuModuleGetFunction(&mut function, self.module.raw(), kernel.name.as_ptr()))?;
+            call!(cuFuncSetAttribute(function, limit, kernel.shared as i32))?;
         }
-        Ok(Kernel { function, threads, shared_bytes: shared_bytes as u32, overlap: self.overlap })
+        self.functions.borrow_mut().insert(kernel.name, function);
+        Ok(function)
     }
-}
 
-impl Kernel {
     /// # Safety
     /// The arguments must match the kernel's parameters in number and type.
     pub unsafe fn launch<const N: usize>(
         &self,
         stream: &Stream,
+        kernel: Kernel,
         grid: [usize; 2],
         arguments: [&dyn Argument; N],
     ) -> Result<()> {
+        let function = self.function(kernel)?;
         let mut arguments =
             arguments.map(|argument| from_ref(argument).cast::<c_void>().cast_mut());
         // SAFETY: zeros are a valid attribute, and the driver copies the arguments before it returns.
@@ -73,15 +81,15 @@ impl Kernel {
                 gridDimX: grid[0] as u32,
                 gridDimY: grid[1] as u32,
                 gridDimZ: 1,
-                blockDimX: self.threads,
+                blockDimX: kernel.threads,
                 blockDimY: 1,
                 blockDimZ: 1,
-                sharedMemBytes: self.shared_bytes,
+                sharedMemBytes: kernel.shared as u32,
                 hStream: stream.raw(),
                 attrs: &mut overlap,
                 numAttrs: self.overlap.into(),
             };
-            call!(cuLaunchKernelEx(&config, self.function, arguments.as_mut_ptr(), null_mut()))
+            call!(cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut()))
         }
     }
 }

@@ -1,6 +1,7 @@
 //! How a memory budget is spent. Everything is allocated once, at load, so a batch can't exceed it.
 
-use super::image::Image;
+use super::blocks::Needs;
+use super::image::{self, ALIGNMENT, Image, Matrix};
 use super::stage::{self, Stage, Work};
 use super::support::Shape;
 use crate::{MAX_TOP, Network, Result};
@@ -18,51 +19,39 @@ pub const MIN_COLUMNS: usize = 1024;
 /// What a batch's activations take, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    /// For the whole pass: the residual stream, a token, its position and at worst a tile.
-    per_token: usize,
-    /// A token's key and value, or later a readout's results.
-    per_token_lent: usize,
-    /// Scratch, for each row of a chunk.
-    per_row: usize,
+    /// For quantized weights while they are in use.
+    pub unpacked: usize,
+    needs: Needs,
 }
 
 impl Footprint {
-    /// Covers the alignment of every buffer, and RoPE's frequencies.
-    const SLACK: usize = 16 << 10;
-
     fn new(stages: &[Stage], shape: &Shape) -> Self {
-        let mut footprint = Self {
-            per_token: 4 * shape.hidden + 24,
-            per_token_lent: 8 * MAX_TOP + 512,
-            per_row: 0,
+        // A readout's results take the place of a token's key and value.
+        let head = Needs {
+            fixed: 0,
+            per_token: 8 * MAX_TOP + 512,
+            per_row: shape.bytes(shape.hidden) + 4 * MIN_COLUMNS,
         };
-        for stage in stages {
-            let (lent, scratch) = match &stage.work {
-                Work::Attention(block) => (
-                    shape.bytes(2 * block.kv_heads * shape.padded_dim()),
-                    shape.bytes(block.qkv.matrix.outputs + block.heads * shape.padded_dim()),
-                ),
-                Work::Mlp(block) => (0, shape.bytes(3 * block.down.matrix.inputs)),
-                Work::Head(_) => (0, 4 * MIN_COLUMNS),
-            };
-            footprint.per_token_lent = footprint.per_token_lent.max(lent);
-            footprint.per_row = footprint.per_row.max(shape.bytes(shape.hidden) + scratch);
-        }
-        footprint
+        let mut needs = stages.iter().fold(head, |most, stage| match &stage.work {
+            Work::Mixer(block) => most.max(block.needs(shape)),
+            Work::FeedForward(block) => most.max(block.needs(shape)),
+            Work::Head(_) => most,
+        });
+        let unpacked = stages.iter().map(|stage| stage.image.unpacked).max().unwrap_or(0);
+        // Also the alignment of every buffer, and RoPE's frequencies.
+        needs.fixed += unpacked + (16 << 10);
+        // Also the residual stream, the token, its position and at worst two tiles.
+        needs.per_token += 4 * shape.hidden + 40;
+        Self { unpacked, needs }
     }
 
     pub fn bytes(&self, tokens: usize, rows: usize) -> usize {
-        Self::SLACK + tokens * (self.per_token + self.per_token_lent) + rows * self.per_row
-    }
-
-    /// The largest batch that `bytes` hold.
-    pub fn max_tokens(&self, bytes: usize) -> usize {
-        bytes.saturating_sub(self.bytes(0, MIN_ROWS)) / (self.per_token + self.per_token_lent)
+        self.needs.fixed + tokens * self.needs.per_token + rows * self.needs.per_row
     }
 
     /// The largest chunk that `bytes` hold beside a batch.
     pub fn max_rows(&self, bytes: usize, tokens: usize) -> usize {
-        bytes.saturating_sub(self.bytes(tokens, 0)) / self.per_row
+        bytes.saturating_sub(self.bytes(tokens, 0)) / self.needs.per_row
     }
 }
 
@@ -73,7 +62,7 @@ pub enum Embedding {
     /// It is the head's matrix.
     Tied,
     /// It has memory of its own on the GPU.
-    Resident(Image, super::image::Matrix),
+    Resident(Image, Matrix),
 }
 
 /// What lies where.
@@ -88,9 +77,9 @@ pub struct Plan {
     pub activations: usize,
 }
 
-/// Attention has a lane to itself, so that small stages and large ones never share.
+/// Mixers have a lane to themselves, so that small stages and large ones never share.
 pub fn lane_of(stage: &Stage) -> usize {
-    usize::from(!matches!(stage.work, Work::Attention(_)))
+    usize::from(!matches!(stage.work, Work::Mixer(_)))
 }
 
 /// Bytes not yet spent.
@@ -98,7 +87,7 @@ struct Purse(usize);
 
 impl Purse {
     fn take_up_to(&mut self, wanted: usize) -> usize {
-        let taken = wanted.min(self.0) / super::image::ALIGNMENT * super::image::ALIGNMENT;
+        let taken = wanted.min(self.0) / ALIGNMENT * ALIGNMENT;
         self.0 -= taken;
         taken
     }
@@ -119,7 +108,8 @@ impl Plan {
     }
 
     fn resident(network: &Network, shape: &Shape, room: usize) -> Result<Self> {
-        let stages = stage::stages(network, shape, network.vocab())?;
+        let mut stages = stage::blocks(network, shape, usize::MAX);
+        stages.extend(stage::head(network, shape, network.vocab())?);
         let footprint = Footprint::new(&stages, shape);
         let mut plan = Self {
             resident: stages.len(),
@@ -132,23 +122,25 @@ impl Plan {
         let mut purse = Purse(room.saturating_sub(plan.bytes()));
         let mut image = Image::default();
         let table = image.matrix(&[(&network.embed_tokens, network.vocab())], shape.exact);
-        if std::ptr::eq(network.embed_tokens.bytes(), network.lm_head.bytes()) {
+        if image::is_packed(&network.embed_tokens) {
+            plan.embedding = Embedding::Host;
+        } else if std::ptr::eq(network.embed_tokens.bytes(), network.lm_head.bytes()) {
             plan.embedding = Embedding::Tied;
         } else if purse.take(image.len()) {
             plan.embedding = Embedding::Resident(image, table);
         }
-        plan.activations += purse.take_up_to((MAX_ROWS - GOOD_ROWS) * footprint.per_row);
+        plan.activations += purse.take_up_to((MAX_ROWS - GOOD_ROWS) * footprint.needs.per_row);
         Ok(plan)
     }
 
     /// Spends in order of need: one stage in each lane, the longest prompt, a second stage in each
     /// lane so that copies hide behind work, larger chunks, and last, stages that need not be copied.
     pub fn streamed(network: &Network, shape: &Shape, room: usize) -> Result<Self> {
-        let whole = stage::stages(network, shape, network.vocab())?;
-        let (blocks, head) = whole.split_at(network.blocks.len());
-        let largest_block = blocks.iter().map(|stage| stage.image.len()).max().unwrap_or(0);
-        let head_rows = largest_block / head[0].image.len().div_ceil(network.vocab());
-        let stages = stage::stages(network, shape, (head_rows / 128).max(1) * 128)?;
+        let mut stages = stage::blocks(network, shape, room / 8);
+        let largest_block = stages.iter().map(|stage| stage.image.len()).max().unwrap_or(0);
+        let whole_head = stage::head(network, shape, network.vocab())?[0].image.len();
+        let head_rows = largest_block / whole_head.div_ceil(network.vocab());
+        stages.extend(stage::head(network, shape, (head_rows / 128).max(1) * 128)?);
 
         let footprint = Footprint::new(&stages, shape);
         let mut lanes = [0; 2];
@@ -170,7 +162,7 @@ impl Plan {
         for lane in plan.lanes.iter_mut().rev() {
             *lane += purse.take_up_to(*lane);
         }
-        plan.activations += purse.take_up_to((MAX_ROWS / 2 - GOOD_ROWS) * footprint.per_row);
+        plan.activations += purse.take_up_to((MAX_ROWS / 2 - GOOD_ROWS) * footprint.needs.per_row);
         plan.resident =
             plan.stages.iter().take_while(|stage| purse.take(stage.image.len())).count();
         Ok(plan)
@@ -197,6 +189,7 @@ impl Plan {
     }
 
     pub fn max_tokens(&self) -> usize {
-        self.footprint.max_tokens(self.activations)
+        self.activations.saturating_sub(self.footprint.bytes(0, MIN_ROWS))
+            / self.footprint.needs.per_token
     }
 }

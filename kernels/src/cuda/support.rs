@@ -1,17 +1,21 @@
 //! Which networks the CUDA device runs, and the widths that its kernels are compiled for.
 
-use crate::{Block, Error, Network, Precision, Result};
+use crate::{Attention, Block, Error, GatedDeltaNet, Moe, Network, Precision, Result};
 
 /// Kernels move eight elements at a time.
 pub const VECTOR: usize = 8;
 
-/// What is the same for every block of a network.
-#[derive(Clone, Copy, Debug)]
+/// What is the same for every block of a network. A width is 0 if no block has it.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Shape {
     pub exact: bool,
     pub hidden: usize,
     pub head_dim: usize,
     pub rotary_pairs: usize,
+    /// The width to which the delta rule's heads are padded.
+    pub delta_dim: usize,
+    pub delta_taps: usize,
+    pub has_experts: bool,
 }
 
 impl Shape {
@@ -29,46 +33,81 @@ impl Shape {
     pub fn bytes(&self, width: usize) -> usize {
         2 * self.planes() * width
     }
+
+    fn add_attention(&mut self, block: &Attention) -> Result<()> {
+        head_width("head_dim", block.head_dim)?;
+        same_in_all("head_dim", &mut self.head_dim, block.head_dim)?;
+        require(block.scale.is_normal() && block.scale > 0.0, || {
+            format!("an attention scale of {}", block.scale)
+        })
+    }
+
+    fn add_delta(&mut self, block: &GatedDeltaNet) -> Result<()> {
+        head_width("linear_key_head_dim", block.key_dim)?;
+        head_width("linear_value_head_dim", block.value_dim)?;
+        self.delta_dim =
+            self.delta_dim.max(block.key_dim).max(block.value_dim).max(32).next_power_of_two();
+        at_most("linear_conv_kernel_dim", block.taps(), 8)?;
+        same_in_all("linear_conv_kernel_dim", &mut self.delta_taps, block.taps())?;
+        let inputs = [&block.in_proj_qkv, &block.in_proj_z, &block.in_proj_b, &block.in_proj_a];
+        require(inputs.iter().all(|linear| linear.bias.is_none()), || {
+            "a bias in the delta rule".into()
+        })
+    }
+
+    fn add_moe(&mut self, block: &Moe) -> Result<()> {
+        self.has_experts = true;
+        at_most("num_experts", block.experts.len(), 1024)?;
+        at_most("num_experts_per_tok", block.top_k, 32)?;
+        let mut width = 0;
+        for expert in &block.experts {
+            same_in_all("moe_intermediate_size", &mut width, expert.up_proj.weight.shape()[0])?;
+        }
+        let experts = block.experts.iter().chain(&block.shared_expert);
+        let mut linears =
+            experts.flat_map(|expert| [&expert.gate_proj, &expert.up_proj, &expert.down_proj]);
+        require(linears.all(|linear| linear.bias.is_none()), || "a bias in an expert".into())
+    }
 }
 
 /// Refuses by name whatever the kernels don't implement.
 pub fn supported(network: &Network, precision: Precision) -> Result<Shape> {
-    let refuse = |what: String| Err(Error::Unsupported(format!("{what} on CUDA")));
     let hidden = network.hidden();
-    if !hidden.is_multiple_of(VECTOR) {
-        return refuse(format!("hidden_size {hidden}, which is not a multiple of {VECTOR},"));
-    }
-    let mut head_dim = None;
+    require(hidden.is_multiple_of(VECTOR), || {
+        format!("hidden_size {hidden}, which is not a multiple of {VECTOR},")
+    })?;
+    let mut shape = Shape { exact: precision == Precision::Exact, hidden, ..Shape::default() };
     for block in &network.blocks {
-        let attention = match block {
-            Block::Attention(attention) => attention,
-            Block::GatedMlp(_) => continue,
-            Block::Moe(_) => return refuse("a mixture of experts".into()),
-            Block::GatedDeltaNet(_) => return refuse("the gated delta rule".into()),
-        };
-        if attention.gated {
-            return refuse("gated attention".into());
-        }
-        if attention.norm_after_rope {
-            return refuse("a norm after RoPE".into());
-        }
-        let width = attention.head_dim;
-        if !width.is_multiple_of(VECTOR) || width > 256 {
-            return refuse(format!(
-                "head_dim {width}, which is not a multiple of {VECTOR} up to 256,"
-            ));
-        }
-        if *head_dim.get_or_insert(width) != width {
-            return refuse("a head_dim that differs between layers".into());
-        }
-        if !(attention.scale.is_normal() && attention.scale > 0.0) {
-            return refuse(format!("an attention scale of {}", attention.scale));
+        match block {
+            Block::Attention(block) => {
+                shape.add_attention(block)?;
+                shape.rotary_pairs = network.rope.inv_freq.len();
+            }
+            Block::GatedDeltaNet(block) => shape.add_delta(block)?,
+            Block::GatedMlp(_) => {}
+            Block::Moe(block) => shape.add_moe(block)?,
         }
     }
-    Ok(Shape {
-        exact: precision == Precision::Exact,
-        hidden,
-        head_dim: head_dim.unwrap_or(VECTOR),
-        rotary_pairs: head_dim.map_or(0, |_| network.rope.inv_freq.len()),
+    Ok(shape)
+}
+
+fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Unsupported(format!("{} on CUDA", otherwise()))) }
+}
+
+fn at_most(name: &str, value: usize, limit: usize) -> Result<()> {
+    require(value <= limit, || format!("{name} {value}, which is above {limit},"))
+}
+
+fn head_width(name: &str, width: usize) -> Result<()> {
+    at_most(name, width, 256)?;
+    require(width.is_multiple_of(VECTOR), || {
+        format!("{name} {width}, which is not a multiple of {VECTOR},")
+    })
+}
+
+fn same_in_all(name: &str, seen: &mut usize, value: usize) -> Result<()> {
+    require([0, value].contains(&std::mem::replace(seen, value)), || {
+        format!("more than one {name}")
     })
 }

@@ -176,6 +176,8 @@ fn gpu_attention_matches_the_cpu_at_every_head_width() {
             kv_heads,
             biases,
             head_norms,
+            gated: matches!(head_dim, 24 | 256),
+            norm_after_rope: matches!(head_dim, 24 | 128),
             ..SMALL
         };
         check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident]);
@@ -191,10 +193,71 @@ fn gpu_attention_matches_the_cpu_under_a_sliding_window() {
     }
 }
 
+/// Experts come first in these, so that both precisions route on the same values as the CPU.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_experts_match_the_cpu() {
+    let moe = Recipe { blocks: "e", intermediate: 77, ..SMALL };
+    for recipe in [
+        Recipe { experts: 1, top_k: 1, hidden: 8, intermediate: 3, ..moe },
+        Recipe { biases: true, shared_expert: true, gated: true, ..moe },
+        Recipe { experts: 130, top_k: 8, hidden: 72, shared_expert: true, ..moe },
+        Recipe {
+            experts: 5,
+            top_k: 2,
+            hidden: 1032,
+            intermediate: 200,
+            matrices: Some(Dtype::F16),
+            ..moe
+        },
+    ] {
+        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, SLICED]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_delta_rule_matches_the_cpu() {
+    for (head_dim, value_dim, heads, kv_heads, taps) in
+        [(8, 8, 1, 1, 1), (24, 40, 9, 3, 3), (128, 128, 6, 2, 4), (256, 72, 2, 2, 8)]
+    {
+        let recipe = Recipe {
+            blocks: "d",
+            head_dim,
+            value_dim,
+            heads,
+            kv_heads,
+            taps,
+            rotary_pairs: 4,
+            ..SMALL
+        };
+        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, SLICED]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_quantized_weights_match_the_cpu() {
+    for (matrices, intermediate, tied) in
+        [(Dtype::Fp8, 331, false), (Dtype::Fp8, 1096, true), (Dtype::Fp4, 330, false)]
+    {
+        let recipe = Recipe {
+            blocks: "edam",
+            matrices: Some(matrices),
+            intermediate,
+            tied,
+            top_k: 13,
+            ..SMALL
+        };
+        check(recipe, &recipe.batch(LENGTHS, 5, 10), &[Way::Resident, SLICED]);
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_long_prompt_matches_the_cpu() {
-    let recipe = Recipe { blocks: "am", heads: 2, kv_heads: 1, ..SMALL };
+    let recipe =
+        Recipe { blocks: "edam", top_k: 13, intermediate: 40, heads: 2, kv_heads: 1, ..SMALL };
     check(recipe, &recipe.batch(&[32_768], 331, 5), &[Way::Resident, Way::Portable]);
 }
 
@@ -210,8 +273,16 @@ fn gpu_checkpoints_of_every_format_match_the_cpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_streaming_changes_no_bit_whatever_the_lanes_and_pinning() {
-    let recipe =
-        Recipe { blocks: "amamamamammaam", hidden: 520, intermediate: 1500, vocab: 9001, ..SMALL };
+    let recipe = Recipe {
+        blocks: "amamdeaeammadm",
+        experts: 4,
+        top_k: 4,
+        shared_expert: true,
+        hidden: 520,
+        intermediate: 1500,
+        vocab: 9001,
+        ..SMALL
+    };
     let (network, batch) = (recipe.network(), recipe.batch(LENGTHS, 300, 10));
     let run = |tenths, pinned| {
         load(&network, Precision::Exact, Way::Streamed { tenths, pinned }, batch.tokens())
@@ -245,13 +316,32 @@ fn gpu_refuses_what_does_not_fit_and_goes_on() {
     }
 }
 
+/// Small enough for compute-sanitizer's slowest tools, and still with every kernel in it.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_every_kernel_in_brief() {
+    let plain =
+        Recipe { blocks: "edam", heads: 2, kv_heads: 1, intermediate: 40, experts: 3, ..SMALL };
+    let recipe = Recipe {
+        matrices: Some(Dtype::Fp8),
+        shared_expert: true,
+        gated: true,
+        biases: true,
+        vocab: 2500,
+        ..plain
+    };
+    check(recipe, &recipe.batch(&[3, 270], 200, 5), &[Way::Resident]);
+}
+
 #[test]
 #[ignore = "needs NVRTC, though no GPU"]
 fn gpu_kernels_compile_for_every_architecture() {
     let nvrtc = Nvrtc::open(13).unwrap();
     for architecture in [80, 86, 89, 90, 100, 110, 120] {
-        for exact in [false, true] {
-            let shape = Shape { exact, hidden: 4096, head_dim: 128, rotary_pairs: 64 };
+        for precision in [Precision::Fast, Precision::Exact] {
+            let shape =
+                support::supported(&Recipe { blocks: "amde", ..SMALL }.network(), precision)
+                    .unwrap();
             nvrtc.compile(nvrtc.target_for(architecture), &shape).unwrap();
         }
     }
@@ -280,6 +370,8 @@ fn widths_that_the_kernels_lack_are_refused_by_name() {
         (Recipe { hidden: 100, ..SMALL }, "hidden_size 100"),
         (Recipe { head_dim: 132, ..SMALL }, "head_dim 132"),
         (Recipe { head_dim: 512, ..SMALL }, "head_dim 512"),
+        (Recipe { blocks: "d", value_dim: 20, ..SMALL }, "linear_value_head_dim 20"),
+        (Recipe { blocks: "e", experts: 40, top_k: 33, ..SMALL }, "num_experts_per_tok 33"),
     ] {
         let refusal = support::supported(&recipe.network(), Precision::Fast).unwrap_err();
         assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(name)), "{refusal}");

@@ -9,13 +9,13 @@ constexpr int KEYS = PADDED_DIM <= 128 ? 64 : 32 / PLANES;
 constexpr int ATTENTION_THREADS = 128;
 constexpr int CHUNKS = PADDED_DIM / 8;
 
-// Rows of one head in shared memory. 16-byte chunks are swizzled to keep ldmatrix off bank conflicts.
+// Rows of one head in shared memory.
 template <int ROWS> struct SharedTile {
   static constexpr int BYTES = PLANES * ROWS * CHUNKS * 16;
   u32 base;
 
   DEVICE u32 address(int plane, int row, int chunk) const {
-    return base + ((plane * ROWS + row) * CHUNKS + (chunk ^ (row & 7))) * 16;
+    return base + plane * (BYTES / PLANES) + swizzled<CHUNKS>(row, chunk);
   }
 
   // Starts a copy. Rows from `rows` on become zeros.
@@ -25,36 +25,16 @@ template <int ROWS> struct SharedTile {
       int row = first + threadIdx.x / CHUNKS;
       UNROLL for (int plane = 0; plane < PLANES; plane++) {
         const bf16* source = from + (min(row, rows - 1) * PLANES + plane) * width + chunk * 8;
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(address(plane, row, chunk)), "l"(source), "r"(row < rows ? 16 : 0) : "memory");
+        fetch_chunk(address(plane, row, chunk), source, row < rows);
       }
     }
+    commit_fetches();
   }
 
   template <bool TRANSPOSED> DEVICE void fragments(u32 (&to)[PLANES][4], int row, int chunk) const {
-    UNROLL for (int plane = 0; plane < PLANES; plane++) {
-      u32* r = to[plane];
-      if (TRANSPOSED) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address(plane, row, chunk)));
-      } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address(plane, row, chunk)));
-      }
-    }
+    UNROLL for (int plane = 0; plane < PLANES; plane++) load_fragments<TRANSPOSED>(to[plane], address(plane, row, chunk));
   }
 };
-
-DEVICE void await_fetches() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
-}
-
-DEVICE void mma(float* sum, const u32* a, const u32* b) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-}
 
 // Adds a 16 × 16 × 16 product to eight accumulators.
 DEVICE void multiply(float* sum, const u32 (&a)[PLANES][4], const u32 (&b)[PLANES][4]) {
@@ -68,8 +48,7 @@ DEVICE void multiply(float* sum, const u32 (&a)[PLANES][4], const u32 (&b)[PLANE
 KERNEL(ATTENTION_THREADS) attention(
     bf16* out, const bf16* q, const bf16* k, const bf16* v, const Tile* tiles,
     int heads, int kv_heads, int window, float scale) {
-  extern __shared__ __align__(128) char shared[];
-  SharedTile<QUERIES> queries{shared_address(shared)};
+  SharedTile<QUERIES> queries{shared_address(dynamic_shared)};
   SharedTile<KEYS> keys{queries.base + queries.BYTES}, values{keys.base + keys.BYTES};
   await_previous_kernel();
 
@@ -88,7 +67,7 @@ KERNEL(ATTENTION_THREADS) attention(
   Softmax softmax;
   float output[PADDED_DIM / 2] = {};
   for (int block = blocks.first; block <= blocks.last; block++) {
-    await_fetches();
+    await_fetches<0>();
     fetch(values, v, block);
     float scores[KEYS / 2] = {};
     UNROLL for (int d = 0; d < PADDED_DIM / 16; d++) {
@@ -109,7 +88,7 @@ KERNEL(ATTENTION_THREADS) attention(
       }
     }
 
-    await_fetches();
+    await_fetches<0>();
     if (block < blocks.last) fetch(keys, k, block + 1);
     UNROLL for (int d = 0; d < PADDED_DIM / 16; d++) {
       // Tensor cores truncate as they accumulate. Over thousands of keys that would show under

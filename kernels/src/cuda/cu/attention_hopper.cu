@@ -72,11 +72,10 @@ KERNEL(384, 1) attention(
     bf16* out, const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k,
     const __grid_constant__ TensorMap v, const Tile* tiles, int tile_count,
     int heads, int kv_heads, int window, float scale) {
-  extern __shared__ char shared[];
   __shared__ Queue<1> queries;
   __shared__ Queue<2> keys, values;
   // The swizzle repeats every 1024 bytes.
-  u32 q_slots = (shared_address(shared) + 1023) & ~1023u;
+  u32 q_slots = (shared_address(dynamic_shared) + 1023) & ~1023u;
   u32 k_slots = q_slots + SLOT_BYTES, v_slots = k_slots + 2 * SLOT_BYTES;
   if (threadIdx.x == 0) {
     queries.init();

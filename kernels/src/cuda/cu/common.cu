@@ -1,5 +1,5 @@
 // What all kernels share. NVRTC compiles these files as one, without the toolkit's headers, for one
-// network: EXACT, HIDDEN, HEAD_DIM, PADDED_DIM, ROTARY_PAIRS and HOPPER_ATTENTION are defined.
+// network: compile.rs defines its widths, and which parts it needs.
 //
 // All arithmetic is fp32. Values are rounded in two places only:
 // - An *operand* goes into a tensor-core product, as bf16. Under EXACT each row of operands is
@@ -40,6 +40,8 @@ DEVICE u32 pack(float first, float second) {
 
 DEVICE float first_of(u32 pair) { return __uint_as_float(pair << 16); }
 DEVICE float second_of(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+DEVICE float widen(bf16 x) { return first_of(x); }
+DEVICE float widen(float x) { return x; }
 
 // Rounds two values to bf16, and leaves in them what the rounding lost.
 DEVICE u32 take_plane(float& first, float& second) {
@@ -84,12 +86,16 @@ DEVICE void store(float* to, const Eight& x) {
   ((float4*)to)[1] = make_float4(x.at[4], x.at[5], x.at[6], x.at[7]);
 }
 
-DEVICE void store_operand(bf16* matrix, size_t row, int width, int column, Eight x) {
-  UNROLL for (int plane = 0; plane < PLANES; plane++) {
-    *(uint4*)(matrix + (row * PLANES + plane) * width + column) =
-        make_uint4(take_plane(x.at[0], x.at[1]), take_plane(x.at[2], x.at[3]),
-                   take_plane(x.at[4], x.at[5]), take_plane(x.at[6], x.at[7]));
-  }
+// Leaves in `x` what the rounding lost.
+DEVICE void store(bf16* to, Eight& x) {
+  *(uint4*)to = make_uint4(take_plane(x.at[0], x.at[1]), take_plane(x.at[2], x.at[3]),
+                           take_plane(x.at[4], x.at[5]), take_plane(x.at[6], x.at[7]));
+}
+
+DEVICE void store_operand(bf16* matrix, size_t row, int width, int column, Eight x, int planes = PLANES) {
+  bf16* to = matrix + row * planes * width + column;
+  store(to, x);
+  if (planes == 2) store(to + width, x);
 }
 
 // Over each aligned group of LANES lanes.
@@ -101,4 +107,13 @@ template <int LANES> DEVICE float sum_across(float x) {
 template <int LANES> DEVICE float max_across(float x) {
   UNROLL for (int step = LANES / 2; step > 0; step /= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, step));
   return x;
+}
+
+DEVICE float sigmoid(float x) { return EXACT ? 1 / (1 + expf(-x)) : __fdividef(1, 1 + __expf(-x)); }
+DEVICE float silu(float x) { return x * sigmoid(x); }
+
+// Orders by logit, and then by lower id. No rank is 0.
+DEVICE u64 rank_of(float logit, u32 id) {
+  u32 bits = __float_as_uint(logit + 0.0f);
+  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~id;
 }

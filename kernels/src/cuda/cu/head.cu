@@ -28,12 +28,6 @@ struct __align__(16) Sums {
   }
 };
 
-// Orders as the results do: by logit, and then by lower id. No token's rank is 0.
-DEVICE u64 rank_of(float logit, u32 id) {
-  u32 bits = __float_as_uint(logit + 0.0f);
-  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~id;
-}
-
 // A bitonic sort, best first, by the whole block. Pads with zeros to a power of two.
 DEVICE void sort(u64* ranks, int count) {
   int size = 2;

@@ -26,18 +26,21 @@ DEVICE Eight partners(const Eight& x, int column) {
   return other;
 }
 
-// One block per token. `bias`, `q_norm` and `k_norm` may be null.
+// One block per token. `bias`, `q_norm` and `k_norm` may be null. If `gated`, each query head in
+// `qkv` is followed by its gate.
 KERNEL(ROW_THREADS, 9) split_heads(
     bf16* q, bf16* k, bf16* v, const product_t* qkv, const float* bias,
     const float* q_norm, float q_eps, const float* k_norm, float k_eps,
-    const u32* positions, const float* inv_freq, float attention_factor, int heads, int kv_heads) {
+    const u32* positions, const float* inv_freq, float attention_factor, int heads, int kv_heads,
+    int gated, int norm_after_rope) {
   constexpr int HEADS_AT_ONCE = ROW_THREADS / HEAD_LANES;
   __shared__ __align__(16) float cosines[PADDED_DIM], sines[PADDED_DIM];
   await_previous_kernel();
   int column = threadIdx.x % HEAD_LANES * 8, all_heads = heads + 2 * kv_heads;
-  const product_t* row = qkv + (size_t)blockIdx.x * all_heads * HEAD_DIM + column;
+  auto offset = [&](int head) { return (head + gated * min(head, heads)) * HEAD_DIM; };
+  const product_t* row = qkv + (size_t)blockIdx.x * offset(all_heads) + column;
   auto exists = [&](int head) { return head < all_heads && column < HEAD_DIM; };
-  auto fetch = [&](int head) { return exists(head) ? load(row + head * HEAD_DIM) : Eight{}; };
+  auto fetch = [&](int head) { return exists(head) ? load(row + offset(head)) : Eight{}; };
   Eight next = fetch(threadIdx.x / HEAD_LANES);
 
   for (int i = threadIdx.x; i < PADDED_DIM; i += ROW_THREADS) {
@@ -59,22 +62,40 @@ KERNEL(ROW_THREADS, 9) split_heads(
     bool is_query = head < heads, is_value = head >= heads + kv_heads;
     Eight x = next;
     next = fetch(head + HEADS_AT_ONCE);
-    if (bias && exists(head)) x += load(bias + head * HEAD_DIM + column);
+    if (bias && exists(head)) x += load(bias + offset(head) + column);
 
-    float mean_square = sum_across<HEAD_LANES>(x.sum_of_squares()) / HEAD_DIM;
-    const float* norm = is_query ? q_norm : k_norm;
-    if (norm && !is_value && exists(head)) {
-      x.scale(rsqrtf(mean_square + (is_query ? q_eps : k_eps)), load(norm + column));
-    }
-
+    auto normalize = [&] {
+      float mean_square = sum_across<HEAD_LANES>(x.sum_of_squares()) / HEAD_DIM;
+      const float* norm = is_query ? q_norm : k_norm;
+      if (norm && !is_value && exists(head)) {
+        x.scale(rsqrtf(mean_square + (is_query ? q_eps : k_eps)), load(norm + column));
+      }
+    };
+    if (!norm_after_rope) normalize();
     Eight other = partners(x, column);
     if (!is_value) {
       UNROLL for (int i = 0; i < 8; i++) x.at[i] = x.at[i] * cosine.at[i] + other.at[i] * sine.at[i];
     }
+    if (norm_after_rope) normalize();
 
     if (head >= all_heads) continue;
     int index = is_query ? head : is_value ? head - heads - kv_heads : head - heads;
     store_operand(is_query ? q : is_value ? v : k, blockIdx.x, (is_query ? heads : kv_heads) * PADDED_DIM,
                   index * PADDED_DIM + column, x);
   }
+}
+
+// Multiplies attention's output, in place, by the sigmoid of the gates in `qkv`.
+KERNEL(ROW_THREADS) gate_heads(bf16* attended, const product_t* qkv, const float* bias, int heads, int kv_heads) {
+  await_previous_kernel();
+  int width = heads * HEAD_DIM, column = blockIdx.y * ROW_STEP + threadIdx.x * 8;
+  if (column >= width) return;
+  int offset = column + (column / HEAD_DIM + 1) * HEAD_DIM;
+  Eight gate = load(qkv + (size_t)blockIdx.x * 2 * (heads + kv_heads) * HEAD_DIM + offset);
+  if (bias) gate += load(bias + offset);
+  const bf16* row = attended + (size_t)blockIdx.x * PLANES * width;
+  Eight x = load(row + column);
+  if (EXACT) x += load(row + width + column);
+  UNROLL for (int i = 0; i < 8; i++) x.at[i] *= sigmoid(gate.at[i]);
+  store_operand(attended, blockIdx.x, width, column, x);
 }

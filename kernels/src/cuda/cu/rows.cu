@@ -25,7 +25,8 @@ KERNEL(ROW_THREADS) add_bias(float* hidden, const float* bias) {
 }
 
 // `rows` picks the rows to read, unless it is null.
-KERNEL(ROW_THREADS) rms_norm(bf16* out, const float* hidden, const u32* rows, const float* weight, float eps) {
+KERNEL(ROW_THREADS) rms_norm(
+    bf16* out, int planes, const float* hidden, const u32* rows, const float* weight, float eps) {
   constexpr int STEPS = (HIDDEN + ROW_STEP - 1) / ROW_STEP;
   __shared__ float sums[ROW_THREADS / 32];
   await_previous_kernel();
@@ -47,12 +48,8 @@ KERNEL(ROW_THREADS) rms_norm(bf16* out, const float* hidden, const u32* rows, co
     int column = step * ROW_STEP + threadIdx.x * 8;
     if (column >= HIDDEN) break;
     x[step].scale(factor, load(weight + column));
-    store_operand(out, blockIdx.x, HIDDEN, column, x[step]);
+    store_operand(out, blockIdx.x, HIDDEN, column, x[step], planes);
   }
-}
-
-DEVICE float silu(float x) {
-  return EXACT ? x / (1 + expf(-x)) : __fdividef(x, 1 + __expf(-x));
 }
 
 // A row of `gate_up`, like `bias` (which may be null), is `width` gates and then `width` values.

@@ -19,8 +19,6 @@ template <int KEYS> struct KeyBlocks {
       : first(max(0, tile.position - window + 1) / KEYS), last((tile.position + tile.rows - 1) / KEYS) {}
 };
 
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
 DEVICE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

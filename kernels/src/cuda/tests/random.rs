@@ -1,17 +1,21 @@
 //! Seeded networks in which every weight matters: no flat softmax, no unit norm, no zero bias.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 
 use crate::{
-    Attention, Batch, Block, Dtype, GatedMlp, Linear, Network, Readout, RmsNorm, Rope, Sequence,
-    Tensor,
+    Attention, Batch, Block, Dtype, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, Readout,
+    RmsNorm, Rope, Scales, Sequence, Tensor,
 };
 
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
-    /// `a` for attention and `m` for an MLP.
+    /// `a` for attention, `d` for the delta rule, `e` for experts and `m` for an MLP.
     pub blocks: &'static str,
     pub dtype: Dtype,
+    /// Of the larger matrices, where that differs.
+    pub matrices: Option<Dtype>,
     pub vocab: usize,
     pub hidden: usize,
     pub intermediate: usize,
@@ -23,6 +27,14 @@ pub struct Recipe {
     pub biases: bool,
     pub head_norms: bool,
     pub tied: bool,
+    /// Whether attention, or the shared expert, has a gate.
+    pub gated: bool,
+    pub norm_after_rope: bool,
+    pub experts: usize,
+    pub top_k: usize,
+    pub shared_expert: bool,
+    pub value_dim: usize,
+    pub taps: usize,
 }
 
 pub const SMALL: Recipe = Recipe {
@@ -39,6 +51,14 @@ pub const SMALL: Recipe = Recipe {
     biases: false,
     head_norms: true,
     tied: false,
+    matrices: None,
+    gated: false,
+    norm_after_rope: false,
+    experts: 13,
+    top_k: 3,
+    shared_expert: false,
+    value_dim: 128,
+    taps: 4,
 };
 
 struct Maker {
@@ -53,13 +73,93 @@ impl Maker {
         Tensor::from_f32(&values, self.recipe.dtype, shape).unwrap()
     }
 
+    fn matrix(&mut self, rows: usize, columns: usize, deviation: f32) -> Tensor {
+        // The block, and the deviation of the stored elements.
+        let (dtype, block, spread) = match self.recipe.matrices.filter(|_| rows > 16) {
+            Some(Dtype::Fp8) => {
+                (Dtype::Fp8, if rows.is_multiple_of(2) { [48, 64] } else { [5, 12] }, 100.0)
+            }
+            Some(Dtype::Fp4) => (Dtype::Fp4, [1, 16], 2.9),
+            other => {
+                let values = self.tensor(&[rows, columns], 0.0, deviation).to_f32();
+                return Tensor::from_f32(
+                    &values,
+                    other.unwrap_or(self.recipe.dtype),
+                    &[rows, columns],
+                )
+                .unwrap();
+            }
+        };
+        let finite = |byte: u8| if byte & 0x7f == 0x7f { 0 } else { byte };
+        let bytes: Vec<u8> = (0..rows * columns).map(|_| finite(self.random.u8(..))).collect();
+        let shape = [rows.div_ceil(block[0]), columns.div_ceil(block[1])];
+        let grid = if dtype == Dtype::Fp4 {
+            let near_one: Vec<u8> =
+                (0..shape[0] * shape[1]).map(|_| self.random.u8(0x30..0x3e)).collect();
+            Tensor::new(Arc::new(near_one), 0, Dtype::Fp8, &shape).unwrap()
+        } else {
+            self.tensor(&shape, 1.0, 0.3)
+        };
+        let scales = Scales { grid, block, multiplier: deviation, divisor: spread };
+        Tensor::new(Arc::new(bytes), 0, dtype, &[rows, columns]).unwrap().scaled(scales).unwrap()
+    }
+
+    fn unbiased(&mut self, outputs: usize, inputs: usize) -> Linear {
+        Linear { bias: None, ..self.linear(outputs, inputs) }
+    }
+
+    fn expert(&mut self, intermediate: usize) -> Expert {
+        Expert {
+            gate_proj: self.unbiased(intermediate, self.recipe.hidden),
+            up_proj: self.unbiased(intermediate, self.recipe.hidden),
+            down_proj: self.unbiased(self.recipe.hidden, intermediate),
+        }
+    }
+
+    fn moe(&mut self) -> Moe {
+        let Recipe { hidden, intermediate, experts, top_k, shared_expert, gated, .. } = self.recipe;
+        Moe {
+            norm: self.norm(hidden),
+            router: self.linear(experts, hidden),
+            experts: (0..experts).map(|_| self.expert(intermediate)).collect(),
+            top_k,
+            norm_topk_prob: top_k.is_multiple_of(2),
+            shared_expert: shared_expert.then(|| self.expert(intermediate + 10)),
+            shared_expert_gate: gated.then(|| self.linear(1, hidden)),
+        }
+    }
+
+    fn delta(&mut self) -> GatedDeltaNet {
+        let Recipe { hidden, heads, kv_heads, head_dim, value_dim, taps, .. } = self.recipe;
+        let channels = 2 * kv_heads * head_dim + heads * value_dim;
+        // From a head that remembers the whole prompt to one that forgets at once.
+        let a_log: Vec<f32> =
+            (0..heads).map(|head| 10.0 * head as f32 / heads as f32 - 7.0).collect();
+        GatedDeltaNet {
+            norm: self.norm(hidden),
+            in_proj_qkv: self.unbiased(channels, hidden),
+            in_proj_z: self.unbiased(heads * value_dim, hidden),
+            in_proj_b: self.unbiased(heads, hidden),
+            in_proj_a: self.unbiased(heads, hidden),
+            conv1d: self.tensor(&[channels, 1, taps], 0.0, 0.6),
+            a_log: Tensor::from_f32(&a_log, Dtype::F32, &[heads]).unwrap(),
+            dt_bias: self.tensor(&[heads], 0.0, 1.0),
+            out_norm: self.norm(value_dim),
+            out_proj: self.linear(hidden, heads * value_dim),
+            key_heads: kv_heads,
+            value_heads: heads,
+            key_dim: head_dim,
+            value_dim,
+        }
+    }
+
     fn norm(&mut self, width: usize) -> RmsNorm {
         RmsNorm { weight: self.tensor(&[width], 1.0, 0.3), eps: 0.02 * self.random.f32() }
     }
 
     fn linear(&mut self, outputs: usize, inputs: usize) -> Linear {
         Linear {
-            weight: self.tensor(&[outputs, inputs], 0.0, 1.3 / (inputs as f32).sqrt()),
+            weight: self.matrix(outputs, inputs, 1.3 / (inputs as f32).sqrt()),
             bias: self.recipe.biases.then(|| self.tensor(&[outputs], 0.0, 0.3)),
         }
     }
@@ -70,20 +170,23 @@ impl Maker {
         match kind {
             'a' => Block::Attention(Attention {
                 norm: self.norm(hidden),
-                q_proj: self.linear(heads * head_dim, hidden),
+                q_proj: self
+                    .linear((1 + usize::from(self.recipe.gated)) * heads * head_dim, hidden),
                 k_proj: self.linear(kv_heads * head_dim, hidden),
                 v_proj: self.linear(kv_heads * head_dim, hidden),
                 o_proj: self.linear(hidden, heads * head_dim),
                 q_norm: head_norms.then(|| self.norm(head_dim)),
                 k_norm: head_norms.then(|| self.norm(head_dim)),
-                norm_after_rope: false,
-                gated: false,
+                norm_after_rope: self.recipe.norm_after_rope,
+                gated: self.recipe.gated,
                 heads,
                 kv_heads,
                 head_dim,
                 scale: 1.2 / (head_dim as f32).sqrt(),
                 sliding_window: self.recipe.window,
             }),
+            'd' => Block::GatedDeltaNet(self.delta()),
+            'e' => Block::Moe(self.moe()),
             _ => Block::GatedMlp(GatedMlp {
                 norm: self.norm(hidden),
                 gate_proj: self.linear(intermediate, hidden),

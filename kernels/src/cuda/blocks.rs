@@ -1,0 +1,64 @@
+//! The kinds of block, a file each: how its weights lie, what memory it needs, and its kernels.
+//!
+//! Throughout, `base` is the address of the running stage's image.
+
+mod attention;
+mod delta;
+mod mlp;
+mod moe;
+
+use std::ops::Range;
+
+use super::driver::Address;
+use super::ops::Ops;
+use super::pass::Pass;
+use super::stage::{Builder, Stage};
+use super::support::Shape;
+use crate::{Block, Result};
+
+/// The memory that a block works in, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Needs {
+    pub fixed: usize,
+    /// For each token of the batch.
+    pub per_token: usize,
+    /// For each row of a chunk.
+    pub per_row: usize,
+}
+
+impl Needs {
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            fixed: self.fixed.max(other.fixed),
+            per_token: self.per_token.max(other.per_token),
+            per_row: self.per_row.max(other.per_row),
+        }
+    }
+}
+
+/// A block in which tokens see earlier ones.
+pub trait Mixer: Send + Sync {
+    fn needs(&self, shape: &Shape) -> Needs;
+
+    /// Queues the block for the whole batch.
+    fn run(&self, ops: &mut Ops, pass: &Pass, base: Address) -> Result<()>;
+}
+
+/// A block, or a part of one, that treats each token alone.
+pub trait FeedForward: Send + Sync {
+    fn needs(&self, shape: &Shape) -> Needs;
+
+    /// Queues the block for one chunk of rows.
+    fn run(&self, ops: &mut Ops, pass: &Pass, rows: Range<usize>, base: Address) -> Result<()>;
+}
+
+/// Lays a block out. One that can be cut is, into stages of about `stage_bytes`.
+pub fn stages(block: &Block, shape: &Shape, stage_bytes: usize) -> Vec<Stage> {
+    let builder = Builder::new(shape);
+    match block {
+        Block::Attention(block) => vec![attention::stage(builder, block)],
+        Block::GatedDeltaNet(block) => vec![delta::stage(builder, block)],
+        Block::GatedMlp(block) => vec![mlp::stage(builder, block)],
+        Block::Moe(block) => moe::stages(shape, block, stage_bytes),
+    }
+}
