@@ -1,7 +1,7 @@
 """Times transformers on one shape for prefill.py, which reads a line of milliseconds per case.
 
-Usage: peer.py SHAPE MODE:TOKENS:RUNS... Each case warms up and says "ready", and is timed once a
-line comes on stdin. So several shapes can compile at once, and still be timed alone.
+Usage: peer.py SHAPE MODE:TOKENS:RUNS:PAUSE_MS... Each case warms up and says "ready", and is timed
+once a line comes on stdin. So several shapes can compile at once, and still be timed alone.
 """
 
 import sys
@@ -13,11 +13,12 @@ from shapes import VOCAB, random_model
 
 
 @torch.inference_mode()
-def times(model: Any, tokens: int, runs: int) -> list[float]:
+def times(model: Any, tokens: int, runs: int, pause_ms: int = 0) -> list[float]:
     """From ids on the host to the top logprobs on the host."""
     ids = torch.randint(VOCAB, [1, tokens])
     results = []
     for _ in range(runs):
+        time.sleep(pause_ms / 1e3)
         start = time.perf_counter()
         logits = model(ids.cuda(), logits_to_keep=1, use_cache=False).logits
         logits.float().log_softmax(-1).topk(20).values.cpu()
@@ -27,14 +28,15 @@ def times(model: Any, tokens: int, runs: int) -> list[float]:
 
 def main() -> None:
     weights = random_model(sys.argv[1])
-    for mode, tokens, runs in (case.split(":") for case in sys.argv[2:]):
+    compiled = torch.compile(weights, dynamic=False)
+    for mode, tokens, runs, pause_ms in (case.split(":") for case in sys.argv[2:]):
         weights.to(torch.float32 if mode == "fp32" else torch.bfloat16)
-        model = torch.compile(weights, dynamic=False) if mode == "compiled" else weights
+        model = compiled if mode == "compiled" else weights
         times(model, int(tokens), 2)
         torch.cuda.empty_cache()
         print("ready", flush=True)
         sys.stdin.readline()
-        print(times(model, int(tokens), 1 + int(runs))[1:], flush=True)
+        print(times(model, int(tokens), 1 + int(runs), int(pause_ms))[1:], flush=True)
 
 
 if __name__ == "__main__":

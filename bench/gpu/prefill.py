@@ -16,18 +16,30 @@ from shapes import SHAPES
 PROMPT = 1178
 GIB = 1024
 ALL = 1024 * GIB
-# For each shape: tokens, our precision, transformers' mode, runs. fp32 converts the model for good.
-Cases = dict[str, list[tuple[int, str, str, int]]]
+
+
+class Case(NamedTuple):
+    precision: str
+    peer_mode: str
+    runs: int
+    tokens: int = PROMPT
+    # Without a pause, the card soon slows its clocks to stay within its power limit.
+    pause_ms: int = 0
+
+
+# fp32 comes last, since it converts transformers' model for good.
+Cases = dict[str, list[Case]]
 DENSE: Cases = {
-    "Qwen3-0.6B": [(PROMPT, "fast", "compiled", 100)],
+    "Qwen3-0.6B": [Case("fast", "compiled", 100)],
     "Qwen3-8B": [
-        (PROMPT, "fast", "compiled", 30),
-        (8192, "fast", "bf16", 7),
-        (PROMPT, "exact", "fp32", 7),
+        Case("fast", "compiled", 30),
+        Case("fast", "compiled", 9, pause_ms=450),
+        Case("fast", "bf16", 7, tokens=8192),
+        Case("exact", "fp32", 7),
     ],
 }
-MOE: Cases = {"Qwen3-30B-A3B": [(PROMPT, "fast", "bf16", 20)]}
-HYBRID: Cases = {"Qwen3.5-9B": [(PROMPT, "fast", "bf16", 20), (PROMPT, "exact", "fp32", 7)]}
+MOE: Cases = {"Qwen3-30B-A3B": [Case("fast", "bf16", 20)]}
+HYBRID: Cases = {"Qwen3.5-9B": [Case("fast", "bf16", 20)]}
 # Label, prompts, tokens, GPU budget and pinned allowance in MiB.
 STREAMED = [
     ("resident", 16, PROMPT, ALL, GIB),
@@ -70,19 +82,21 @@ def beside_transformers(binary: Path, shapes: Cases) -> None:
     peers, pipe = {}, subprocess.PIPE
     for shape, cases in shapes.items():
         command = [sys.executable, str(Path(__file__).with_name("peer.py")), shape]
-        command += [f"{mode}:{tokens}:{runs}" for tokens, _, mode, runs in cases]
+        command += [f"{c.peer_mode}:{c.tokens}:{c.runs}:{c.pause_ms}" for c in cases]
         peers[shape] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
     for peer in peers.values():
         answer(peer)
 
-    print("| shape | tokens | precision | ms | transformers | ms | ratio |\n" + "|---" * 7 + "|")
+    print("| shape | tokens | pause, ms | precision | ms | transformers | ms | ratio |")
+    print("|---" * 8 + "|")
     for shape, peer in peers.items():
-        for tokens, precision, mode, runs in shapes[shape]:
-            own = ours(binary, shape, exact=int(precision == "exact"), tokens=tokens, runs=runs).ms
+        for precision, mode, runs, tokens, pause_ms in shapes[shape]:
+            exact = int(precision == "exact")
+            own = ours(binary, shape, exact=exact, tokens=tokens, runs=runs, pause_ms=pause_ms).ms
             print(file=peer.stdin)
             theirs = median(json.loads(answer(peer)))
             cells = f"{own:.2f} | {mode} | {theirs:.2f} | {theirs / own:.2f}"
-            print(f"| {shape} | {tokens} | {precision} | {cells} |", flush=True)
+            print(f"| {shape} | {tokens} | {pause_ms} | {precision} | {cells} |", flush=True)
             # Until it is ready for its next case, or gone.
             assert peer.stdout
             peer.stdout.readline()

@@ -5,7 +5,8 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use half::bf16;
 use plumbline_kernels::{
@@ -219,6 +220,7 @@ fn main() -> Result<()> {
 
     let mut times = Vec::new();
     for _ in 0..=runs {
+        thread::sleep(Duration::from_millis(config.get("pause_ms") as u64));
         let start = Instant::now();
         let scores = model.score(&batch)?;
         times.push(start.elapsed().as_secs_f64() * 1e3);

@@ -126,6 +126,12 @@ impl Cuda {
                 (needed + RESERVE).div_ceil(1 << 20),
             )))
         } else {
+            if held + room < budget && plan.streamed_bytes() > 0 {
+                tracing::warn!(
+                    "the GPU has only {} MiB free, less than gpu_memory allows",
+                    free >> 20
+                );
+            }
             tracing::info!(
                 gpu_mib = (held + needed) >> 20,
                 streamed_mib = plan.streamed_bytes() >> 20,

@@ -140,7 +140,7 @@ def test_a_backend_with_the_wrong_rope_base_mismatches(start, model):
     eventually(lambda: proxy.ask() or proxy.checks("mismatch") >= 3)
 
 
-@pytest.mark.parametrize("free_mib", [100, 700], ids=["no room for CUDA", "no room for the model"])
+@pytest.mark.parametrize("free_mib", [100, 620], ids=["no room for CUDA", "no room for the model"])
 def test_a_full_card_costs_samples_until_it_has_room(start, model, free_mib):
     proxy = Proxy(start, model, model)
     pid = proxy.reference_pid()

@@ -16,6 +16,7 @@ const SOURCE: &str = concat!(
     include_str!("cu/attention.cu"),
     include_str!("cu/hopper.cu"),
     include_str!("cu/attention_hopper.cu"),
+    include_str!("cu/swiglu_hopper.cu"),
     include_str!("cu/route.cu"),
     include_str!("cu/experts.cu"),
     include_str!("cu/delta.cu"),
@@ -58,8 +59,12 @@ impl Target {
         matches!(self, Self::Native(90..))
     }
 
+    pub fn has_hopper_swiglu(self, shape: &Shape) -> bool {
+        self == Self::Native(90) && !shape.exact
+    }
+
     pub fn has_hopper_attention(self, shape: &Shape) -> bool {
-        self == Self::Native(90) && !shape.exact && shape.padded_dim() == 128
+        self.has_hopper_swiglu(shape) && shape.padded_dim() == 128
     }
 
     fn name(self) -> String {
@@ -105,6 +110,7 @@ impl Nvrtc {
             format!("-DDELTA_DIM={}", shape.delta_dim),
             format!("-DDELTA_TAPS={}", shape.delta_taps),
             format!("-DHAS_EXPERTS={}", u8::from(shape.has_experts)),
+            format!("-DHOPPER_SWIGLU={}", u8::from(target.has_hopper_swiglu(shape))),
             format!("-DHOPPER_ATTENTION={}", u8::from(target.has_hopper_attention(shape))),
         ]
         .map(|option| CString::new(option).unwrap_or_default());

@@ -48,6 +48,7 @@ pub struct Ops {
     pub shape: Shape,
     pub stream: Stream,
     pub hopper_attention: bool,
+    pub hopper_swiglu: bool,
     pub multiprocessors: usize,
     /// Where quantized weights are unpacked.
     pub unpacked: Address,
@@ -61,6 +62,7 @@ impl Ops {
             shape,
             stream: Stream::new(context)?,
             hopper_attention: cuda.target.has_hopper_attention(&shape),
+            hopper_swiglu: cuda.target.has_hopper_swiglu(&shape),
             multiprocessors: cuda.gpu.multiprocessors as usize,
             unpacked: 0,
             blas: Blas::new(cuda.cublas.clone(), context)?,

@@ -46,7 +46,7 @@ impl Shape {
         head_width("linear_key_head_dim", block.key_dim)?;
         head_width("linear_value_head_dim", block.value_dim)?;
         self.delta_dim =
-            self.delta_dim.max(block.key_dim).max(block.value_dim).max(32).next_power_of_two();
+            self.delta_dim.max(block.key_dim).max(block.value_dim).max(64).next_power_of_two();
         at_most("linear_conv_kernel_dim", block.taps(), 8)?;
         same_in_all("linear_conv_kernel_dim", &mut self.delta_taps, block.taps())?;
         let inputs = [&block.in_proj_qkv, &block.in_proj_z, &block.in_proj_b, &block.in_proj_a];

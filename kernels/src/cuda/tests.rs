@@ -150,9 +150,22 @@ fn gpu_head_ranks_rising_logits_and_ties_and_reports_nan() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_mlp_matches_the_cpu() {
-    for (hidden, intermediate, biases) in [(8, 3, true), (136, 331, false), (1160, 2059, true)] {
+    for (hidden, intermediate, biases) in [(8, 3, false), (136, 331, true), (1160, 2059, false)] {
         let recipe = Recipe { blocks: "m", hidden, intermediate, biases, ..SMALL };
         check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_mlp_matches_the_cpu_at_every_tile_size() {
+    let recipe = Recipe { blocks: "m", hidden: 328, intermediate: 8500, ..SMALL };
+    let network = recipe.network();
+    let model = load(&network, Precision::Fast, Way::Resident, 0);
+    for tokens in (191..330).step_by(13).chain([1178, 2500]) {
+        let batch = recipe.batch(&[tokens], 1, 3);
+        let difference = difference(&model.score(&batch).unwrap(), &on_cpu(&network, &batch));
+        assert!(difference < 0.1, "off by {difference} at {tokens} tokens");
     }
 }
 
@@ -331,6 +344,7 @@ fn gpu_every_kernel_in_brief() {
         ..plain
     };
     check(recipe, &recipe.batch(&[3, 270], 200, 5), &[Way::Resident]);
+    check(plain, &plain.batch(&[3, 270], 200, 5), &[Way::Resident]);
 }
 
 #[test]

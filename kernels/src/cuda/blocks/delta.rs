@@ -142,7 +142,11 @@ impl Mixer for Weights {
                     ],
                 )?;
                 ops.launch(
-                    Kernel { name: c"delta_rule", threads: 128, shared: 0 },
+                    Kernel {
+                        name: c"delta_rule",
+                        threads: 256,
+                        shared: 2 * 16 * 4 * (2 * shape.delta_dim + STATE_COLUMNS + 4),
+                    },
                     [value_width / STATE_COLUMNS, run_count],
                     [&mixed, &rates, &runs, &(rows as u32), &states[0], &states[1], layout],
                 )?;

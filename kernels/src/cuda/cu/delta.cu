@@ -65,9 +65,9 @@ KERNEL(ROW_THREADS) convolve(
 }
 
 // The state's columns are independent, so a block takes 32 of one head's through one sequence, token
-// by token, with the state in registers. Eight lanes share two columns. Outputs replace `v`.
-constexpr int STATE_COLUMNS = 32, STATE_ROWS = DELTA_DIM / 8;
-constexpr int DELTA_TOKENS = DELTA_DIM <= 128 ? 16 : 8;
+// by token, with the state in registers. Sixteen lanes share two columns. Outputs replace `v`.
+constexpr int STATE_COLUMNS = 32, STATE_ROWS = DELTA_DIM / 16;
+constexpr int DELTA_THREADS = 256, DELTA_TOKENS = 16;
 
 struct __align__(16) DeltaToken {
   float q[DELTA_DIM], k[DELTA_DIM], v[STATE_COLUMNS];
@@ -76,10 +76,10 @@ struct __align__(16) DeltaToken {
 
 // A run is the part of a sequence in this chunk. One that began earlier starts from `carried`, and
 // the chunk's last leaves its state in `to_carry`.
-KERNEL(128) delta_rule(
+KERNEL(DELTA_THREADS) delta_rule(
     float* mixed, const float2* rates, const Tile* runs, int rows,
     const float2* carried, float2* to_carry, DeltaLayout layout) {
-  __shared__ DeltaToken tokens[2][DELTA_TOKENS];
+  auto tokens = (DeltaToken (*)[DELTA_TOKENS])dynamic_shared;
   await_previous_kernel();
   Tile run = runs[blockIdx.y];
   int head = blockIdx.x / (DELTA_DIM / STATE_COLUMNS), key_head = head / (layout.value_heads / layout.key_heads);
@@ -87,42 +87,40 @@ KERNEL(128) delta_rule(
   size_t pitch = layout.heads() * DELTA_DIM;
   mixed += run.row * pitch;
   rates += (size_t)run.row * layout.value_heads + head;
-  int part = threadIdx.x % 8, pair = threadIdx.x / 8;
+  int part = threadIdx.x % 16, pair = threadIdx.x / 16;
 
   // Past the run's end come tokens that leave the state alone.
   auto fetch = [&](int first, DeltaToken* to) {
-    if (pair < DELTA_TOKENS) {
-      bool exists = first + pair < run.rows;
-      size_t row = exists ? first + pair : 0;
-      const float* from = mixed + row * pitch + 4 * part;
-      UNROLL for (int i = 0; i < DELTA_DIM; i += 32) {
-        fetch_chunk(shared_address(to[pair].q + i + 4 * part), from + key_head * DELTA_DIM + i, exists);
-        fetch_chunk(shared_address(to[pair].k + i + 4 * part), from + (layout.key_heads + key_head) * DELTA_DIM + i, exists);
-      }
-      fetch_chunk(shared_address(to[pair].v + 4 * part), from + v_offset, exists);
-      if (part == 0 && !exists) to[pair].rates = make_float2(1, 0);
-      if (part == 0 && exists) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8;"
-                     :: "r"(shared_address(&to[pair].rates)), "l"(rates + row * layout.value_heads) : "memory");
-      }
+    bool exists = first + pair < run.rows;
+    size_t row = exists ? first + pair : 0;
+    const float* from = mixed + row * pitch + 4 * part;
+    UNROLL for (int i = 0; i < DELTA_DIM; i += 64) {
+      fetch_chunk(shared_address(to[pair].q + i + 4 * part), from + key_head * DELTA_DIM + i, exists);
+      fetch_chunk(shared_address(to[pair].k + i + 4 * part), from + (layout.key_heads + key_head) * DELTA_DIM + i, exists);
+    }
+    if (4 * part < STATE_COLUMNS) fetch_chunk(shared_address(to[pair].v + 4 * part), from + v_offset, exists);
+    if (part == 0 && !exists) to[pair].rates = make_float2(1, 0);
+    if (part == 0 && exists) {
+      asm volatile("cp.async.ca.shared.global [%0], [%1], 8;"
+                   :: "r"(shared_address(&to[pair].rates)), "l"(rates + row * layout.value_heads) : "memory");
     }
     commit_fetches();
   };
   auto own_rows = [&](const float* vector, float (&to)[STATE_ROWS]) {
-    UNROLL for (int i = 0; i < STATE_ROWS; i += 4) *(float4*)&to[i] = *(const float4*)&vector[8 * i + 4 * part];
+    UNROLL for (int i = 0; i < STATE_ROWS; i += 4) *(float4*)&to[i] = *(const float4*)&vector[16 * i + 4 * part];
   };
 
   float2 state[STATE_ROWS];
-  size_t saved = (size_t)blockIdx.x * STATE_ROWS * 128 + threadIdx.x;
-  UNROLL for (int i = 0; i < STATE_ROWS; i++) state[i] = run.position > 0 ? carried[saved + 128 * i] : make_float2(0, 0);
+  size_t saved = (size_t)blockIdx.x * STATE_ROWS * DELTA_THREADS + threadIdx.x;
+  UNROLL for (int i = 0; i < STATE_ROWS; i++) state[i] = run.position > 0 ? carried[saved + DELTA_THREADS * i] : make_float2(0, 0);
   auto dot = [&](const float (&vector)[STATE_ROWS]) {
-    float2 sums[2] = {};
-    UNROLL for (int i = 0; i < STATE_ROWS; i++) {
-      sums[i % 2].x += vector[i] * state[i].x;
-      sums[i % 2].y += vector[i] * state[i].y;
-    }
-    return make_float2(sums[0].x + sums[1].x, sums[0].y + sums[1].y);
+    float2 sum = {};
+    UNROLL for (int i = 0; i < STATE_ROWS; i++) sum = make_float2(fmaf(vector[i], state[i].x, sum.x), fmaf(vector[i], state[i].y, sum.y));
+    return sum;
   };
+  // The upper eight lanes sum for the second column, and the lower for the first.
+  bool upper = part >= 8;
+  auto halve = [&](float2 sums) { return (upper ? sums.y : sums.x) + __shfl_xor_sync(WARP, upper ? sums.x : sums.y, 8); };
 
   fetch(0, tokens[0]);
   for (int first = 0; first < run.rows; first += DELTA_TOKENS) {
@@ -130,7 +128,7 @@ KERNEL(128) delta_rule(
     const DeltaToken* batch = tokens[first / DELTA_TOKENS % 2];
     fetch(first + DELTA_TOKENS, tokens[(first / DELTA_TOKENS + 1) % 2]);
     UNROLL for (int eight = 0; eight < DELTA_TOKENS; eight += 8) {
-      float2 outputs[8];
+      float outputs[8];
       UNROLL for (int t = 0; t < 8; t++) {
         const DeltaToken& token = batch[eight + t];
         __align__(16) float q[STATE_ROWS], k[STATE_ROWS];
@@ -138,26 +136,26 @@ KERNEL(128) delta_rule(
         own_rows(token.q, q);
         float decay = token.rates.x, beta = token.rates.y;
         float2 v = *(const float2*)&token.v[2 * pair], known = dot(k);
-        float2 change = make_float2(beta * (v.x - decay * sum_across<8>(known.x)), beta * (v.y - decay * sum_across<8>(known.y)));
+        float2 change = make_float2(beta * (v.x - decay * sum_across<16>(known.x)), beta * (v.y - decay * sum_across<16>(known.y)));
         UNROLL for (int i = 0; i < STATE_ROWS; i++) {
           state[i] = make_float2(fmaf(k[i], change.x, decay * state[i].x), fmaf(k[i], change.y, decay * state[i].y));
         }
-        outputs[t] = dot(q);
+        outputs[t] = halve(dot(q));
       }
-      // Sums over the eight lanes for eight tokens at once, leaving lane `part` with token `part`.
+      // Sums over eight lanes for eight tokens at once, leaving each lane with one token's.
       UNROLL for (int half = 4; half > 0; half /= 2) {
         UNROLL for (int t = 0; t < half; t++) {
-          float2 kept = part & half ? outputs[t + half] : outputs[t], sent = part & half ? outputs[t] : outputs[t + half];
-          outputs[t] = make_float2(kept.x + __shfl_xor_sync(WARP, sent.x, half), kept.y + __shfl_xor_sync(WARP, sent.y, half));
+          float kept = part & half ? outputs[t + half] : outputs[t], sent = part & half ? outputs[t] : outputs[t + half];
+          outputs[t] = kept + __shfl_xor_sync(WARP, sent, half);
         }
       }
-      int row = first + eight + part;
-      if (row < run.rows) *(float2*)(mixed + row * pitch + v_offset + 2 * pair) = outputs[0];
+      int row = first + eight + part % 8;
+      if (row < run.rows) mixed[row * pitch + v_offset + 2 * pair + upper] = outputs[0];
     }
   }
   await_fetches<0>();
   if (run.row + run.rows == rows) {
-    UNROLL for (int i = 0; i < STATE_ROWS; i++) to_carry[saved + 128 * i] = state[i];
+    UNROLL for (int i = 0; i < STATE_ROWS; i++) to_carry[saved + DELTA_THREADS * i] = state[i];
   }
 }
 

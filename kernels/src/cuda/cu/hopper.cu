@@ -1,6 +1,6 @@
 // sm_90a's asynchronous machinery: barriers in shared memory, the tensor copy engine and wgmma.
 
-#if HOPPER_ATTENTION
+#if HOPPER_ATTENTION || HOPPER_SWIGLU
 
 struct __align__(64) TensorMap {
   u64 opaque[16];
@@ -15,6 +15,13 @@ struct Barrier {
 
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster.
+  DEVICE void arrive_in_block(int rank) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                 :: "r"(shared_address(this)), "r"(rank) : "memory");
   }
 
   DEVICE void arrive_expecting(int bytes) {
@@ -37,6 +44,13 @@ DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, Barrier&
                :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
 }
 
+// Likewise, to the same place in both blocks of a cluster.
+DEVICE void copy_box_to_both(u32 to, const TensorMap& map, int column, int row, Barrier& landed) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)), "h"((short)3) : "memory");
+}
+
 // Describes rows of 128 swizzled bytes to wgmma. `next_box` is the way to the next 64 columns, which
 // only a transposed operand needs.
 DEVICE u64 descriptor(u32 address, u32 next_box = 16) {
@@ -52,9 +66,12 @@ template <int N> DEVICE void pin(float (&values)[N]) {
   UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(values[i]) :: "memory");
 }
 
-// Waits until at most PENDING groups are in flight, after which `sum` may be read.
+// Waits until at most PENDING groups are in flight.
+template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// Likewise, after which `sum` may be read.
 template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+  wgmma_wait<PENDING>();
   pin(sum);
 }
 
@@ -62,21 +79,30 @@ template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {
                      "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
 #define SUMS_64(s) SUMS_8(s, 0), SUMS_8(s, 8), SUMS_8(s, 16), SUMS_8(s, 24), \
                    SUMS_8(s, 32), SUMS_8(s, 40), SUMS_8(s, 48), SUMS_8(s, 56)
-#define WGMMA_64x128 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+
+// The operands that hold a result of each width.
+#define RESULT_96 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define RESULT_104 RESULT_96 ", %48, %49, %50, %51"
+#define RESULT_112 RESULT_104 ", %52, %53, %54, %55"
+#define RESULT_120 RESULT_112 ", %56, %57, %58, %59"
+#define RESULT_128 RESULT_120 ", %60, %61, %62, %63"
+#define RESULT_136 RESULT_128 ", %64, %65, %66, %67"
+#define RESULT_144 RESULT_136 ", %68, %69, %70, %71"
+#define RESULT_152 RESULT_144 ", %72, %73, %74, %75"
+#define RESULT_160 RESULT_152 ", %76, %77, %78, %79"
+#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" RESULT_##n "}, "
 
 // sum = a · bᵀ, plus sum if `accumulate`.
 DEVICE void wgmma(float (&sum)[64], u64 a, u64 b, bool accumulate) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;\n" WGMMA_64x128 "%64, %65, add, 1, 1, 0, 0; }"
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;\n" WGMMA(128) "%64, %65, add, 1, 1, 0, 0; }"
                : SUMS_64(sum) : "l"(a), "l"(b), "r"((int)accumulate));
 }
 
 // sum += a · b, with `a` in registers.
 DEVICE void wgmma(float (&sum)[64], const u32* a, u64 b) {
-  asm volatile(WGMMA_64x128 "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+  asm volatile(WGMMA(128) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
                : SUMS_64(sum) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 

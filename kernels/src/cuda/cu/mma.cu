@@ -36,3 +36,11 @@ DEVICE void mma(float* sum, const u32* a, const u32* b) {
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
+
+// Given its pairs from two neighbouring 8 × 8 matrices, an even lane gets four columns of the left
+// one and an odd lane four of the right, so that four lanes can write a whole 32-byte sector.
+DEVICE uint2 trade_pairs(u32 left, u32 right) {
+  bool odd = threadIdx.x % 2;
+  u32 traded = __shfl_xor_sync(WARP, odd ? left : right, 1);
+  return odd ? make_uint2(traded, right) : make_uint2(left, traded);
+}

@@ -76,12 +76,9 @@ struct Softmax {
         float x[4] = {output[i] * factor, output[i + 1] * factor, output[i + 4] * factor, output[i + 5] * factor};
         int column = i / 8 * 16 + odd * 8 + lane % 4 / 2 * 4;
         UNROLL for (int plane = 0; plane < PLANES; plane++) {
-          // Neighbours trade a pair, so that four lanes write a whole 32-byte sector.
           u32 left = take_plane(x[0], x[1]), right = take_plane(x[2], x[3]);
-          u32 traded = __shfl_xor_sync(WARP, odd ? left : right, 1);
-          if (row < tile.rows && column < HEAD_DIM) {
-            *(uint2*)(to + plane * width + column) = odd ? make_uint2(traded, right) : make_uint2(left, traded);
-          }
+          uint2 four = trade_pairs(left, right);
+          if (row < tile.rows && column < HEAD_DIM) *(uint2*)(to + plane * width + column) = four;
         }
       }
     }
