@@ -32,7 +32,9 @@ template <int ROWS> struct SharedTile {
   }
 
   template <bool TRANSPOSED> DEVICE void fragments(u32 (&to)[PLANES][4], int row, int chunk) const {
-    UNROLL for (int plane = 0; plane < PLANES; plane++) load_fragments<TRANSPOSED>(to[plane], address(plane, row, chunk));
+    UNROLL for (int plane = 0; plane < PLANES; plane++) {
+      load_fragments<TRANSPOSED>(to[plane], address(plane, row, chunk));
+    }
   }
 };
 

@@ -60,7 +60,8 @@ KERNEL(ROW_THREADS) convolve(
     const product_t* own = products + row * layout.pitch + value_head;
     float step = widen(own[layout.a]) + dt_bias[value_head];
     step = step > 20 ? step : log1pf(expf(step));
-    rates[row * layout.value_heads + value_head] = make_float2(expf(-expf(a_log[value_head]) * step), sigmoid(widen(own[layout.b])));
+    float decay = expf(-expf(a_log[value_head]) * step);
+    rates[row * layout.value_heads + value_head] = make_float2(decay, sigmoid(widen(own[layout.b])));
   }
 }
 
@@ -95,8 +96,9 @@ KERNEL(DELTA_THREADS) delta_rule(
     size_t row = exists ? first + pair : 0;
     const float* from = mixed + row * pitch + 4 * part;
     UNROLL for (int i = 0; i < DELTA_DIM; i += 64) {
-      fetch_chunk(shared_address(to[pair].q + i + 4 * part), from + key_head * DELTA_DIM + i, exists);
-      fetch_chunk(shared_address(to[pair].k + i + 4 * part), from + (layout.key_heads + key_head) * DELTA_DIM + i, exists);
+      const float* q = from + key_head * DELTA_DIM + i;
+      fetch_chunk(shared_address(to[pair].q + i + 4 * part), q, exists);
+      fetch_chunk(shared_address(to[pair].k + i + 4 * part), q + layout.key_heads * DELTA_DIM, exists);
     }
     if (4 * part < STATE_COLUMNS) fetch_chunk(shared_address(to[pair].v + 4 * part), from + v_offset, exists);
     if (part == 0 && !exists) to[pair].rates = make_float2(1, 0);
@@ -112,15 +114,21 @@ KERNEL(DELTA_THREADS) delta_rule(
 
   float2 state[STATE_ROWS];
   size_t saved = (size_t)blockIdx.x * STATE_ROWS * DELTA_THREADS + threadIdx.x;
-  UNROLL for (int i = 0; i < STATE_ROWS; i++) state[i] = run.position > 0 ? carried[saved + DELTA_THREADS * i] : make_float2(0, 0);
+  UNROLL for (int i = 0; i < STATE_ROWS; i++) {
+    state[i] = run.position > 0 ? carried[saved + DELTA_THREADS * i] : make_float2(0, 0);
+  }
   auto dot = [&](const float (&vector)[STATE_ROWS]) {
     float2 sum = {};
-    UNROLL for (int i = 0; i < STATE_ROWS; i++) sum = make_float2(fmaf(vector[i], state[i].x, sum.x), fmaf(vector[i], state[i].y, sum.y));
+    UNROLL for (int i = 0; i < STATE_ROWS; i++) {
+      sum = make_float2(fmaf(vector[i], state[i].x, sum.x), fmaf(vector[i], state[i].y, sum.y));
+    }
     return sum;
   };
   // The upper eight lanes sum for the second column, and the lower for the first.
   bool upper = part >= 8;
-  auto halve = [&](float2 sums) { return (upper ? sums.y : sums.x) + __shfl_xor_sync(WARP, upper ? sums.x : sums.y, 8); };
+  auto halve = [&](float2 sums) {
+    return (upper ? sums.y : sums.x) + __shfl_xor_sync(WARP, upper ? sums.x : sums.y, 8);
+  };
 
   fetch(0, tokens[0]);
   for (int first = 0; first < run.rows; first += DELTA_TOKENS) {
@@ -136,7 +144,8 @@ KERNEL(DELTA_THREADS) delta_rule(
         own_rows(token.q, q);
         float decay = token.rates.x, beta = token.rates.y;
         float2 v = *(const float2*)&token.v[2 * pair], known = dot(k);
-        float2 change = make_float2(beta * (v.x - decay * sum_across<16>(known.x)), beta * (v.y - decay * sum_across<16>(known.y)));
+        float2 change = make_float2(beta * (v.x - decay * sum_across<16>(known.x)),
+                                    beta * (v.y - decay * sum_across<16>(known.y)));
         UNROLL for (int i = 0; i < STATE_ROWS; i++) {
           state[i] = make_float2(fmaf(k[i], change.x, decay * state[i].x), fmaf(k[i], change.y, decay * state[i].y));
         }
@@ -145,7 +154,8 @@ KERNEL(DELTA_THREADS) delta_rule(
       // Sums over eight lanes for eight tokens at once, leaving each lane with one token's.
       UNROLL for (int half = 4; half > 0; half /= 2) {
         UNROLL for (int t = 0; t < half; t++) {
-          float kept = part & half ? outputs[t + half] : outputs[t], sent = part & half ? outputs[t] : outputs[t + half];
+          float kept = part & half ? outputs[t + half] : outputs[t];
+          float sent = part & half ? outputs[t] : outputs[t + half];
           outputs[t] = kept + __shfl_xor_sync(WARP, sent, half);
         }
       }

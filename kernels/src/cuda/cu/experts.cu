@@ -94,7 +94,8 @@ template <bool GATED, typename Write> DEVICE void multiply_experts(const Experts
 KERNEL(EXPERT_THREADS, 2) experts_gate_up(
     bf16* out, const bf16* x, int x_pitch, int sharing, const bf16* high, const bf16* low,
     int inputs, int outputs, const u32* order, const ExpertTile* tiles) {
-  multiply_experts<true>({x, x_pitch, sharing, high, low, inputs, outputs, order, tiles}, [=](size_t choice, int output, Eight& v) {
+  Experts job = {x, x_pitch, sharing, high, low, inputs, outputs, order, tiles};
+  multiply_experts<true>(job, [=](size_t choice, int output, Eight& v) {
     UNROLL for (int i = 0; i < 4; i++) v.at[i] = silu(v.at[i]) * v.at[4 + i];
     UNROLL for (int plane = 0; plane < PLANES; plane++) {
       *(uint2*)(out + (choice * PLANES + plane) * outputs + output) =
@@ -106,7 +107,8 @@ KERNEL(EXPERT_THREADS, 2) experts_gate_up(
 KERNEL(EXPERT_THREADS, 2) experts_down(
     product_t* out, const bf16* x, int x_pitch, int sharing, const bf16* high, const bf16* low,
     int inputs, int outputs, const u32* order, const ExpertTile* tiles) {
-  multiply_experts<false>({x, x_pitch, sharing, high, low, inputs, outputs, order, tiles}, [=](size_t choice, int output, Eight& v) {
+  Experts job = {x, x_pitch, sharing, high, low, inputs, outputs, order, tiles};
+  multiply_experts<false>(job, [=](size_t choice, int output, Eight& v) {
     store(out + choice * outputs + output, v);
   });
 }

@@ -67,7 +67,9 @@ template <int N> DEVICE void pin(float (&values)[N]) {
 }
 
 // Waits until at most PENDING groups are in flight.
-template <int PENDING> DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+template <int PENDING> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
 
 // Likewise, after which `sum` may be read.
 template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {

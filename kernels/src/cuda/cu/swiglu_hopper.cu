@@ -36,7 +36,8 @@ template <int TOKENS> DEVICE void wgmma_tokens(float (&sum)[80], u64 a, u64 b, b
 
 // Multiplies with the narrowest instruction that covers `tokens`.
 template <int TOKENS = MIN_TOKENS>
-DEVICE void multiply_tile(float (&gate)[80], float (&up)[80], int tokens, Pipeline& pipeline, u32 stages, u32 count, int group) {
+DEVICE void multiply_tile(
+    float (&gate)[80], float (&up)[80], int tokens, Pipeline& pipeline, u32 stages, u32 count, int group) {
   if constexpr (TOKENS < MAX_TOKENS) {
     if (tokens > TOKENS) return multiply_tile<TOKENS + 8>(gate, up, tokens, pipeline, stages, count, group);
   }
@@ -129,7 +130,9 @@ KERNEL(384, 1) __cluster_dims__(2, 1, 1) swiglu(
       bf16* to = out + (size_t)(first.y + lane / 4) * width + output;
       int own_tokens = output < width ? tokens - lane / 4 : 0;
       UNROLL for (int i = 0; i < 80; i += 4) {
-        auto pair = [&](int at) { return transposed(pack(quick_silu(gate[at]) * up[at], quick_silu(gate[at + 1]) * up[at + 1])); };
+        auto pair = [&](int at) {
+          return transposed(pack(quick_silu(gate[at]) * up[at], quick_silu(gate[at + 1]) * up[at + 1]));
+        };
         uint2 four = trade_pairs(pair(i), pair(i + 2));
         if (2 * i < own_tokens) *(uint2*)(to + (size_t)(2 * i) * width) = four;
       }

@@ -49,7 +49,8 @@ KERNEL(ROW_THREADS) unpack(
   size_t grid_row = (size_t)((row + part.skipped_rows) / part.block_rows) * part.grid_columns;
   auto scale = [&](u32 column) {
     if (part.grid_columns == 0) return 1.0f;
-    return element(part.grid_format, base + part.grid, grid_row + column / part.block_columns) * part.multiplier / part.divisor;
+    float factor = element(part.grid_format, base + part.grid, grid_row + column / part.block_columns);
+    return factor * part.multiplier / part.divisor;
   };
   bool in_eights = part.format >= FP8 && part.columns % 8 == 0 && part.block_columns % 8 == 0 && row < part.rows;
 
@@ -59,7 +60,9 @@ KERNEL(ROW_THREADS) unpack(
     if (in_eights) {
       u64 bits = part.format == FP8 ? *(const u64*)(values + index) : *(const u32*)(values + index / 2);
       float factor = scale(column);
-      UNROLL for (int i = 0; i < 8; i++) x.at[i] = factor * (part.format == FP8 ? from_fp8(bits >> 8 * i) : from_fp4(bits >> 4 * i));
+      UNROLL for (int i = 0; i < 8; i++) {
+        x.at[i] = factor * (part.format == FP8 ? from_fp8(bits >> 8 * i) : from_fp4(bits >> 4 * i));
+      }
     } else if (row < part.rows) {
       UNROLL for (int i = 0; i < 8; i++) {
         if (column + i < part.columns) x.at[i] = scale(column + i) * element(part.format, values, index + i);
