@@ -150,13 +150,14 @@ fn repair(shared: &Shared, backend: &Backend, prompt: &Prompt, request: &mut Cha
     wants_ids && takes_ids && dialect.force_ids(request, &prompt.unexpanded_ids)
 }
 
-/// Whether an answer that ran to its limit is empty, or mostly repetition.
+/// Whether an answer loops, or ran to its limit without any text.
 ///
-/// So short an answer may end before the guard is suspicious, so what it holds back counts too.
+/// So short an answer may be cut before the guard is suspicious, so a repeated ending counts too.
 pub fn is_degenerate(answer: &Answer, prompt: &str) -> bool {
+    let text = [answer.reasoning.as_str(), &answer.content].concat();
     let mut guard = Guard::new(Channel::Content, plumbline_guard::Prompt::new(prompt.to_owned()));
-    guard.push(&answer.reasoning);
-    guard.push(&answer.content);
-    let mostly_repeats = guard.hold_from().is_some_and(|from| from * 2 <= guard.position());
-    guard.alarm().is_some() || (answer.finish == Some(Finish::Length) && mostly_repeats)
+    guard.push(&text);
+    let second_half = &text[text.floor_char_boundary(text.len() / 2)..];
+    let repeats = text.is_empty() || text.find(second_half) < text.rfind(second_half);
+    guard.alarm().is_some() || (answer.finish == Some(Finish::Length) && repeats)
 }

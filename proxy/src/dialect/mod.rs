@@ -10,7 +10,7 @@ use plumbline_config::Dialect;
 
 pub use read_back::{count_tokens, prompt_ids, reads_back};
 pub use recognise::recognise;
-pub use sampling::sampler;
+pub use sampling::{is_modelled, sampler};
 pub use translate::translate;
 pub use version::engine;
 

@@ -21,6 +21,10 @@ const MODELLED: &str = "model messages stream stream_options n seed stop stop_to
 /// Above it nearly any token is likely, and special tokens drop out of the text unseen.
 const HOTTEST: f64 = 2.0;
 
+pub fn is_modelled(field: &str) -> bool {
+    MODELLED.split(' ').any(|known| known == field)
+}
+
 /// The sampler that `request` gets on this server, unless it steers in a way that we can't model.
 ///
 /// `shipped` is the model's `generation_config.json`, and `declared` the operator's word on the
@@ -31,7 +35,6 @@ pub fn sampler(
     shipped: &Sampling,
     declared: &Sampling,
 ) -> Option<Sampler> {
-    let is_modelled = |field: &str| MODELLED.split(' ').any(|known| known == field);
     let mut fields = request.names();
     if fields
         .any(|field| !is_modelled(field) && (request.uses(field) || field == "skip_special_tokens"))

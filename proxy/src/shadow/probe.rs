@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::answer::Answer;
 use crate::backend::{Backend, Reply, SendError, Sender};
 use crate::chat::{self, ChatRequest, Payload};
-use crate::dialect::Ways;
+use crate::dialect::{self, Ways};
 
 /// The most that vLLM and trtllm-serve give by default.
 const TOP: usize = 20;
@@ -75,6 +75,8 @@ pub async fn first_token(
 
 pub fn first_token_request(backend: &Backend, request: &ChatRequest) -> ChatRequest {
     let mut probe = request.clone();
+    // Some fields would have the server report other logprobs than the raw ones.
+    probe.retain(dialect::is_modelled);
     probe.ask_one_token();
     backend.dialect().ask_logprobs(&mut probe, TOP);
     probe
