@@ -97,7 +97,7 @@ def main(arguments: list[str] | None = None) -> int:
         # The faulty server has to keep getting requests, so nothing may convict it.
         alone = table("guard", max_hold=args.max_hold, retry_burst=args.retry_burst)
         alone += table("model", source=MODEL)
-        alone += table("shadow", sample=0) + table("admission", enabled=False)
+        alone += table("shadow", sample=0, eject=False) + table("admission", enabled=False)
         alone += backend("faulty", faulty)
         paired = alone + backend("healthy", healthy, role="fallback")
         met = []
