@@ -52,18 +52,24 @@ pub(crate) struct Configs {
     pub processor: Value,
 }
 
+impl Configs {
+    pub fn load(files: &ModelFiles) -> Result<Self, Error> {
+        let json = |file| files.json(file).map(Option::unwrap_or_default);
+        Ok(Self {
+            model: json("config.json")?,
+            tokenizer: json("tokenizer_config.json")?,
+            processor: json("processor_config.json")?,
+        })
+    }
+}
+
 impl Canonicalizer {
     /// Reads the tokenizer and the config files, never the weights.
     ///
     /// A model with no usable template of its own loads, and fails in [`Self::canonicalize`].
     pub fn load(files: &ModelFiles, settings: Settings) -> Result<Self, Error> {
         let tokenizer = Tokenizer::load(files)?;
-        let json = |file| files.json(file).map(Option::unwrap_or_default);
-        let configs = Configs {
-            model: json("config.json")?,
-            tokenizer: json("tokenizer_config.json")?,
-            processor: json("processor_config.json")?,
-        };
+        let configs = Configs::load(files)?;
         let special = SpecialTokens::load(files, &configs.tokenizer)?;
         let variables = variables(&special, settings.template_kwargs)?;
         let profile = match (&settings.profile, &settings.template) {
@@ -82,9 +88,8 @@ impl Canonicalizer {
         };
 
         let mut stop_ids = Vec::new();
-        for config in
-            [&json("generation_config.json")?, &configs.model, &configs.model["text_config"]]
-        {
+        let generation = files.json("generation_config.json")?.unwrap_or_default();
+        for config in [&generation, &configs.model, &configs.model["text_config"]] {
             let ids = &config["eos_token_id"];
             let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
             stop_ids.extend(ids.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));

@@ -37,3 +37,4 @@ pub use error::Error;
 pub use files::ModelFiles;
 pub use prompt::{Grid, Placeholder, Prompt};
 pub use tokenizer::Tokenizer;
+pub use vision::{Cut, ImageSettings, data_url_bytes};

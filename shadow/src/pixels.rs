@@ -5,17 +5,15 @@
 mod decode;
 mod levels;
 mod resize;
-mod settings;
 #[cfg(test)]
 mod tests;
 
 use image::RgbImage;
-use plumbline_canonicalizer::{Grid, ModelFiles};
+use plumbline_canonicalizer::{Cut, Grid, ImageSettings, ModelFiles, data_url_bytes};
 
 use crate::{Error, Result};
 use levels::Levels;
 use resize::{Filter, resize};
-use settings::{Cut, ImageSettings};
 
 /// The most pixels in an image, before or after resizing. A 50-megapixel photo fits.
 const MAX_PIXELS: usize = 1 << 26;
@@ -80,7 +78,7 @@ impl Processor {
 
     /// Processes the image in a base64 `data:` URL. No other URL is fetched.
     pub fn data_url(&self, url: &str) -> Result<Pixels> {
-        self.encoded(&decode::data_url(url)?)
+        self.encoded(&data_url_bytes(url).map_err(refused)?)
     }
 
     /// Processes a PNG, JPEG, WebP, GIF or BMP file.

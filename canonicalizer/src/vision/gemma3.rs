@@ -22,6 +22,7 @@ pub const FAMILY: Family = Family {
     kwargs: &PAN_AND_SCAN,
     overridden: &PAN_AND_SCAN,
     expand,
+    cut: None,
 };
 
 fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error> {

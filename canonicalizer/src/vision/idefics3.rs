@@ -1,7 +1,7 @@
 //! Idefics3 and SmolVLM: labelled tiles, row by row, then an overview.
 
 use super::config::Config;
-use super::{Expansion, Family, Named, Size};
+use super::{Cut, Expansion, Family, Named, Size};
 use crate::Error;
 
 const PAD: Named = ("image_token", "<image>");
@@ -18,6 +18,7 @@ pub const FAMILY: Family = Family {
     kwargs: &["size", "max_image_size", "do_resize", "do_image_splitting"],
     overridden: &[],
     expand,
+    cut: Some(cut),
 };
 
 fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error> {
@@ -40,25 +41,38 @@ fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error>
     out.token(FENCE)
 }
 
-fn tiles(config: &Config, mut size: Size) -> Result<(usize, usize), Error> {
+fn cut(config: &Config, size: Size) -> Result<Cut, Error> {
+    let (rows, columns) = tiles(config, size)?;
+    let Size { width, height } = resized(config, size)?;
+    let side = tile_side(config)? as usize;
+    Ok(Cut::Tiles { resized: [width as usize, height as usize], rows, columns, side })
+}
+
+fn tiles(config: &Config, size: Size) -> Result<(usize, usize), Error> {
     if !config.flag("do_image_splitting", true)? {
         return Ok((1, 1));
     }
-    if config.flag("do_resize", true)? {
-        size = if config.get("size.width").is_some() {
-            Size {
-                width: config.number("size.width", 1.0)?,
-                height: config.number("size.height", 1.0)?,
-            }
-        } else {
-            let long = config.number("size.longest_edge", 1456.0)?;
-            let even = scaled(size, long, |short| short + short % 2.0);
-            if even.long() > MAX_SIDE { scaled(even, MAX_SIDE, |short| short) } else { even }
-        };
-    }
-    let tile = config.number("max_image_size.longest_edge", 364.0)?;
+    let (size, tile) = (resized(config, size)?, tile_side(config)?);
     let size = scaled(size, (size.long() / tile).ceil() * tile, |short| short);
     Ok(((size.height / tile).ceil() as usize, (size.width / tile).ceil() as usize))
+}
+
+fn tile_side(config: &Config) -> Result<f64, Error> {
+    config.number("max_image_size.longest_edge", 364.0)
+}
+
+/// The size after the first resize, which knows nothing of tiles.
+fn resized(config: &Config, size: Size) -> Result<Size, Error> {
+    if !config.flag("do_resize", true)? {
+        return Ok(size);
+    }
+    if config.get("size.width").is_some() {
+        let width = config.number("size.width", 1.0)?;
+        return Ok(Size { width, height: config.number("size.height", 1.0)? });
+    }
+    let long = config.number("size.longest_edge", 1456.0)?;
+    let even = scaled(size, long, |short| short + short % 2.0);
+    Ok(if even.long() > MAX_SIDE { scaled(even, MAX_SIDE, |short| short) } else { even })
 }
 
 /// The size with this long side. The short one is truncated, adjusted, and at least 1.

@@ -38,9 +38,8 @@ pub struct Image {
 
 /// `None` if the size can't be known: the image is remote, or of a rarer format.
 pub fn read(url: Option<&str>) -> Result<Option<Image>, Error> {
-    let is_data = |url: &&str| url.get(..5).is_some_and(|s| s.eq_ignore_ascii_case("data:"));
-    let Some(url) = url.filter(is_data) else { return Ok(None) };
-    let bytes = encoded_bytes(url)?;
+    let Some(url) = url.filter(|url| is_data(url)) else { return Ok(None) };
+    let bytes = data_url_bytes(url)?;
     if !MEASURED.iter().any(|magic| bytes.starts_with(magic)) {
         let unknown = |_| Error::Image("its format is not known".into());
         return imagesize::image_type(&bytes).map(|_| None).map_err(unknown);
@@ -64,7 +63,15 @@ pub fn read(url: Option<&str>) -> Result<Option<Image>, Error> {
     Ok(Some(Image { stored, upright }))
 }
 
-fn encoded_bytes(data_url: &str) -> Result<Vec<u8>, Error> {
+fn is_data(url: &str) -> bool {
+    url.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:"))
+}
+
+/// The image file in a base64 `data:` URL.
+pub fn data_url_bytes(data_url: &str) -> Result<Vec<u8>, Error> {
+    if !is_data(data_url) {
+        return Err(Error::Image("it is not a data URL, and no other is fetched".into()));
+    }
     let data = data_url.split_once(',').filter(|(header, _)| header.ends_with(";base64"));
     let (_, data) = data.ok_or_else(|| Error::Image("its data URL is not base64".into()))?;
     // The `base64` command wraps its lines.

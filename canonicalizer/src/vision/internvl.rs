@@ -17,6 +17,7 @@ pub const FAMILY: Family = Family {
     kwargs: &["crop_to_patches", "min_patches", "max_patches"],
     overridden: &["crop_to_patches"],
     expand,
+    cut: None,
 };
 
 fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error> {

@@ -21,6 +21,7 @@ pub const FAMILY: Family = Family {
     kwargs: &[],
     overridden: &[],
     expand,
+    cut: None,
 };
 
 fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error> {

@@ -11,6 +11,7 @@ mod image;
 mod internvl;
 mod llava_next;
 mod qwen;
+mod settings;
 
 use serde_json::Value;
 
@@ -20,13 +21,17 @@ use crate::request::Request;
 use crate::tokenizer::SpecialTokens;
 use crate::{Error, Grid, ModelFiles, Placeholder, Prompt, Tokenizer};
 use config::Config;
+pub use image::data_url_bytes;
 use image::{Image, Size};
+pub use settings::{Cut, ImageSettings};
 
 const FAMILIES: [&Family; 5] =
     [&qwen::FAMILY, &idefics3::FAMILY, &gemma3::FAMILY, &llava_next::FAMILY, &internvl::FAMILY];
 
 /// A special token's name in the tokenizer's config, and its usual text.
 type Named = (&'static str, &'static str);
+
+type Cutter = fn(&Config, Size) -> Result<Cut, Error>;
 
 struct Family {
     processors: &'static [&'static str],
@@ -42,6 +47,8 @@ struct Family {
     /// Settings that the processor overrides, whatever the files say.
     overridden: &'static [&'static str],
     expand: fn(&Config, Size, &mut Expansion) -> Result<(), Error>,
+    /// For the families whose pixels the reference computes.
+    cut: Option<Cutter>,
 }
 
 /// The expanded text, as it is being written.
@@ -74,6 +81,30 @@ fn too_long() -> Error {
     Error::Image(format!("the expanded prompt exceeds {} MiB", crate::python::MAX_TEXT_BYTES >> 20))
 }
 
+/// The model's family of processor, and its settings.
+fn find_processor(
+    files: &ModelFiles,
+    configs: &Configs,
+) -> Result<Option<(&'static Family, Config)>, Error> {
+    let images = match &configs.processor["image_processor"] {
+        Value::Null => files.json("preprocessor_config.json")?.unwrap_or_default(),
+        nested => nested.clone(),
+    };
+    if images.is_null() && configs.processor.is_null() {
+        return Ok(None);
+    }
+    let named_in = [&configs.processor, &images, &configs.tokenizer, &configs.model];
+    let class = named_in.iter().find_map(|config| config["processor_class"].as_str());
+    let family = FAMILIES.into_iter().find(|family| match class {
+        Some(class) => family.processors.contains(&class),
+        None => family.model_types.iter().any(|name| configs.model["model_type"] == *name),
+    });
+    Ok(family.map(|family| {
+        let config = Config::default().with(&images).with(&configs.processor);
+        (family, config.without(family.overridden))
+    }))
+}
+
 pub struct Vision {
     family: &'static Family,
     config: Config,
@@ -87,23 +118,7 @@ impl Vision {
         configs: &Configs,
         tokens: SpecialTokens,
     ) -> Result<Option<Self>, Error> {
-        let images = match &configs.processor["image_processor"] {
-            Value::Null => files.json("preprocessor_config.json")?.unwrap_or_default(),
-            nested => nested.clone(),
-        };
-        if images.is_null() && configs.processor.is_null() {
-            return Ok(None);
-        }
-        let named_in = [&configs.processor, &images, &configs.tokenizer, &configs.model];
-        let class = named_in.iter().find_map(|config| config["processor_class"].as_str());
-        let family = FAMILIES.into_iter().find(|family| match class {
-            Some(class) => family.processors.contains(&class),
-            None => family.model_types.iter().any(|name| configs.model["model_type"] == *name),
-        });
-        Ok(family.map(|family| {
-            let config = Config::default().with(&images).with(&configs.processor);
-            Self { family, config: config.without(family.overridden), tokens }
-        }))
+        Ok(find_processor(files, configs)?.map(|(family, config)| Self { family, config, tokens }))
     }
 
     /// The text that stands for one image in a prompt.

@@ -1,7 +1,7 @@
 //! Qwen2-VL to Qwen3.5: the image is resized to whole tokens within bounds on its area.
 
 use super::config::{Config, invalid};
-use super::{Expansion, Family, Size};
+use super::{Cut, Expansion, Family, Size};
 use crate::{Error, Grid};
 
 const PAD: super::Named = ("image_token", "<|image_pad|>");
@@ -16,10 +16,19 @@ pub const FAMILY: Family = Family {
     kwargs: &["min_pixels", "max_pixels", "size"],
     overridden: &[],
     expand,
+    cut: Some(|config, size| grid(config, size).map(|(grid, side)| Cut::Patches { grid, side })),
 };
 
+fn expand(config: &Config, size: Size, out: &mut Expansion) -> Result<(), Error> {
+    let (grid, _) = grid(config, size)?;
+    out.grids.push(grid);
+    out.pads(grid.patches[1..].iter().map(|patches| (patches / grid.merge_size) as f64).product())
+}
+
+/// The grid, and a patch's side in pixels.
+///
 /// Rounding errors are part of the answer, so the operations keep transformers' order.
-fn expand(config: &Config, Size { width, height }: Size, out: &mut Expansion) -> Result<(), Error> {
+fn grid(config: &Config, Size { width, height }: Size) -> Result<(Grid, usize), Error> {
     if !config.flag("do_resize", true)? {
         return Err(invalid("do_resize"));
     }
@@ -40,6 +49,5 @@ fn expand(config: &Config, Size { width, height }: Size, out: &mut Expansion) ->
         sides = [height, width].map(|side| (side * grow / token).ceil());
     }
     let [rows, columns] = sides.map(|side| (side * merge) as usize);
-    out.grids.push(Grid { patches: [1, rows, columns], merge_size: merge as usize });
-    out.pads(sides[0] * sides[1])
+    Ok((Grid { patches: [1, rows, columns], merge_size: merge as usize }, patch as usize))
 }

@@ -5,31 +5,11 @@
 
 use std::io::Cursor;
 
-use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Rgb, RgbImage};
 
 use super::{bad_image, check_size};
 use crate::{Error, Result};
-
-const BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new()
-        .with_decode_padding_mode(DecodePaddingMode::Indifferent)
-        .with_decode_allow_trailing_bits(true),
-);
-
-/// The file in a base64 `data:` URL, whose lines may be wrapped.
-pub fn data_url(url: &str) -> Result<Vec<u8>> {
-    if !url.get(..5).is_some_and(|scheme| scheme.eq_ignore_ascii_case("data:")) {
-        return Err(bad_image("it is not a data URL, and no other is fetched"));
-    }
-    let data = url.split_once(',').filter(|(header, _)| header.ends_with(";base64"));
-    let (_, data) = data.ok_or_else(|| bad_image("its data URL is not base64"))?;
-    let unwrapped: String = data.split_ascii_whitespace().collect();
-    BASE64.decode(unwrapped).map_err(|_| bad_image("its base64 is invalid"))
-}
 
 /// The pixels, and the reason if healthy servers would see others.
 pub fn rgb(bytes: &[u8]) -> Result<(RgbImage, Option<&'static str>)> {
