@@ -24,7 +24,7 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// What was noticed that is no fault, and what could not be checked.
     pub notes: Vec<String>,
-    /// Each request that was made.
+    /// Each request that was made, the worst answers first.
     pub requests: Vec<Checked>,
 }
 
@@ -104,6 +104,8 @@ pub struct Checked {
     pub answer: String,
     /// From 0 to 1, if the reference scored it.
     pub score: Option<f64>,
+    /// The error in its first token's logprobs, in nats, if they were compared.
+    pub first_token_error: Option<f64>,
     /// The answer's tokens, as the reference sees them.
     pub tokens: Vec<AnswerToken>,
 }

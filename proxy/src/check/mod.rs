@@ -123,6 +123,7 @@ async fn run(bench: Bench<'_>, request: Option<ChatRequest>) -> Report {
     report.model_revision = shared.model_revision().map(str::to_owned);
     report.backend = backend.config.url.to_string();
     report.engine = backend.profile().engine.clone();
+    trials.sort_by(|a, b| b.answer_score().total_cmp(&a.answer_score()));
     report.requests = trials.iter().map(|trial| trial.to_report(bench.model)).collect();
     report
 }

@@ -91,17 +91,14 @@ impl Trial {
         })
     }
 
+    fn first_token_error(&self) -> Option<f64> {
+        Some(self.judgement.as_ref().ok()?.first_token.as_ref()?.divergence.noise())
+    }
+
     /// The largest error in logits that it shows.
     pub fn noise(&self) -> Option<f64> {
-        let first = self
-            .judgement
-            .as_ref()
-            .ok()?
-            .first_token
-            .as_ref()
-            .map(|first| first.divergence.noise());
         let tokens = self.weighing().into_iter().flat_map(|answer| &answer.evidence.tokens);
-        tokens.map(|token| token.shortfall).chain(first).reduce(f64::max)
+        tokens.map(|token| token.shortfall).chain(self.first_token_error()).reduce(f64::max)
     }
 
     /// Worded without the request's name, so that the same note on several is given once.
@@ -144,6 +141,7 @@ impl Trial {
         checked.prompt = self.prompt.text.clone();
         checked.answer = [self.answer.reasoning.as_str(), &self.answer.content].concat();
         checked.score = self.judgement.as_ref().ok().map(Judgement::score);
+        checked.first_token_error = self.first_token_error();
         let Some(answer) = self.weighing() else { return checked };
         // A character that spans tokens is shown on the last of them.
         let mut unfinished = Vec::new();

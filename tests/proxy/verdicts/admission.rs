@@ -7,7 +7,7 @@ use crate::support::{Proxy, Running, STORY, Script, StandIn, Vllm, wait_until, w
 
 /// As in the `bad_upgrade` report.
 fn garbage() -> Script {
-    Script::of(&format!("lec\n\n{}", "1.".repeat(400)))
+    Script::of(format!("lec\n\n{}", "1.".repeat(400)))
 }
 
 fn broken() -> Running {

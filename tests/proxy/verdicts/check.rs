@@ -1,6 +1,7 @@
 //! `plumbline check`.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Output};
 
 use serde_json::{Value, json};
@@ -78,31 +79,63 @@ fn a_measured_tolerance_lets_a_noisier_backend_pass() {
     );
 }
 
-#[test]
-fn an_incident_replays_and_markup_in_an_answer_stays_text() {
-    let healthy = Server::healthy();
-    let markup = "\"></span><script>alert(1)</script><img src=x>";
-    let backend = Switchboard::editing(&healthy, move |_, choice| {
-        (choice["message"]["content"], choice["token_ids"]) = (json!(markup), Value::Null);
+const MARKUP: &str = "\"></span><script>document.title='run'</script><img src=x>";
+
+/// Replays an incident, saved as Windows would, on a backend that answers in HTML.
+fn page_with_markup(healthy: &Server) -> String {
+    let backend = Switchboard::editing(healthy, |_, choice| {
+        (choice["message"]["content"], choice["token_ids"]) = (json!(MARKUP), Value::Null);
         200
     });
     let [incident, page] = ["incident.json", "page.html"]
         .map(|name| healthy.folder.path().join(name).display().to_string());
     let request =
-        ask(1, json!({"messages": [{"role": "user", "content": format!("it's {markup}")}]}));
+        ask(1, json!({"messages": [{"role": "user", "content": format!("it's {MARKUP}")}]}));
     fs::write(
         &incident,
         format!("\u{feff}{:#}\r\n", json!({"version": 1, "kind": "rescue", "request": request})),
     )
     .unwrap();
-    let (code, report) = check(&healthy, &backend.url, &["--request", &incident, "--html", &page]);
-    assert_eq!((code, &report["requests"][0]["answer"]), (1, &json!(markup)));
-    let page = fs::read_to_string(page).unwrap();
+    let (code, report) = check(healthy, &backend.url, &["--request", &incident, "--html", &page]);
+    assert_eq!((code, &report["requests"][0]["answer"]), (1, &json!(MARKUP)));
+    page
+}
+
+#[test]
+fn an_incident_replays_and_markup_in_an_answer_stays_text() {
+    let healthy = Server::healthy();
+    let page = fs::read_to_string(page_with_markup(&healthy)).unwrap();
+    assert!(page.contains("&lt;script&gt;") && !page.contains("<script") && !page.contains("<img"));
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn browser_shows_the_page_and_makes_no_element_of_an_answer() {
+    let healthy = Server::healthy();
+    let page = page_with_markup(&healthy);
+    let mut chromium = Command::new("chromium");
+    chromium.args([
+        "--headless",
+        "--disable-gpu",
+        "--no-first-run",
+        "--disable-background-networking",
+    ]);
+    chromium.args(["--disable-quic", "--disable-component-update", "--disable-sync", "--dump-dom"]);
+    // Its sandbox doesn't start for root.
+    if fs::metadata(&page).unwrap().uid() == 0 {
+        chromium.arg("--no-sandbox");
+    }
+    chromium.arg(format!("--user-data-dir={page}.profile")).arg(format!("file://{page}"));
+    let dom = String::from_utf8(chromium.output().unwrap().stdout).unwrap();
     assert!(
-        page.contains("&lt;script&gt;alert(1)")
-            && !page.contains("<script")
-            && !page.contains("<img")
+        dom.contains("<title>FAIL") && !dom.contains("<script") && !dom.contains("<img"),
+        "{dom}"
     );
+    assert_eq!(
+        dom.matches("<rect").count(),
+        dom.matches("nats below").count() - dom.matches("nats below the").count()
+    );
+    assert!(dom.matches("<rect").count() >= MARKUP.len());
 }
 
 #[test]
