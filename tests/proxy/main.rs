@@ -7,6 +7,16 @@
 #[path = "../tiny_model/mod.rs"]
 mod tiny_model;
 
+mod any_failure;
+mod broken_backends;
+mod credentials;
+mod enforcing;
+mod field_failures;
+mod loops;
+mod moving;
+mod operating;
 mod relay;
+mod seams;
+mod streaming_upstream;
 mod support;
 mod verdicts;

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 pub use client::{Answer, Live, Reply, send};
-pub use model::{Model, png};
+pub use model::{IMAGE, Model, png};
 pub use proxy::{Proxy, plumbline};
 pub use stand_in::Dialect::{self, Edgellm, Llamacpp, Sglang, Trtllm, Vllm};
 pub use stand_in::{Call, Canned, Fault, Port, Running, Script, StandIn};
@@ -33,6 +33,7 @@ pub const QUESTION: &str = "Tell me of the lighthouse keeper.";
 /// The healthy answer. Nothing in it repeats, and some characters take several tokens.
 pub const STORY: &str = "The keeper climbed 214 steps each evening, carrying oil and a café \
     crème.\n\nShips from 上海 passed  quietly below; none ran aground 🌊 while his lamp burned.";
+pub const BEFORE_LOOP: &str = "The keeper climbed 214 steps each evening,";
 pub const THOUGHT: &str = "They want a short tale, so mention stairs and vessels, then finish.";
 /// Only a broken test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -48,6 +49,20 @@ pub fn streamed(changes: Value) -> Value {
     let mut request = whole(changes);
     request["stream"] = json!(true);
     request
+}
+
+/// [`STORY`] after [`THOUGHT`], as a reasoning model writes it.
+pub fn thoughtful() -> String {
+    format!("<think>\n{THOUGHT}\n</think>\n\n{STORY}")
+}
+
+/// The start of [`STORY`], and then a loop.
+pub fn looping() -> Script {
+    Script::looping(BEFORE_LOOP, " each evening,")
+}
+
+pub fn tools() -> Value {
+    json!([{"type": "function", "function": {"name": "log", "parameters": {"type": "object"}}}])
 }
 
 #[track_caller]

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 pub use script::{Fault, Script};
 
-use super::{CHAT, MODEL, Model, QUESTION, STORY};
+use super::{CHAT, MODEL, Model, QUESTION, Reply, STORY, send};
 pub use socket::Port;
 use socket::{Request, Wire};
 
@@ -61,6 +61,9 @@ pub struct StandIn {
     pub ignores_ids: bool,
     /// Its operator's template puts this after each message.
     pub after_message: &'static str,
+    /// What it joins a message's parts with, unless it is trtllm-serve.
+    pub between_parts: &'static str,
+    pub parses_reasoning: bool,
     /// Its reasoning parser starts inside reasoning whenever it can't see the prefill.
     pub starts_in_reasoning: bool,
     /// It stops at the end-of-turn token only if the request lists that.
@@ -122,6 +125,8 @@ impl StandIn {
             entry: "",
             ignores_ids: false,
             after_message: "",
+            between_parts: "",
+            parses_reasoning: true,
             starts_in_reasoning: false,
             misses_end_of_turn: false,
             directs_all: false,
@@ -159,8 +164,8 @@ impl StandIn {
 
     fn handle(&self, request: Request, wire: &mut Wire) -> io::Result<()> {
         self.requests.lock().unwrap().push(request.clone());
-        if request.headers.contains_key("x-canned") {
-            let canned = self.canned.lock().unwrap().clone().unwrap();
+        let canned = self.canned.lock().unwrap().clone();
+        if let Some(canned) = canned.filter(|_| request.headers.contains_key("x-canned")) {
             wire.piece = canned.piece;
             return wire.reply(canned.status, &canned.content_type, &canned.body);
         }
@@ -238,6 +243,11 @@ impl Running {
 
     pub fn can(&self, canned: Canned) {
         *self.server.canned.lock().unwrap() = Some(canned);
+    }
+
+    /// What a client gets without the proxy.
+    pub fn chat(&self, request: &Value) -> Reply {
+        send("POST", &format!("{}{CHAT}", self.url()), &[], &request.to_string()).finish()
     }
 
     /// Ends every [`Fault::Stall`], now and from now on.

@@ -36,6 +36,7 @@ impl StandIn {
         let mut parser = Parser {
             state: self.first_state(call),
             has_tools: body["tools"].is_array(),
+            parses_reasoning: self.parses_reasoning,
             calls: 0,
             unread: String::new(),
         };
@@ -96,6 +97,7 @@ impl StandIn {
 struct Parser {
     state: State,
     has_tools: bool,
+    parses_reasoning: bool,
     calls: usize,
     unread: String,
 }
@@ -106,6 +108,7 @@ impl Parser {
         for c in text.chars() {
             self.unread.push(c);
             let tags = match self.state {
+                _ if !self.parses_reasoning => &[],
                 State::Content if self.has_tools => &["<think>", "<tool_call>"][..],
                 State::Content => &["<think>"],
                 State::Reasoning => &["<think>", "</think>"],

@@ -137,7 +137,10 @@ impl StandIn {
         reasoning
             + &match self.dialect {
                 Trtllm => IMAGE.repeat(parts.len() - texts.len()) + &texts.join("\n"),
-                _ => parts.iter().map(|part| part["text"].as_str().unwrap_or(IMAGE)).collect(),
+                _ => {
+                    let all = parts.iter().map(|part| part["text"].as_str().unwrap_or(IMAGE));
+                    all.collect::<Vec<_>>().join(self.between_parts)
+                }
             }
     }
 
