@@ -1,6 +1,6 @@
 //! One chat request, from its plan to its last byte.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, EXPECT, HOST};
 use http::request::Parts;
@@ -11,6 +11,7 @@ use plumbline_config::{Plan, Role};
 use crate::backend::{Backend, SendError, Sender};
 use crate::canonical::{self, Canonical};
 use crate::chat::{Asked, ChatRequest};
+use crate::dialect::Ways;
 use crate::shared::Shared;
 use crate::{body, dialect, headers};
 
@@ -30,6 +31,8 @@ pub struct Exchange {
     pub canonical: Option<Canonical>,
     uri: Uri,
     headers: HeaderMap,
+    /// The backend of each request that has been sent.
+    sent_to: Mutex<Vec<usize>>,
 }
 
 /// A request would lose its meaning on some backend.
@@ -54,7 +57,18 @@ impl Exchange {
         let id = (given.filter(|id| id.len() <= MAX_ID_BYTES))
             .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
         let prompt_text = plumbline_guard::Prompt::new(text);
-        Self { shared, id, request, asked, plan, prompt_text, canonical: None, uri, headers }
+        Self {
+            shared,
+            id,
+            request,
+            asked,
+            plan,
+            prompt_text,
+            canonical: None,
+            uri,
+            headers,
+            sent_to: Mutex::default(),
+        }
     }
 
     /// For requests that help to answer this one, and so carry the client's credentials.
@@ -74,10 +88,19 @@ impl Exchange {
             tracing::debug!(request_id = self.id, backend = backend.name(), field, "cannot move");
             CannotMove
         };
-        // A server that doesn't know an adapter's name may answer with the bare model.
         let name = &self.asked.model;
-        let is_adapter = ours.adapters.contains(name);
-        if is_adapter && !theirs.adapters.contains(name) && !theirs.base_names.contains(name) {
+        let is_listed_adapter = ours.adapters.contains(name);
+        let is_adapter = is_listed_adapter
+            || (home.dialect().may_name_adapter(name)
+                && home.config.model.is_none()
+                && !ours.base_names.is_empty()
+                && !self.shared.is_our_model(name));
+        // A server that doesn't know an adapter's name may answer with the bare model.
+        let judges_name = theirs.adapters.contains(name)
+            || theirs.base_names.contains(name)
+            || (!is_listed_adapter
+                && (backend.dialect().checks_names() || backend.index == home.index));
+        if is_adapter && !judges_name {
             return Err(cannot_move("model"));
         }
         let is_peer = backend.config.role == Role::Serve && ours.dialect.is_none();
@@ -100,7 +123,9 @@ impl Exchange {
             && (home.config.model.is_some() || home.profile().base_names.is_empty());
         shared.config.mode == plumbline_config::Mode::Guard
             && !is_adapter
-            && (name_is_unknown || shared.is_our_model(&self.asked.model))
+            && (name_is_unknown
+                || self.asked.model.is_empty()
+                || shared.is_our_model(&self.asked.model))
     }
 
     /// The client's request as `backend` should get it: translated, and with the canonical ids
@@ -117,10 +142,29 @@ impl Exchange {
         backend: &Backend,
         body: &ChatRequest,
     ) -> Result<http::Response<Incoming>, SendError> {
+        let (mut body, mut headers) = (body.clone(), self.headers.clone());
+        let earlier = self.note_sending(backend);
+        // The earlier request may still be running, and a server may refuse an id that is in use.
+        if earlier > 0 {
+            body.retain(|field| !dialect::REQUEST_ID_FIELDS.contains(&field));
+            if headers.remove(headers::REQUEST_ID).is_some()
+                && let Ok(id) = format!("{}-{earlier}", self.id).try_into()
+            {
+                headers.insert(headers::REQUEST_ID, id);
+            }
+        }
         let mut request = Request::new(body::full(body.to_bytes()));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();
-        *request.headers_mut() = self.headers.clone();
+        *request.headers_mut() = headers;
         backend.forward(request).await
+    }
+
+    /// Returns how many requests `backend` has had before.
+    fn note_sending(&self, backend: &Backend) -> usize {
+        let mut sent_to = self.sent_to.lock().unwrap_or_else(PoisonError::into_inner);
+        let earlier = sent_to.iter().filter(|&&index| index == backend.index).count();
+        sent_to.push(backend.index);
+        earlier
     }
 }

@@ -42,7 +42,8 @@ fn random_request(rng: &mut Rng) -> (String, Value) {
 fn check(seed: u64, has_model: bool) {
     let cases = std::env::var("PLUMBLINE_CASES").map_or(25, |cases| cases.parse().unwrap());
     let (mut rng, oracle) = (Rng::with_seed(seed), StandIn::new(Vllm).start());
-    let model = if has_model { Model::chatml().config() } else { String::new() };
+    let folder = Model::chatml();
+    let model = if has_model { folder.config() } else { String::new() };
     let servers = Dialect::ALL.map(|dialect| (dialect, StandIn::new(dialect).start()));
     for first in 0..servers.len() {
         let [a, b, c] = [0, 1, 2].map(|next| &servers[(first + next) % servers.len()]);

@@ -112,7 +112,7 @@ fn auto_forces_ids_only_where_a_known_fault_would_strike() {
 #[test]
 fn off_and_the_mode_observe_force_nothing() {
     let (model, a) = (Model::chatml(), StandIn::new(Trtllm).start());
-    let request = whole(asking(json!([text(QUESTION), text(" Please.")])));
+    let request = whole(asking(json!([text(QUESTION), text(" Now"), text(" please.")])));
     for (settings, counted) in
         [(settings(&model, "off"), 0), (settings(&model, "enforce") + "mode = 'observe'", 1)]
     {

@@ -39,7 +39,8 @@ fn failover_moves_the_answer_and_bills_only_what_was_delivered() {
 
 #[test]
 fn a_false_alarm_costs_no_text() {
-    let chorus = format!("{BEFORE_LOOP}{} carrying oil. {THOUGHT}", " each evening,".repeat(12));
+    let chorus =
+        format!("{BEFORE_LOOP}{} carrying oil. {THOUGHT}", format!(" {BEFORE_LOOP}").repeat(4));
     let a = StandIn::new(Vllm).says(Script::of(&chorus)).start();
     let b = StandIn::new(Vllm).start();
     let proxy = Proxy::before(&[&a, &b], "");
@@ -202,7 +203,7 @@ fn a_loop_in_a_tool_call_or_in_json_is_regenerated_on_certainty_and_never_nudged
     let (a, b) = (StandIn::new(Vllm).start(), StandIn::new(Sglang).start());
     let proxy = Proxy::before(&[&a, &b], "");
     for (text, fields) in cases {
-        let script = Script::looping(text.split_once(" carrying").unwrap().0, " each evening,");
+        let script = Script::looping(text.split_once(" carrying").unwrap().0, "!");
         a.now_says(script.clone());
         b.now_says(Script::of(&text));
         let request = streamed(fields);

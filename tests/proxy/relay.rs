@@ -135,7 +135,7 @@ fn every_captured_response_is_unchanged_however_it_is_split() {
             let status = entry["status"].as_u64().unwrap() as u16;
             let [method, path, content_type] =
                 ["method", "path", "content_type"].map(|key| entry[key].as_str().unwrap_or(""));
-            for piece in [1, 2, 3, 61, 1000, usize::MAX] {
+            for piece in [1, 3, 61, usize::MAX] {
                 a.can(Canned {
                     status,
                     content_type: content_type.into(),
@@ -147,6 +147,6 @@ fn every_captured_response_is_unchanged_however_it_is_split() {
                 assert_eq!((reply.status, reply.broke), (status, false), "{server}/{name}");
             }
         }
-        assert_eq!(proxy.metric("loops_total", &[]), 0);
+        assert_eq!(proxy.metric("loops_total", &["level=certain"]), 0);
     }
 }

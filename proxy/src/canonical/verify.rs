@@ -108,6 +108,10 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
         return Err("rationed");
     }
     let fault = force::known_fault(exchange, backend).filter(|_| !is_forced);
+    // Moved images and joined parts can leave the count as it was.
+    if fault.is_some() && likeness == Likeness::Same && matches!(reported, Reported::Count(_)) {
+        return Err("count_only");
+    }
     let describe = || reported.describe(prompt, tokenizer, shared.config.canonicalize.log_text);
     record(shared, backend, &exchange.id, &reported, likeness, fault, describe);
     Ok(())

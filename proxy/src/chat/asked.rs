@@ -36,6 +36,8 @@ pub struct Asked {
     pub tools: usize,
     /// A grammar, a JSON format or a forced tool call decides what may be generated.
     pub constrained: bool,
+    /// The model may reason, and the client isn't to be shown it.
+    pub hides_reasoning: bool,
     pub images: usize,
     /// Images, videos and audio clips.
     pub media: usize,
@@ -73,6 +75,7 @@ impl Asked {
             stop: stop.unwrap_or_default(),
             tools: request.get::<Vec<IgnoredAny>>("tools").map_or(0, |tools| tools.len()),
             constrained: is_constrained(request),
+            hides_reasoning: request.get("include_reasoning") == Some(false),
             ends_with_assistant: messages.last()?.role == "assistant",
             ..Self::default()
         };

@@ -109,7 +109,9 @@ fn merge(whole: &mut Map<String, Value>, part: Map<String, Value>) {
     for (name, value) in part {
         let name = if name == "delta" { "message".to_owned() } else { name };
         let is_indexed = name == "choices" || name == "tool_calls";
-        let is_piecemeal = PIECEMEAL.contains(&name.as_str());
+        // Some servers repeat a function's whole name in every chunk.
+        let is_repeated = name == "name" && whole.get(&name) == Some(&value);
+        let is_piecemeal = PIECEMEAL.contains(&name.as_str()) && !is_repeated;
         let so_far = whole.entry(name).or_insert(Value::Null);
         if is_indexed && value.is_array() && so_far.is_null() {
             *so_far = json!([]);

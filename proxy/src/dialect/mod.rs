@@ -11,7 +11,7 @@ use plumbline_config::Dialect;
 pub use read_back::{count_tokens, prompt_ids, reads_back};
 pub use recognise::recognise;
 pub use sampling::{is_modelled, sampler};
-pub use translate::translate;
+pub use translate::{REQUEST_ID_FIELDS, can_stream, translate};
 pub use version::engine;
 
 use crate::chat::ChatRequest;
@@ -63,6 +63,15 @@ pub trait Ways: Copy {
 
     /// Whether its reasoning parser starts in the state that a prefill left off in.
     fn parser_sees_prefill(self) -> bool;
+
+    /// Whether it starts in the state that forced ids left off in.
+    fn parser_sees_ids(self) -> bool;
+
+    /// Whether a model name that it didn't list could pick an adapter that was loaded since.
+    fn may_name_adapter(self, name: &str) -> bool;
+
+    /// Whether it refuses a model name that it doesn't serve. The others answer with what they have.
+    fn checks_names(self) -> bool;
 
     /// Whether a grammar waits for prefilled reasoning to end.
     fn grammar_waits_for_reasoning(self) -> bool;
@@ -155,6 +164,22 @@ impl Ways for Dialect {
 
     fn parser_sees_prefill(self) -> bool {
         matches!(self, Self::Vllm | Self::Sglang | Self::Llamacpp)
+    }
+
+    fn parser_sees_ids(self) -> bool {
+        self == Self::Vllm
+    }
+
+    fn may_name_adapter(self, name: &str) -> bool {
+        match self {
+            Self::Vllm => !name.is_empty(),
+            Self::Sglang => name.contains(':'),
+            _ => false,
+        }
+    }
+
+    fn checks_names(self) -> bool {
+        self == Self::Vllm
     }
 
     fn grammar_waits_for_reasoning(self) -> bool {

@@ -37,7 +37,32 @@ const BINDING: &[(&str, &[Dialect])] = &[
     ("truncate_prompt_tokens", &[Vllm, Trtllm]),
     ("mm_processor_kwargs", &[Vllm, Trtllm]),
     ("continue_final_message", &[Vllm, Sglang, Llamacpp, Plumbline]),
+    ("include_stop_str_in_output", &[Vllm, Trtllm]),
+    ("return_token_ids", &[Vllm, Plumbline]),
+    ("prompt_logprobs", &[Vllm]),
 ];
+
+/// The same for switches that are on unless a request turns them off.
+const BINDING_WHEN_OFF: &[(&str, &[Dialect])] = &[
+    ("include_reasoning", &[Vllm]),
+    ("separate_reasoning", &[Sglang]),
+    ("skip_special_tokens", &[Vllm, Trtllm, Sglang]),
+    ("apply_chat_template", &[Edgellm]),
+];
+
+/// Fields that some server refuses in a stream, or answers only in a whole response.
+const WHOLE_ONLY: [&str; 7] = [
+    "prompt_logprobs",
+    "use_beam_search",
+    "best_of",
+    "kv_transfer_params",
+    "modalities",
+    "return_token_ids",
+    "return_prompt_token_ids",
+];
+
+/// Where a request can name itself. A server may refuse a name that is still in use.
+pub const REQUEST_ID_FIELDS: [&str; 2] = ["request_id", "rid"];
 
 /// What both servers that refuse unknown fields accept.
 const COMMON: &str = "model messages frequency_penalty presence_penalty logit_bias logprobs \
@@ -45,18 +70,28 @@ const COMMON: &str = "model messages frequency_penalty presence_penalty logit_bi
     tool_choice response_format chat_template_kwargs add_generation_prompt";
 const TRTLLM_ONLY: &str = "user reasoning_effort thinking_token_budget prompt_ignore_length \
     best_of top_p_min min_p repetition_penalty length_penalty early_stopping \
-    include_stop_str_in_output skip_special_tokens spaces_between_special_tokens \
+    spaces_between_special_tokens \
     add_special_tokens media_io_kwargs";
 const EDGELLM_ONLY: &str = "parallel_tool_calls modalities audio enable_thinking";
+
+/// Whether a stream would have everything that the whole response has, on any server.
+pub fn can_stream(request: &ChatRequest) -> bool {
+    let is_set = |field: &&str| request.raw(field).is_some_and(|value| value != "false");
+    // llama-server refuses these two together in a stream.
+    !(WHOLE_ONLY.iter().any(is_set) || (request.uses("logprobs") && request.uses("tools")))
+}
 
 /// Translates `request` for `target`, or names the field that keeps it from moving there.
 pub fn translate(request: &mut ChatRequest, target: Dialect) -> Result<(), &'static str> {
     let honoured = |field: &str| {
-        BINDING.iter().any(|(binding, servers)| *binding == field && servers.contains(&target))
+        BINDING
+            .iter()
+            .chain(BINDING_WHEN_OFF)
+            .any(|(binding, servers)| *binding == field && servers.contains(&target))
     };
-    if let Some((field, _)) =
-        BINDING.iter().find(|(field, _)| request.uses(field) && !honoured(field))
-    {
+    let used = BINDING.iter().filter(|(field, _)| request.uses(field));
+    let turned_off = BINDING_WHEN_OFF.iter().filter(|(field, _)| request.get(field) == Some(false));
+    if let Some((field, _)) = used.chain(turned_off).find(|(field, _)| !honoured(field)) {
         return Err(field);
     }
     if target == Edgellm && request.get::<u64>("n").is_some_and(|choices| choices > 1) {

@@ -14,8 +14,9 @@ use crate::sse::Splitter;
 pub struct Events {
     body: Incoming,
     splitter: Splitter,
-    /// When the backend last showed that it is generating.
-    last_token: Instant,
+    /// How long we have waited for it since its last token. Time spent on a slow client or on a
+    /// rescue is not the backend's.
+    silence: Duration,
     /// How long it may be silent now.
     timeout: Option<Duration>,
     stall_timeout: Option<Duration>,
@@ -41,7 +42,7 @@ impl Events {
         Self {
             body,
             splitter: Splitter::default(),
-            last_token: sent_at,
+            silence: sent_at.elapsed(),
             timeout: guard.first_token_timeout,
             stall_timeout: guard.stall_timeout,
             end: None,
@@ -58,7 +59,7 @@ impl Events {
         let event = Event::parse(raw);
         if event.deltas().iter().any(|delta| delta.tokens > 0 || delta.finish.is_some()) {
             self.timeout = self.stall_timeout;
-            self.last_token = Instant::now();
+            self.silence = Duration::ZERO;
         }
         Next::Event(event)
     }
@@ -71,26 +72,21 @@ impl Events {
 
     /// Returns when more has arrived or the stream has ended, and at `wake` at the latest.
     pub async fn wait(&mut self, wake: Option<Instant>) {
-        let stall = self.timeout.map(|timeout| self.last_token + timeout);
+        let start = Instant::now();
+        let stall = self.timeout.map(|timeout| start + timeout.saturating_sub(self.silence));
         let frame = match wake.into_iter().chain(stall).min() {
-            // Bytes that are already there win over a deadline that has passed, so a slow client
-            // isn't taken for a stalled backend.
             Some(deadline) => tokio::time::timeout_at(deadline, self.body.frame()).await,
             None => Ok(self.body.frame().await),
         };
+        self.silence += start.elapsed();
         match frame {
             Ok(Some(Ok(frame))) => self.splitter.push(frame.data_ref().map_or(&[], |data| data)),
             Ok(Some(Err(_))) => self.end = Some(End::Broken(Cause::Cut)),
             Ok(None) => self.end = Some(End::Closed),
-            Err(_) if stall.is_some_and(|stall| stall <= Instant::now()) => {
+            Err(_) if self.timeout.is_some_and(|timeout| self.silence >= timeout) => {
                 self.end = Some(End::Broken(Cause::Stall));
             }
             Err(_) => {}
         }
-    }
-
-    /// Starts the stall timeout afresh, after a time in which we weren't reading.
-    pub fn resume(&mut self) {
-        self.last_token = Instant::now();
     }
 }

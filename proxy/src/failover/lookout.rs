@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use plumbline_config::OnLoop;
-use plumbline_guard::{Channel, Guard, Level, LoopKind, Prompt};
+use plumbline_guard::{Alarm, Channel, Guard, Level, LoopKind, Prompt};
 
 use crate::chat::{Delta, Finish, Silence};
 use crate::exchange::Exchange;
@@ -12,8 +12,9 @@ use crate::exchange::Exchange;
 /// control tokens.
 const SILENT_TOKENS_SUSPECT: u64 = 24;
 const SILENT_TOKENS_CERTAIN: u64 = 96;
-/// A whole answer this long without any text is more than one unfinished character.
-const SILENT_ANSWER_SUSPECT: u64 = 4;
+/// A whole answer this long without any text is more than one unfinished character. One that is
+/// this many copies of a mark is more than an ellipsis.
+const MUTE_ANSWER_SUSPECT: u64 = 4;
 
 /// An alarm on one choice.
 #[derive(Clone, Copy, Debug)]
@@ -49,22 +50,34 @@ pub struct Lookout {
 
 #[derive(Default)]
 struct Watch {
-    /// One for reasoning, one for content, and one for the latest tool call.
-    guards: [Option<Box<Guard>>; 3],
-    active: Option<(Channel, usize)>,
+    /// The passage being written: its channel, which tool call it is, and its guard.
+    active: Option<(Channel, usize, Box<Guard>)>,
     passage: usize,
+    /// Code points in the earlier passages of reasoning and of content.
+    earlier: [usize; 2],
+    /// A suspicion lapses when the model moves on to the next passage. A certainty doesn't.
+    certain: Option<(Channel, Alarm)>,
+    opening: Opening,
     silent_tokens: u64,
     last_withheld: Option<u32>,
     finished: bool,
     reported: Option<Level>,
 }
 
+/// Whether the whole answer so far is one mark again and again, as NaN logits give.
+#[derive(Clone, Copy, Default)]
+enum Opening {
+    #[default]
+    Empty,
+    Run(char, u64),
+    Other,
+}
+
 impl Lookout {
     pub fn new(exchange: &Exchange) -> Self {
         let asked = &exchange.asked;
         // A tool parser sends nothing until a call is whole, and hidden reasoning is all silence.
-        let has_parser =
-            asked.tools > 0 || exchange.request.get("include_reasoning") == Some(false);
+        let has_parser = asked.tools > 0 || asked.hides_reasoning;
         let longest_stop = asked.stop.iter().map(|stop| stop.len() as u64).max().unwrap_or(0);
         Self {
             prompt: (exchange.plan.guard.on_loop != OnLoop::Off)
@@ -86,6 +99,7 @@ impl Lookout {
             watch = Watch::default();
             watch.push(prompt, channel, 0, first_chars(text, found.onset));
         }
+        watch.opening = Opening::Other;
         self.watches.insert(choice, watch);
     }
 
@@ -104,7 +118,8 @@ impl Lookout {
         watch.finished |= delta.finish.is_some();
 
         let silence = watch.silence_alarm(delta, self.silence_allowed.unwrap_or(0));
-        let alarm = silence.or_else(|| watch.text_alarm(delta.choice));
+        let alarm =
+            silence.or_else(|| watch.text_alarm(delta.choice)).or_else(|| watch.run_alarm(delta));
         let before = std::mem::replace(&mut watch.reported, alarm.map(|alarm| alarm.level));
         let risen = alarm.filter(|alarm| Some(alarm.level) > before);
         let mark = Mark {
@@ -133,19 +148,48 @@ impl Watch {
         if text.is_empty() {
             return;
         }
-        let guard = &mut self.guards[slot(channel)];
-        if self.active.replace((channel, call)) != Some((channel, call)) {
-            self.passage += 1;
-            // Parallel calls to one tool are alike by design.
-            if channel == Channel::ToolArguments {
-                *guard = None;
-            }
+        let goes_on = self.active.as_ref().is_some_and(|now| (now.0, now.1) == (channel, call));
+        // Each tool call gets a guard of its own: parallel calls to one tool are alike by design.
+        if !goes_on {
+            self.end_passage();
         }
-        guard.get_or_insert_with(|| Box::new(Guard::new(channel, prompt.clone()))).push(text);
+        let fresh = || (channel, call, Box::new(Guard::new(channel, prompt.clone())));
+        self.active.get_or_insert_with(fresh).2.push(text);
+        for c in text.chars() {
+            self.opening = match self.opening {
+                Opening::Empty if !c.is_alphanumeric() => Opening::Run(c, 1),
+                Opening::Run(mark, copies) if mark == c => Opening::Run(c, copies + 1),
+                _ => Opening::Other,
+            };
+        }
+    }
+
+    fn end_passage(&mut self) {
+        self.certain = self.alarm().filter(|(_, alarm)| alarm.level == Level::Certain);
+        match (self.channel(), self.position()) {
+            (Channel::Reasoning, length) => self.earlier[0] += length,
+            (Channel::Content, length) => self.earlier[1] += length,
+            (Channel::ToolArguments, _) => {}
+        }
+        self.active = None;
+        self.passage += 1;
+    }
+
+    /// Code points of `channel` before the passage being written.
+    fn before(&self, channel: Channel) -> usize {
+        match channel {
+            Channel::Reasoning => self.earlier[0],
+            Channel::Content => self.earlier[1],
+            Channel::ToolArguments => 0,
+        }
+    }
+
+    fn channel(&self) -> Channel {
+        self.active.as_ref().map_or(Channel::Content, |(channel, ..)| *channel)
     }
 
     fn guard(&self) -> Option<&Guard> {
-        self.guards[slot(self.active?.0)].as_deref()
+        self.active.as_ref().map(|(.., guard)| &**guard)
     }
 
     fn position(&self) -> usize {
@@ -173,36 +217,41 @@ impl Watch {
         let level = match self.silent_tokens.saturating_sub(allowed) {
             SILENT_TOKENS_CERTAIN.. => Level::Certain,
             SILENT_TOKENS_SUSPECT.. => Level::Suspect,
-            _ if ran_out_mute && self.silent_tokens >= SILENT_ANSWER_SUSPECT => Level::Suspect,
+            _ if ran_out_mute && self.silent_tokens >= MUTE_ANSWER_SUSPECT => Level::Suspect,
             _ => return None,
         };
-        let channel = self.active.map_or(Channel::Content, |(channel, _)| channel);
-        let (kind, onset) = (LoopKind::Empty, self.position());
+        let channel = self.channel();
+        let (kind, onset) = (LoopKind::Empty, self.before(channel) + self.position());
         Some(Loop { choice: delta.choice, level, kind, channel, onset, is_new: true })
     }
 
-    /// A suspicion lapses when the model moves on to the next channel. A certainty doesn't.
+    /// An answer that ran out of tokens before the guard had seen enough of it.
+    fn run_alarm(&self, delta: &Delta) -> Option<Loop> {
+        let is_run = matches!(self.opening, Opening::Run(_, MUTE_ANSWER_SUSPECT..));
+        (is_run && delta.finish == Some(Finish::Length)).then(|| Loop {
+            choice: delta.choice,
+            level: Level::Suspect,
+            kind: LoopKind::Exact,
+            channel: self.channel(),
+            onset: 0,
+            is_new: true,
+        })
+    }
+
+    fn alarm(&self) -> Option<(Channel, Alarm)> {
+        self.certain.or_else(|| {
+            let (channel, mut alarm) = (self.channel(), self.guard()?.alarm()?);
+            alarm.onset += self.before(channel);
+            Some((channel, alarm))
+        })
+    }
+
     fn text_alarm(&self, choice: usize) -> Option<Loop> {
-        let alarms = [Channel::ToolArguments, Channel::Content, Channel::Reasoning]
-            .into_iter()
-            .filter_map(|channel| {
-                let alarm = self.guards[slot(channel)].as_ref()?.alarm()?;
-                let stands = alarm.level == Level::Certain || self.active?.0 == channel;
-                let (level, kind, onset) = (alarm.level, alarm.kind, alarm.onset);
-                stands.then_some(Loop { choice, level, kind, channel, onset, is_new: true })
-            });
-        alarms.max_by_key(|alarm| alarm.level)
+        let (channel, Alarm { level, kind, onset, .. }) = self.alarm()?;
+        Some(Loop { choice, level, kind, channel, onset, is_new: true })
     }
 }
 
 pub fn first_chars(text: &str, count: usize) -> &str {
     text.char_indices().nth(count).map_or(text, |(at, _)| &text[..at])
-}
-
-fn slot(channel: Channel) -> usize {
-    match channel {
-        Channel::Reasoning => 0,
-        Channel::Content => 1,
-        Channel::ToolArguments => 2,
-    }
 }

@@ -25,8 +25,8 @@ pub use budget::RetryBudget;
 
 use crate::body::{ApiError, Response};
 use crate::exchange::Exchange;
-use crate::headers;
 use crate::stack::passthrough;
+use crate::{dialect, headers};
 use ledger::Outcome;
 
 /// How long a rescue may keep an answer waiting that could as well go on where it is.
@@ -44,7 +44,7 @@ pub async fn answer(exchange: Exchange) -> Response {
     let assembles = !exchange.asked.stream
         && guard.stream_upstream
         && can_stop_early
-        && whole::can_assemble(&exchange);
+        && dialect::can_stream(&exchange.request);
     let (mut ledger, opened) = match open::open(exchange, assembles).await {
         Ok(found) => found,
         Err(response) => return response,

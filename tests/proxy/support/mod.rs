@@ -8,8 +8,6 @@
 //! proxy.expect("failovers_total", &["from=a", "to=b"], 1);
 //! ```
 
-#![allow(dead_code, unused_imports)]
-
 mod client;
 mod model;
 mod proxy;
@@ -58,7 +56,7 @@ pub fn thoughtful() -> String {
 
 /// The start of [`STORY`], and then a loop.
 pub fn looping() -> Script {
-    Script::looping(BEFORE_LOOP, " each evening,")
+    Script::looping(BEFORE_LOOP, &format!(" {BEFORE_LOOP}"))
 }
 
 pub fn tools() -> Value {

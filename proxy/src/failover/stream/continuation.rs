@@ -9,10 +9,10 @@
 //! | `prefill` | the text as an open assistant message | passes through the server's template |
 //! | `regenerate` | the client's request | works only if the new answer begins as the old one did |
 
-use plumbline_guard::Channel;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::cut::{Cut, Means};
 use super::seam::Seam;
 use super::transcript::Transcript;
 use crate::backend::Backend;
@@ -22,35 +22,17 @@ use crate::dialect::{ReasoningPrefill, Ways};
 use crate::exchange::Exchange;
 use crate::failover::{Remedy, open, usage};
 
-/// A longer run of letters is not a word that a cut could have split to any harm.
-const LONGEST_WORD_BYTES: usize = 48;
-
 pub struct Continuation {
     pub request: ChatRequest,
     pub method: &'static str,
     pub seam: Seam,
-}
-
-/// Where an answer stands.
-#[derive(Clone, Copy)]
-pub struct Cut<'a> {
-    pub choice: usize,
-    pub transcript: &'a Transcript,
-    /// The start of the text that came next and is held.
-    pub ahead: &'a str,
-    /// Whether a word that may be split is to be generated again.
-    pub mends_word: bool,
+    /// What to try on the same backend if it refuses this request, or writes something else.
+    pub second_best: Option<Means>,
 }
 
 pub enum Unfit {
     CannotMove,
     NoTokensLeft,
-}
-
-/// A half-written answer, cut where a backend can take it up.
-struct Prefix<'a> {
-    reasoning: &'a str,
-    content: &'a str,
 }
 
 impl Continuation {
@@ -62,6 +44,10 @@ impl Continuation {
     ) -> Result<Self, Unfit> {
         let mut request = exchange.request.clone();
         request.retain(|field| field != "n" && field != "best_of");
+        // As servers do for the choices of one request, which would otherwise all come out the same.
+        if let Some(seed) = request.get::<i64>("seed").filter(|&seed| seed >= 0 && cut.choice > 0) {
+            request.set("seed", seed.saturating_add(cut.choice as i64));
+        }
         let mut request = exchange.translate(request, backend).map_err(|_| Unfit::CannotMove)?;
         open::ask_stream(&mut request);
         let is_nudge = remedy == Remedy::Nudge;
@@ -72,7 +58,10 @@ impl Continuation {
         let is_blank =
             cut.transcript.all_text().trim().is_empty() && cut.transcript.calls.is_empty();
         let mut plan = None;
-        if !is_blank && can_continue(exchange, backend, cut.transcript) {
+        if !is_blank
+            && cut.means != Means::Nothing
+            && can_continue(exchange, backend, cut.transcript)
+        {
             plan = Self::by_ids(exchange, backend, &request, cut).await;
             if plan.is_none() {
                 plan = Self::by_prefill(exchange, backend, &request, cut).await;
@@ -89,14 +78,22 @@ impl Continuation {
                     request,
                     method,
                     seam: Seam::from_the_start(cut.choice, cut.transcript, is_blank),
+                    second_best: None,
                 }
             }
         };
         plan.spend(plan.seam.tokens_before)?;
         if is_nudge {
             plan.method = "nudge";
+            plan.second_best.take_if(|means| *means == Means::Nothing);
         }
         Ok(plan)
+    }
+
+    fn going_on(request: ChatRequest, method: &'static str, seam: Seam) -> Self {
+        // The backend may choose another word than the one that the client has half of.
+        let second_best = Some(if seam.overlaps() { Means::Everything } else { Means::Nothing });
+        Self { request, method, seam, second_best }
     }
 
     async fn by_ids(
@@ -107,9 +104,14 @@ impl Continuation {
     ) -> Option<Self> {
         let model = exchange.shared.model.as_ref()?;
         let prompt = canonical::ids_for_continuing(exchange, backend).await?;
-        let (passage, mut seam) = cut.take_up(exchange, backend, false);
-        let prefix = cut.prefix(&passage);
         let is_open = think::is_open(&prompt.text);
+        // The content would land inside the reasoning that the client was never shown.
+        if is_open && exchange.asked.hides_reasoning {
+            return None;
+        }
+        // A parser for a template that opens the reasoning itself has to start inside it.
+        let blind = !is_open && !backend.dialect().parser_sees_ids();
+        let (prefix, mut seam) = cut.take_up(&exchange.asked, false, blind);
         if !prefix.reasoning.is_empty() && !is_open && backend.profile().think_tags != Some(true) {
             return None;
         }
@@ -120,7 +122,7 @@ impl Continuation {
         let mut request = request.clone();
         backend.dialect().force_ids(&mut request, &[&prompt.unexpanded_ids[..], &added].concat());
         canonical::add_stop_ids(exchange, backend, &mut request).await;
-        Some(Self { request, method: "ids", seam })
+        Some(Self::going_on(request, "ids", seam))
     }
 
     async fn by_prefill(
@@ -141,18 +143,19 @@ impl Continuation {
         {
             return None;
         }
-        let (passage, mut seam) = cut.take_up(exchange, backend, true);
-        let prefix = cut.prefix(&passage);
-        let in_reasoning = cut.transcript.last_passage().0 == Channel::Reasoning;
+        let (prefix, mut seam) = cut.take_up(&exchange.asked, true, !dialect.parser_sees_prefill());
+        if prefix.reasoning.is_empty() && prefix.content.is_empty() {
+            return Some(Self::going_on(request.clone(), "regenerate", seam));
+        }
+        let (in_reasoning, tagged) = (prefix.in_reasoning, prefix.with_tags(""));
         let may_use_tags = profile.think_tags != Some(false);
         let (reasoning, content) = match dialect.reasoning_prefill() {
-            _ if prefix.reasoning.is_empty() => (None, prefix.content.to_owned()),
-            ReasoningPrefill::Tags if may_use_tags => (None, prefix.with_tags("")),
-            ReasoningPrefill::ByTemplate if in_reasoning && may_use_tags => {
-                (None, prefix.with_tags(""))
-            }
+            _ if prefix.reasoning.is_empty() => (None, &*prefix.content),
+            ReasoningPrefill::Tags if may_use_tags => (None, &*tagged),
+            ReasoningPrefill::ByTemplate if in_reasoning && may_use_tags => (None, &*tagged),
             ReasoningPrefill::Tags | ReasoningPrefill::ByTemplate if in_reasoning => return None,
-            _ => (Some(prefix.reasoning), prefix.content.to_owned()),
+            // The template puts its own line breaks between the two.
+            _ => (Some(&prefix.reasoning), prefix.content.trim_start_matches('\n')),
         };
 
         let mut messages: Vec<&RawValue> = request.get("messages")?;
@@ -172,10 +175,10 @@ impl Continuation {
         dialect.mark_prefill(&mut continued, in_reasoning);
         canonical::add_stop_ids(exchange, backend, &mut continued).await;
 
-        let counted =
-            usage::tokens_in(exchange, backend, &[prefix.reasoning, prefix.content].concat()).await;
+        let written = if may_use_tags { tagged } else { prefix.reasoning + &prefix.content };
+        let counted = usage::tokens_in(exchange, backend, &written).await;
         seam.tokens_before = counted.unwrap_or(cut.transcript.tokens);
-        Some(Self { request: continued, method: "prefill", seam })
+        Some(Self::going_on(continued, "prefill", seam))
     }
 
     /// The limits cover the whole answer, so what the client has comes off them.
@@ -199,69 +202,4 @@ fn can_continue(exchange: &Exchange, backend: &Backend, transcript: &Transcript)
     let grammar_is_safe =
         !exchange.asked.constrained || backend.dialect().grammar_waits_for_reasoning();
     !transcript.is_rigid(exchange) && grammar_is_safe && !exchange.has_own_ids()
-}
-
-impl<'a> Cut<'a> {
-    /// The last passage as the backend gets it, ending at a token boundary, and the seam that
-    /// makes up the difference to what the client has.
-    fn take_up(
-        self,
-        exchange: &Exchange,
-        backend: &Backend,
-        through_template: bool,
-    ) -> (String, Seam) {
-        let (channel, text) = self.transcript.last_passage();
-        // With stop strings a server's text lags its tokens, so its chunks end anywhere.
-        let may_be_split = !exchange.asked.stop.is_empty();
-        let mut kept = text;
-        let mut lead = "";
-        if through_template || may_be_split {
-            // A template may trim trailing whitespace, and the model would then write it again.
-            kept = text.trim_end();
-        } else if let Some(before) =
-            text.strip_suffix(' ').filter(|before| !before.ends_with(char::is_whitespace))
-        {
-            // A lone space is the first half of the next word's token.
-            kept = before;
-        }
-        if may_be_split && text.ends_with(is_letter) {
-            let word_start = text.trim_end_matches(is_letter).trim_end_matches(' ');
-            if let Some(word_end) = self.ahead.find(|c| !is_letter(c)) {
-                lead = &self.ahead[..word_end];
-            } else if self.mends_word
-                && !word_start.is_empty()
-                && text.len() - word_start.len() <= LONGEST_WORD_BYTES
-            {
-                kept = word_start.trim_end();
-            }
-        }
-        let seam = Seam::within(
-            self.choice,
-            channel,
-            text,
-            &text[kept.len()..],
-            lead,
-            &exchange.asked.stop,
-        )
-        .relabelling(!backend.dialect().parser_sees_prefill());
-        (format!("{kept}{lead}"), seam)
-    }
-
-    fn prefix(self, last_passage: &'a str) -> Prefix<'a> {
-        match self.transcript.last_passage().0 {
-            Channel::Reasoning => Prefix { reasoning: last_passage, content: "" },
-            _ => Prefix { reasoning: &self.transcript.reasoning, content: last_passage },
-        }
-    }
-}
-
-/// A letter of a script that puts spaces between words. In the others any character is a fair token.
-fn is_letter(c: char) -> bool {
-    c.is_alphabetic() && c < '\u{0E00}'
-}
-
-impl Prefix<'_> {
-    fn with_tags(&self, prompt: &str) -> String {
-        think::with_tags(prompt, self.reasoning, self.content)
-    }
 }

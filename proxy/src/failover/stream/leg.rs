@@ -6,8 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::body::Incoming;
 use plumbline_config::OnLoop;
+use plumbline_guard::Channel;
 use tokio::time::Instant;
 
+use super::hold::Hold;
 use super::seam::{Diverged, Seam};
 use crate::backend::Lease;
 use crate::chat::{Chunk, Event, Finish, Payload, Usage};
@@ -16,9 +18,6 @@ use crate::failover::Cause;
 use crate::failover::events::{End, Events, Next};
 use crate::failover::ledger::Ledger;
 use crate::failover::lookout::{Lookout, Loop, Mark};
-
-/// Past this the oldest events go out before their time.
-const MAX_HELD_BYTES: usize = 4 << 20;
 
 /// Something that the relay has to decide on, for one choice.
 #[derive(Clone, Copy)]
@@ -56,14 +55,12 @@ pub struct Leg {
     seam: Option<Box<Seam>>,
     /// Its number in the ledger.
     part: usize,
-    on_loop: OnLoop,
-    max_hold: Duration,
+    acts_on_loops: bool,
     /// Choices that this leg is still to finish.
     open: BTreeSet<usize>,
     /// Choices that were taken from it. Their deltas are dropped.
     muted: BTreeSet<usize>,
-    held: VecDeque<Held>,
-    held_bytes: usize,
+    hold: Hold,
     troubles: VecDeque<Trouble>,
     end: Option<End>,
     /// The backend's own error event, for the client if no rescue works.
@@ -72,12 +69,6 @@ pub struct Leg {
     diverged: bool,
     usage: Option<Usage>,
     discarded: u64,
-}
-
-struct Held {
-    event: Event,
-    marks: Vec<Mark>,
-    until: Instant,
 }
 
 impl Leg {
@@ -90,12 +81,10 @@ impl Leg {
             lookout: Lookout::new(exchange),
             seam: None,
             part: 0,
-            on_loop: guard.on_loop,
-            max_hold: if holds { guard.max_hold } else { Duration::ZERO },
+            acts_on_loops: holds,
             open: (0..exchange.asked.choices).collect(),
             muted: BTreeSet::new(),
-            held: VecDeque::new(),
-            held_bytes: 0,
+            hold: Hold::new(if holds { guard.max_hold } else { Duration::ZERO }),
             troubles: VecDeque::new(),
             end: None,
             error: None,
@@ -113,8 +102,10 @@ impl Leg {
 
     /// Takes in the next event that has arrived. False if there is none: call [`Leg::wait`].
     pub fn read(&mut self, ledger: &mut Ledger, now: Instant) -> bool {
+        if self.end.is_some() {
+            return false;
+        }
         match self.events.next() {
-            _ if self.end.is_some() => return false,
             Next::Pending => return false,
             Next::Event(event) => self.accept(ledger, event, now),
             Next::End(end) => {
@@ -170,8 +161,7 @@ impl Leg {
             Payload::Done => self.open.clear(),
             Payload::Error { .. } | Payload::Comment | Payload::Unreadable => {}
         }
-        self.held_bytes += event.raw.len();
-        self.held.push_back(Held { event, marks, until: now + self.max_hold });
+        self.hold.push(event, marks, now);
     }
 
     fn watch(&mut self, ledger: &mut Ledger, chunk: &mut Chunk) -> Vec<Mark> {
@@ -190,7 +180,8 @@ impl Leg {
                 self.end = Some(End::Closed);
             }
         }
-        self.discarded += drop_muted(chunk, &self.muted);
+        let muted = chunk.deltas.extract_if(.., |delta| self.muted.contains(&delta.choice));
+        self.discarded += muted.map(|delta| delta.tokens).sum::<u64>();
 
         let mut marks = Vec::new();
         for delta in &chunk.deltas {
@@ -202,11 +193,11 @@ impl Leg {
             {
                 ledger.backend_looped(&self.lease, &found);
             }
-            let acts_on_loops = matches!(self.on_loop, OnLoop::Failover | OnLoop::Stop);
+
             let fault = match delta.finish {
                 Some(Finish::Abort) => Some(Fault::Aborted),
-                Some(Finish::Repetition) => acts_on_loops.then_some(Fault::EndedAsLoop),
-                _ => found.filter(|_| acts_on_loops).map(Fault::Loop),
+                Some(Finish::Repetition) => self.acts_on_loops.then_some(Fault::EndedAsLoop),
+                _ => found.filter(|_| self.acts_on_loops).map(Fault::Loop),
             };
             if self.open.contains(&delta.choice) {
                 self.troubles.extend(fault.map(|fault| Trouble { choice: delta.choice, fault }));
@@ -233,52 +224,35 @@ impl Leg {
         self.troubles.pop_front();
     }
 
-    /// The next event, if it may go out. Events keep their order, so a healthy stream is unchanged.
+    /// The next event, if it may go out. With no choice left open, all may.
     pub fn release(&mut self, now: Instant) -> Option<Event> {
-        if self.waits(self.held.front()?, now) {
-            return None;
-        }
-        let Held { event, .. } = self.held.pop_front()?;
-        self.held_bytes -= event.raw.len();
-        Some(event)
-    }
-
-    fn waits(&self, held: &Held, now: Instant) -> bool {
-        let may_wait =
-            now < held.until && self.held_bytes <= MAX_HELD_BYTES && !self.open.is_empty();
-        may_wait && held.marks.iter().any(|&mark| self.lookout.holds(mark))
+        let is_ready = self.open.is_empty() || self.hold.ready(&self.lookout, now).next().is_some();
+        if is_ready { self.hold.pop() } else { None }
     }
 
     /// Whether words or a finish are ready to go out.
     pub fn offers_text(&self, now: Instant) -> bool {
-        let ready = self.held.iter().take_while(|held| !self.waits(held, now));
-        ready.flat_map(|held| held.event.deltas()).any(|delta| {
-            let has_words = !(delta.content.trim().is_empty() && delta.reasoning.trim().is_empty());
-            has_words || !delta.calls.is_empty() || delta.finish.is_some()
-        })
+        self.open.is_empty()
+            || self.hold.ready(&self.lookout, now).flat_map(Event::deltas).any(|delta| {
+                let is_blank = delta.content.trim().is_empty() && delta.reasoning.trim().is_empty();
+                !is_blank || !delta.calls.is_empty()
+            })
     }
 
     /// Returns when more has arrived, or when the time is up of an event that was held at `now`.
     pub async fn wait(&mut self, now: Instant) {
-        let wake = self.held.iter().find(|held| self.waits(held, now)).map(|held| held.until);
+        let wake = self.hold.deadline(&self.lookout, now);
         self.events.wait(wake).await;
     }
 
-    pub fn resume(&mut self) {
-        self.events.resume();
-    }
-
-    /// The start of a choice's text that the client hasn't seen.
-    pub fn held_text(&self, choice: usize) -> String {
-        let deltas = self
-            .held
-            .iter()
-            .flat_map(|held| held.event.deltas())
-            .filter(|delta| delta.choice == choice);
-        deltas
-            .flat_map(|delta| delta.reasoning.chars().chain(delta.content.chars()))
-            .take(64)
-            .collect()
+    /// The start of a choice's text in one channel that the client hasn't seen.
+    pub fn held_text(&self, choice: usize, channel: Channel) -> String {
+        let deltas = self.hold.deltas().filter(|delta| delta.choice == choice);
+        let texts = deltas.map(|delta| match channel {
+            Channel::Reasoning => &delta.reasoning,
+            _ => &delta.content,
+        });
+        texts.flat_map(|text| text.chars()).take(64).collect()
     }
 
     /// Takes a choice from this leg, with whatever of it is held.
@@ -286,26 +260,20 @@ impl Leg {
         self.open.remove(&choice);
         self.muted.insert(choice);
         self.troubles.retain(|trouble| trouble.choice != choice);
-        for held in &mut self.held {
-            if let Payload::Chunk(chunk) = &mut held.event.payload {
-                self.discarded += drop_muted(chunk, &self.muted);
-            }
-            held.marks.retain(|mark| mark.choice != choice);
-        }
-        self.held.retain(|held| !held.event.deltas().is_empty());
-        self.held_bytes = self.held.iter().map(|held| held.event.raw.len()).sum();
+        let held = self.hold.deltas().filter(|delta| delta.choice == choice);
+        self.discarded += held.map(|delta| delta.tokens).sum::<u64>();
+        self.hold.drop_choice(choice);
     }
 
     /// Everything that is held, and the backend's error event.
     pub fn drain(&mut self) -> (Vec<Event>, Option<Bytes>) {
-        self.held_bytes = 0;
-        (self.held.drain(..).map(|held| held.event).collect(), self.error.take())
+        (std::iter::from_fn(|| self.hold.pop()).collect(), self.error.take())
     }
 
     /// Whether nothing more is wanted from it. A muted choice isn't waited for.
     pub fn is_spent(&self) -> bool {
         self.open.is_empty()
-            && self.held.is_empty()
+            && self.hold.is_empty()
             && (self.end.is_some() || !self.muted.is_empty())
     }
 
@@ -337,16 +305,6 @@ impl Leg {
     }
 
     pub fn discarded_tokens(&self) -> u64 {
-        let held = self.held.iter().flat_map(|held| held.event.deltas());
-        self.discarded + held.map(|delta| delta.tokens).sum::<u64>()
+        self.discarded + self.hold.deltas().map(|delta| delta.tokens).sum::<u64>()
     }
-}
-
-/// Returns how many tokens that was.
-fn drop_muted(chunk: &mut Chunk, muted: &BTreeSet<usize>) -> u64 {
-    chunk
-        .deltas
-        .extract_if(.., |delta| muted.contains(&delta.choice))
-        .map(|delta| delta.tokens)
-        .sum()
 }

@@ -13,6 +13,8 @@
 //! several choices, the first leg waits while another finishes the one that was taken from it.
 
 mod continuation;
+mod cut;
+mod hold;
 mod leg;
 mod outbox;
 mod rescue;
@@ -150,16 +152,14 @@ impl Relay {
             self.outbox.end_as_it_came();
         }
         self.ledger.discarded(&leg.lease, leg.discarded_tokens());
-        if let Some(waiting) = self.legs.last_mut() {
-            waiting.resume();
-        }
     }
 
     async fn mend(&mut self, trouble: Trouble) {
         let (choice, remedies) = (trouble.choice, self.remedies(trouble));
         let Some(leg) = self.legs.last_mut() else { return };
         leg.acknowledge();
-        let (from, ahead) = (Arc::clone(&leg.lease), leg.held_text(choice));
+        let (channel, _) = self.outbox.transcript(choice).last_passage();
+        let (from, ahead) = (Arc::clone(&leg.lease), leg.held_text(choice, channel));
         for remedy in remedies {
             if remedy == Remedy::Nudge {
                 self.nudged.insert(choice);
@@ -236,14 +236,9 @@ impl Relay {
                 self.fail(cause, error);
             }
             // The text goes through. Where the server ended it, its own finish says so.
-            Fault::Loop(_) | Fault::EndedAsLoop | Fault::Aborted => {
-                match fault {
-                    Fault::EndedAsLoop => self.outcome = Outcome::Ended,
-                    Fault::Aborted => self.outcome = Outcome::Failed,
-                    _ => {}
-                }
-                self.legs.last_mut().into_iter().for_each(Leg::resume);
-            }
+            Fault::Loop(_) => {}
+            Fault::EndedAsLoop => self.outcome = Outcome::Ended,
+            Fault::Aborted => self.outcome = Outcome::Failed,
         }
     }
 

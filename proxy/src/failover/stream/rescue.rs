@@ -5,7 +5,8 @@ use std::sync::Arc;
 use plumbline_guard::Level;
 use tokio::time::Instant;
 
-use super::continuation::{Continuation, Cut, Unfit};
+use super::continuation::{Continuation, Unfit};
+use super::cut::{Cut, Means};
 use super::leg::{Fault, Leg, Trouble};
 use super::transcript::Transcript;
 use crate::backend::Backend;
@@ -22,10 +23,9 @@ pub enum Rescue {
     Failed,
 }
 
-/// How one try ended that didn't settle the matter.
+/// What follows a try that didn't settle the matter.
 enum Miss {
-    /// The backend chose another word than the one that the client has half of.
-    OtherWord,
+    SameBackend(Means),
     NextBackend,
 }
 
@@ -47,12 +47,12 @@ pub async fn attempt(
         ledger.missed("no_backend");
     }
     for backend in candidates {
-        for mends_word in [true, false] {
-            let cut = Cut { choice: trouble.choice, transcript, ahead, mends_word };
+        let mut cut = Cut { choice: trouble.choice, transcript, ahead, means: Means::WholeWords };
+        loop {
             let trying = try_on(ledger, from, &backend, trouble.fault, remedy, cut);
             match tokio::time::timeout(patience, trying).await {
                 Ok(Ok(rescue)) => return rescue,
-                Ok(Err(Miss::OtherWord)) => {}
+                Ok(Err(Miss::SameBackend(means))) => cut.means = means,
                 Ok(Err(Miss::NextBackend)) => break,
                 Err(_) => {
                     ledger.missed("timeout");
@@ -73,7 +73,7 @@ async fn try_on(
     cut: Cut<'_>,
 ) -> Result<Rescue, Miss> {
     let exchange = Arc::clone(&ledger.exchange);
-    let Continuation { request, method, seam } =
+    let Continuation { request, method, seam, second_best } =
         match Continuation::plan(&exchange, backend, remedy, cut).await {
             Ok(continuation) => continuation,
             Err(Unfit::NoTokensLeft) => return Ok(Rescue::NoTokensLeft),
@@ -87,11 +87,17 @@ async fn try_on(
     }
     let timeout = exchange.plan.guard.first_token_timeout;
     let opened = open::send_rescue(ledger, backend, &request, timeout).await;
-    let Opened { lease, response, sent_at } = opened.ok_or(Miss::NextBackend)?;
+    let again = second_best.map_or(Miss::NextBackend, Miss::SameBackend);
+    let Some(Opened { lease, response, sent_at }) = opened else {
+        // A template may refuse an open message, and still answer the request itself.
+        let only_refused =
+            ledger.candidates(from, remedy).iter().any(|left| Arc::ptr_eq(left, backend));
+        return Err(if only_refused { again } else { Miss::NextBackend });
+    };
 
     let part =
         ledger.begin_part(backend, remedy, (&cut.transcript.reasoning, &cut.transcript.content));
-    let repeats_word = seam.repeats_word();
+
     let mut leg = Leg::first(&exchange, lease, response.into_body(), sent_at).joined_by(seam, part);
     let (channel, text) = cut.transcript.last_passage();
     let before_loop = match fault {
@@ -107,8 +113,7 @@ async fn try_on(
             return Ok(Rescue::TakenOver(Box::new(leg), method));
         }
         Some(Fault::Loop(_) | Fault::EndedAsLoop) => ("repeats", Ok(Rescue::Failed)),
-        Some(_) if leg.diverged() && repeats_word => ("diverged", Err(Miss::OtherWord)),
-        Some(_) if leg.diverged() => ("diverged", Err(Miss::NextBackend)),
+        Some(_) if leg.diverged() => ("diverged", Err(again)),
         Some(_) => ("backend_failed", Err(Miss::NextBackend)),
     };
     ledger.missed(reason);

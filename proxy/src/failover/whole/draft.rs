@@ -1,9 +1,9 @@
 //! One backend's try at a whole answer, as far as it has been read.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 use hyper::body::Incoming;
@@ -12,13 +12,14 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::MAX_RESPONSE_BYTES;
+use super::reading::Reading;
 use crate::backend::{self, Lease};
 use crate::body::{self, Response};
-use crate::chat::{Chunk, Completion, Finish, Payload, Silence, Usage};
+use crate::chat::{Completion, Finish, Payload, Silence, Usage};
 use crate::exchange::Exchange;
 use crate::failover::events::{End, Events, Next};
 use crate::failover::ledger::{Ledger, Outcome};
-use crate::failover::lookout::{Lookout, Loop};
+use crate::failover::lookout::Loop;
 use crate::failover::open::Opened;
 use crate::failover::{Cause, usage};
 use crate::headers;
@@ -45,22 +46,10 @@ enum Source {
     Broken(Cause),
 }
 
-/// What the guard has made of the text so far.
-struct Reading {
-    /// Its number in the ledger.
-    part: usize,
-    lookout: Lookout,
-    unfinished: BTreeSet<usize>,
-    /// The strongest alarm on each choice.
-    loops: BTreeMap<usize, Loop>,
-    /// How the server gave up on a choice by itself.
-    gave_up: Option<Finish>,
-    tokens: BTreeMap<usize, u64>,
-    usage: Option<Usage>,
-}
-
 pub enum Verdict {
     Sound,
+    /// The backend put a 4xx into the stream that we had asked for.
+    Refused,
     Loops(Level),
     Broken(Cause),
 }
@@ -76,23 +65,12 @@ impl Draft {
         } else {
             Source::Unread(body)
         };
-        let reading = Reading {
-            part,
-            lookout: Lookout::new(exchange),
-            unfinished: (0..exchange.asked.choices).collect(),
-            loops: BTreeMap::new(),
-            gave_up: None,
-            tokens: BTreeMap::new(),
-            usage: None,
-        };
+        let reading = Reading::new(exchange, part);
         Self { lease, head, sent_at, source, reading }
     }
 
     /// Reads on to the end, or until an alarm reaches `stop_at`.
     pub async fn read(&mut self, ledger: &mut Ledger, stop_at: Option<Level>) -> Verdict {
-        if let Source::Stream { events, .. } = &mut self.source {
-            events.resume();
-        }
         loop {
             let level = self.reading.level();
             if let Some(level) =
@@ -113,6 +91,9 @@ impl Draft {
                 }
                 Source::Whole(_) | Source::Assembled(_) => {
                     self.source = source;
+                    if !self.head.status.is_success() {
+                        return Verdict::Refused;
+                    }
                     if self.reading.gave_up != Some(Finish::Abort) {
                         return Verdict::Sound;
                     }
@@ -159,6 +140,17 @@ impl Draft {
                 }
                 Payload::Comment => {}
                 Payload::Done => return Source::Assembled(so_far),
+                Payload::Error { is_clients: true } => {
+                    let error = event.to_json();
+                    let code =
+                        error["error"]["code"].as_u64().and_then(|code| code.try_into().ok());
+                    let status = code.and_then(|code| StatusCode::from_u16(code).ok());
+                    self.head.status = status.unwrap_or(StatusCode::BAD_REQUEST);
+                    self.head.headers.remove(CONTENT_LENGTH);
+                    self.head.headers.insert(CONTENT_TYPE, body::JSON);
+                    self.reading.loops.clear();
+                    return Source::Whole(error.to_string().into());
+                }
                 Payload::Error { .. } | Payload::Unreadable => return Source::Broken(Cause::Error),
             },
             Next::End(_) if self.reading.unfinished.is_empty() => return Source::Assembled(so_far),
@@ -196,7 +188,9 @@ impl Draft {
 
     /// Sends the answer as it is.
     pub fn deliver(self, ledger: &mut Ledger) -> Response {
-        ledger.conclude(Outcome::Complete, self.reading.usage.map(|usage| usage.prompt_tokens));
+        let outcome =
+            if self.head.status.is_success() { Outcome::Complete } else { Outcome::Refused };
+        ledger.conclude(outcome, self.reading.usage.map(|usage| usage.prompt_tokens));
         match self.source {
             Source::Whole(bytes) => Response::from_parts(self.head, body::full(bytes)),
             source => respond(self.head, source.into_completion()),
@@ -266,39 +260,6 @@ impl Source {
             Self::Stream { so_far, .. } | Self::Assembled(so_far) => so_far,
             Self::Unread(_) | Self::Broken(_) => Completion::default(),
         }
-    }
-}
-
-impl Reading {
-    fn read(&mut self, ledger: &mut Ledger, lease: &Lease, chunk: &Chunk) {
-        self.usage = chunk.usage.or(self.usage);
-        for delta in chunk.deltas.iter().filter(|delta| self.unfinished.contains(&delta.choice)) {
-            let tokens = self.tokens.entry(delta.choice).or_default();
-            // Capped so that no reported count can overflow a sum.
-            *tokens = tokens.saturating_add(delta.tokens).min(u32::MAX.into());
-            let (_, found) = self.lookout.read(delta);
-            ledger.heard(self.part, delta, found.is_some());
-            if let Some(found) = found {
-                ledger.backend_looped(lease, &found);
-                self.loops.insert(delta.choice, found);
-            }
-            self.gave_up = delta
-                .finish
-                .filter(|finish| matches!(finish, Finish::Repetition | Finish::Abort))
-                .or(self.gave_up);
-        }
-        for delta in chunk.deltas.iter().filter(|delta| delta.finish.is_some()) {
-            self.unfinished.remove(&delta.choice);
-        }
-    }
-
-    fn level(&self) -> Option<Level> {
-        let own = (self.gave_up == Some(Finish::Repetition)).then_some(Level::Certain);
-        self.loops.values().map(|found| found.level).chain(own).max()
-    }
-
-    fn is_certain(&self, choice: usize) -> bool {
-        self.loops.get(&choice).is_some_and(|found| found.level == Level::Certain)
     }
 }
 

@@ -1,6 +1,7 @@
 //! An answer that isn't streamed. The client has seen none of it, so a rescue starts over.
 
 mod draft;
+mod reading;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,15 +23,6 @@ pub const MAX_RESPONSE_BYTES: usize = 256 << 20;
 /// A second answer may take this many times as long as the first, on top of the usual patience.
 const SLOWER_FALLBACK: u32 = 4;
 
-/// Whether a stream has everything that the whole response would.
-pub fn can_assemble(exchange: &Exchange) -> bool {
-    let only_whole =
-        ["prompt_logprobs", "use_beam_search", "best_of", "kv_transfer_params", "modalities"];
-    !only_whole
-        .iter()
-        .any(|field| exchange.request.raw(field).is_some_and(|value| value != "false"))
-}
-
 pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Response {
     let exchange = Arc::clone(&ledger.exchange);
     let guard = &exchange.plan.guard;
@@ -43,7 +35,7 @@ pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Res
             OnLoop::Observe | OnLoop::Off => None,
         };
         let second = match draft.read(ledger, stop_at).await {
-            Verdict::Sound => return draft.deliver(ledger),
+            Verdict::Sound | Verdict::Refused => return draft.deliver(ledger),
             Verdict::Broken(cause) => {
                 let Some(next) = restart(ledger, &draft, cause, assembles).await else {
                     return draft.fail(ledger, cause);
@@ -125,7 +117,7 @@ async fn redo(
                 draft.discard(ledger);
                 return None;
             }
-            Ok(Some((Verdict::Broken(_), draft))) => {
+            Ok(Some((Verdict::Broken(_) | Verdict::Refused, draft))) => {
                 ledger.missed("backend_failed");
                 draft.discard(ledger);
             }

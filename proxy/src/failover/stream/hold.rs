@@ -1,0 +1,80 @@
+//! Events on their way to the client. They keep their order, so a healthy stream is unchanged.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::chat::{Delta, Event, Payload};
+use crate::failover::lookout::{Lookout, Mark};
+
+/// Past this the oldest events go out before their time.
+const MAX_BYTES: usize = 4 << 20;
+
+pub struct Hold {
+    events: VecDeque<Held>,
+    bytes: usize,
+    max_hold: Duration,
+}
+
+struct Held {
+    event: Event,
+    marks: Vec<Mark>,
+    until: Instant,
+}
+
+impl Hold {
+    pub fn new(max_hold: Duration) -> Self {
+        Self { events: VecDeque::new(), bytes: 0, max_hold }
+    }
+
+    pub fn push(&mut self, event: Event, marks: Vec<Mark>, now: Instant) {
+        self.bytes += event.raw.len();
+        self.events.push_back(Held { event, marks, until: now + self.max_hold });
+    }
+
+    /// The oldest event, whether or not it may go out.
+    pub fn pop(&mut self) -> Option<Event> {
+        let Held { event, .. } = self.events.pop_front()?;
+        self.bytes -= event.raw.len();
+        Some(event)
+    }
+
+    /// The oldest events, up to the first that has to wait.
+    pub fn ready(&self, lookout: &Lookout, now: Instant) -> impl Iterator<Item = &Event> {
+        self.events
+            .iter()
+            .take_while(move |held| !self.waits(held, lookout, now))
+            .map(|held| &held.event)
+    }
+
+    /// When the time is up of the first event that has to wait.
+    pub fn deadline(&self, lookout: &Lookout, now: Instant) -> Option<Instant> {
+        self.events.iter().find(|held| self.waits(held, lookout, now)).map(|held| held.until)
+    }
+
+    fn waits(&self, held: &Held, lookout: &Lookout, now: Instant) -> bool {
+        let may_wait = now < held.until && self.bytes <= MAX_BYTES;
+        may_wait && held.marks.iter().any(|&mark| lookout.holds(mark))
+    }
+
+    pub fn deltas(&self) -> impl Iterator<Item = &Delta> {
+        self.events.iter().flat_map(|held| held.event.deltas())
+    }
+
+    /// Drops a choice's deltas, and every event that is left without one.
+    pub fn drop_choice(&mut self, choice: usize) {
+        self.events.retain_mut(|held| {
+            if let Payload::Chunk(chunk) = &mut held.event.payload {
+                chunk.deltas.retain(|delta| delta.choice != choice);
+            }
+            held.marks.retain(|mark| mark.choice != choice);
+            !held.event.deltas().is_empty()
+        });
+        self.bytes = self.events.iter().map(|held| held.event.raw.len()).sum();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+}
