@@ -8,7 +8,7 @@ use http::{HeaderMap, Method, Request, Uri};
 use hyper::body::Incoming;
 use plumbline_config::{Plan, Role};
 
-use crate::backend::{Backend, SendError, Sender};
+use crate::backend::{Backend, Profile, SendError, Sender};
 use crate::canonical::{self, Canonical};
 use crate::chat::{Asked, ChatRequest};
 use crate::dialect::Ways;
@@ -103,6 +103,12 @@ impl Exchange {
         if is_adapter && !judges_name {
             return Err(cannot_move("model"));
         }
+        let reading = |profile: &Profile| profile.dialect.map(Ways::last_assistant);
+        if self.has_unmarked_assistant()
+            && reading(&ours).zip(reading(&theirs)).is_some_and(|(ours, theirs)| ours != theirs)
+        {
+            return Err(cannot_move("messages"));
+        }
         let is_peer = backend.config.role == Role::Serve && ours.dialect.is_none();
         if ours.dialect != theirs.dialect && !is_peer {
             dialect::translate(&mut request, backend.dialect()).map_err(cannot_move)?;
@@ -113,6 +119,12 @@ impl Exchange {
             request.set("model", alias);
         }
         Ok(request)
+    }
+
+    /// Whether it ends in the assistant's message without saying that this is to be continued.
+    /// Servers disagree on what that means.
+    pub fn has_unmarked_assistant(&self) -> bool {
+        self.asked.ends_with_assistant && !self.request.uses("continue_final_message")
     }
 
     /// An alias names the guarded model. A request for another model keeps its name, and its 404.

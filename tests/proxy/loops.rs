@@ -56,6 +56,23 @@ fn a_false_alarm_costs_no_text() {
 }
 
 #[test]
+fn a_slow_fallback_that_repeats_too_does_not_get_the_answer() {
+    let a = StandIn::new(Vllm).says(looping()).start();
+    let b = StandIn::new(Vllm).decides(|call| {
+        let ends_clause = call.prefix.ends_with(',');
+        looping().fails_after(if ends_clause { 5 } else { 0 }, Fault::Stall)
+    });
+    let b = b.start();
+    let proxy = Proxy::before(&[&a, &b], "guard.max_hold = '1s'\nguard.nudge = false");
+    let mut live = proxy.begin(streamed(json!({})));
+    // The first keep-alive comes after the hold has run out.
+    live.until("\n\n: plumbline");
+    b.go_on();
+    assert_eq!(live.finish().stream().finish(), Some("length"));
+    assert_eq!(proxy.metric("failovers_total", &[]), 0);
+}
+
+#[test]
 fn repetition_that_the_prompt_asks_for_is_no_loop() {
     let a = StandIn::new(Vllm).says(Script::of("I will not forget the lamp.\n".repeat(40))).start();
     let b = StandIn::new(Vllm).start();
@@ -195,15 +212,16 @@ fn only_the_choice_that_loops_is_moved_or_ended() {
 
 #[test]
 fn a_loop_in_a_tool_call_or_in_json_is_regenerated_on_certainty_and_never_nudged() {
-    let json = "{\"keeper\": \"climbed steps each evening, carrying oil\"}";
+    let json = format!("{{\"tale\": \"Once, {BEFORE_LOOP} carrying oil\"}}");
     let cases = [
         (format!("<tool_call>log={json}</tool_call>"), json!({"tools": tools()})),
-        (json.to_owned(), json!({"response_format": {"type": "json_object"}})),
+        (json, json!({"response_format": {"type": "json_object"}})),
     ];
     let (a, b) = (StandIn::new(Vllm).start(), StandIn::new(Sglang).start());
     let proxy = Proxy::before(&[&a, &b], "");
     for (text, fields) in cases {
-        let script = Script::looping(text.split_once(" carrying").unwrap().0, "!");
+        let script =
+            Script::looping(text.split_once(" carrying").unwrap().0, &format!(" {BEFORE_LOOP}"));
         a.now_says(script.clone());
         b.now_says(Script::of(&text));
         let request = streamed(fields);

@@ -55,6 +55,8 @@ fn a_field_that_the_next_server_would_ignore_keeps_the_request_from_it() {
         json!({"return_token_ids": true}),
         json!({"include_reasoning": false}),
         json!({"skip_special_tokens": false}),
+        // A finished turn to vLLM, and a prefill to llama-server.
+        json!({"messages": [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "No."}]}),
     ] {
         assert!(!moves(&proxy, fields.clone()), "{fields}");
     }

@@ -210,7 +210,7 @@ fn usage_and_max_tokens_cover_the_whole_answer() {
         for (text, most) in cases.into_iter().take(if b == Trtllm { 2 } else { 3 }) {
             let fields = json!({"max_tokens": most, "stream_options": {"include_usage": true}});
             let uncut = pair.cut(text, usize::MAX, fields.clone());
-            for after in [0, 4, 8] {
+            for after in [0, 3, 8] {
                 let answer = pair.cut(text, after, fields.clone());
                 assert_eq!(answer.usage, uncut.usage, "{b:?} after {after} of {most}");
                 assert_eq!((answer.content(), answer.finish()), (uncut.content(), uncut.finish()));

@@ -20,6 +20,7 @@ pub use verify::{Verifier, verify_queued};
 
 use crate::backend::State;
 use crate::body::Response;
+use crate::dialect::{LastAssistant, Ways};
 use crate::exchange::Exchange;
 use crate::stack::Stage;
 
@@ -74,12 +75,16 @@ impl Exchange {
     pub fn obstacle(&self) -> Option<&'static str> {
         let adapter =
             ["lora_request", "lora_path", "lora"].iter().any(|field| self.request.uses(field));
+        let is_prefill = self.has_unmarked_assistant()
+            && self.shared.fleet.home().dialect().last_assistant() == LastAssistant::Prefill;
         let is_unnamed = self.asked.model.is_empty();
         if adapter || !(is_unnamed || self.shared.is_our_model(&self.asked.model)) {
             Some("other_model")
         } else {
-            (self.has_own_ids() || OWN_RENDERING.iter().any(|field| self.request.uses(field)))
-                .then_some("own_prompt")
+            (is_prefill
+                || self.has_own_ids()
+                || OWN_RENDERING.iter().any(|field| self.request.uses(field)))
+            .then_some("own_prompt")
         }
     }
 

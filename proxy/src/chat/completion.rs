@@ -41,7 +41,9 @@ impl Completion {
         let before = text_of(message).len();
         let cut = |text: Option<&mut Value>| {
             if let Some(Value::String(text)) = text {
-                text.truncate(text.char_indices().nth(length).map_or(text.len(), |(at, _)| at));
+                let end = text.char_indices().nth(length).map_or(text.len(), |(at, _)| at);
+                // A space belongs to the token of the word that follows it.
+                text.truncate(text[..end].trim_end_matches(' ').len());
             }
         };
         match channel {

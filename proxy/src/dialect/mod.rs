@@ -42,6 +42,15 @@ pub enum ReasoningPrefill {
     ByTemplate,
 }
 
+/// What a server makes of a last assistant message that it isn't told to continue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LastAssistant {
+    /// As transformers does.
+    FinishedTurn,
+    Prefill,
+    UserTurn,
+}
+
 /// One server's ways.
 pub trait Ways: Copy {
     fn name(self) -> &'static str;
@@ -55,6 +64,8 @@ pub trait Ways: Copy {
     fn takes_stop_ids(self) -> bool;
 
     fn prefill(self) -> Prefill;
+
+    fn last_assistant(self) -> LastAssistant;
 
     /// Has the server continue the last message, which ends in its reasoning or in its content.
     fn mark_prefill(self, request: &mut ChatRequest, in_reasoning: bool);
@@ -141,6 +152,14 @@ impl Ways for Dialect {
             Self::Trtllm => Prefill::ByTemplateVariable,
             Self::Openai => Prefill::Unknown,
             Self::Edgellm => Prefill::Never,
+        }
+    }
+
+    fn last_assistant(self) -> LastAssistant {
+        match self {
+            Self::Llamacpp => LastAssistant::Prefill,
+            Self::Sglang => LastAssistant::UserTurn,
+            _ => LastAssistant::FinishedTurn,
         }
     }
 

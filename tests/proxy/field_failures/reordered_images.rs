@@ -58,7 +58,7 @@ fn the_canonical_ids_are_sent() {
 #[test]
 #[ignore = "needs PLUMBLINE_QWEN_TOKENIZER"]
 fn the_canonical_ids_are_sent_in_qwens_vocabulary() {
-    default_settings_keep_the_fault_from_arising(&super::qwen());
+    default_settings_keep_the_fault_from_arising(&Model::chatml_with(&super::qwen_tokenizer()));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! HunyuanImage-3.0 got no role framing, a misplaced trigger, and one pass of the tokenizer where
 //! its own code makes several. It missed a stop token too, and its answers counted without end.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::*;
 
@@ -32,15 +32,13 @@ fn the_prompt_keeps_its_segment_boundary() {
 #[test]
 #[ignore = "needs PLUMBLINE_QWEN_TOKENIZER"]
 fn the_prompt_keeps_its_segment_boundary_in_qwens_vocabulary() {
-    let file = std::fs::read(super::qwen().path().join("tokenizer.json")).unwrap();
-    let mut tokenizer: Value = serde_json::from_slice(&file).unwrap();
-    let added = tokenizer["added_tokens"].as_array_mut().unwrap();
-    for marker in ["<|startoftext|>", "<img>", "<answer>", "<recaption>"] {
-        let mut token = added.last().unwrap().clone();
-        (token["id"], token["content"]) = (json!(token["id"].as_u64().unwrap() + 1), json!(marker));
-        added.push(token);
-    }
-    the_profile_builds_the_prompt_segment_by_segment(Model::chatml_with(&tokenizer.to_string()));
+    // Hunyuan's markers take the places of four that go unused.
+    let tokenizer = super::qwen_tokenizer()
+        .replace("<|quad_start|>", "<|startoftext|>")
+        .replace("<|fim_prefix|>", "<img>")
+        .replace("<|fim_middle|>", "<answer>")
+        .replace("<|fim_suffix|>", "<recaption>");
+    the_profile_builds_the_prompt_segment_by_segment(Model::chatml_with(&tokenizer));
 }
 
 #[test]

@@ -133,14 +133,10 @@ impl Continuation {
     ) -> Option<Self> {
         let (dialect, profile) = (backend.dialect(), backend.profile());
         let client_prefills = request.uses("continue_final_message");
-        // Servers disagree on what a last assistant message means without that field.
-        let is_ambiguous = exchange.asked.ends_with_assistant
-            || request.get("add_generation_prompt") == Some(false);
+        let is_ambiguous = exchange.has_unmarked_assistant()
+            || (request.get("add_generation_prompt") == Some(false) && !client_prefills);
         // With forced ids the server's own template is the one that isn't trusted.
-        if !profile.takes_prefill
-            || (is_ambiguous && !client_prefills)
-            || canonical::is_forced(exchange, backend).await
-        {
+        if !profile.takes_prefill || is_ambiguous || canonical::is_forced(exchange, backend).await {
             return None;
         }
         let (prefix, mut seam) = cut.take_up(&exchange.asked, true, !dialect.parser_sees_prefill());

@@ -106,7 +106,7 @@ async fn try_on(
     };
     leg.lookout.recall(cut.choice, channel, before_loop);
 
-    let (reason, result) = match audition(ledger, &mut leg).await {
+    let (reason, result) = match audition(ledger, &mut leg, fault.cause()).await {
         None => return Ok(Rescue::TakenOver(Box::new(leg), method)),
         // After a cut, text that repeats is better than none. It is dealt with once it has the answer.
         Some(Fault::Loop(_) | Fault::EndedAsLoop) if fault.cause() != Cause::Loop => {
@@ -122,13 +122,17 @@ async fn try_on(
 }
 
 /// Reads a leg until it has text for the client, or shows a fault first.
-async fn audition(ledger: &mut Ledger, leg: &mut Leg) -> Option<Fault> {
+///
+/// After a loop, text that repeats doesn't count however long it has waited, or a slow backend
+/// would win the answer by repeating.
+async fn audition(ledger: &mut Ledger, leg: &mut Leg, cause: Cause) -> Option<Fault> {
+    let start = Instant::now();
     loop {
         let now = Instant::now();
         if let Some(trouble) = leg.trouble() {
             return Some(trouble.fault);
         }
-        if leg.offers_text(now) {
+        if leg.offers_text(if cause == Cause::Loop { start } else { now }) {
             return None;
         }
         if !leg.read(ledger, now) {

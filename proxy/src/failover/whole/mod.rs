@@ -15,7 +15,7 @@ use super::{Cause, PATIENCE_WITH_A_WAY_BACK, PATIENCE_WITHOUT, Remedy};
 use crate::backend::Backend;
 use crate::body::Response;
 use crate::dialect::Ways;
-use crate::exchange::Exchange;
+
 use draft::{Draft, Verdict};
 
 /// Above 128,000 tokens with 20 logprobs each.
