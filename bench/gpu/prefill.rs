@@ -212,6 +212,7 @@ fn main() -> Result<()> {
     let network = Builder { config, pool: Pool::new(), hidden: config.get("hidden_size"), hybrid }
         .network()?;
     let sequence = |_| Sequence {
+        images: None,
         tokens: (0..tokens).map(|_| fastrand::u32(..network.vocab() as u32)).collect(),
         readouts: vec![Readout::at(tokens - 1)],
     };

@@ -1,6 +1,6 @@
 //! What one prefill takes and gives.
 
-use crate::{Error, Result};
+use crate::{Error, Images, Result};
 
 /// The largest [`Batch::top`].
 pub const MAX_TOP: usize = 256;
@@ -21,6 +21,8 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// In any order.
     pub readouts: Vec<Readout>,
+    /// Only for a model that [takes them](crate::Model::takes_images).
+    pub images: Option<Images>,
 }
 
 /// Asks about the token that follows `tokens[position]`.
@@ -68,7 +70,7 @@ impl Batch {
         if self.top > MAX_TOP {
             return invalid(format!("top is {}, but may be at most {MAX_TOP}", self.top));
         }
-        for Sequence { tokens, readouts } in &self.sequences {
+        for Sequence { tokens, readouts, .. } in &self.sequences {
             if tokens.is_empty() {
                 return invalid("a prompt has no tokens".into());
             }

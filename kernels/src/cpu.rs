@@ -17,16 +17,21 @@ mod rope;
 mod simd;
 #[cfg(test)]
 mod tests;
+mod vision;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::{Batch, Decoder, Device, Error, Model, Network, Precision, Result, Scores, Sequence};
+use crate::{
+    Batch, Decoder, Device, Encoder, Error, Model, Network, Precision, Result, Scores, Sequence,
+    VisionTower,
+};
 use forward::{Cache, Extension};
 use pool::Pool;
 use simd::Isa;
+use vision::CpuEncoder;
 
 /// This machine's processor.
 pub struct Cpu {
@@ -64,6 +69,11 @@ impl Device for Cpu {
         network.validate()?;
         Ok(Box::new(CpuModel { network: Arc::new(network), cores: Arc::clone(&self.cores) }))
     }
+
+    fn load_tower(&self, tower: VisionTower, _: Precision) -> Result<Box<dyn Encoder>> {
+        tower.validate()?;
+        Ok(Box::new(CpuEncoder { tower, cores: Arc::clone(&self.cores) }))
+    }
 }
 
 #[derive(Clone)]
@@ -75,11 +85,23 @@ struct CpuModel {
 impl Model for CpuModel {
     fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
         batch.validate(self.network.vocab())?;
-        let mut extensions: Vec<_> = (batch.sequences.iter())
-            .map(|sequence| Extension { tokens: &sequence.tokens, cache: None })
-            .collect();
+        let mut extensions = Vec::new();
+        for Sequence { tokens, images, .. } in &batch.sequences {
+            if let Some(images) = images {
+                images.validate(
+                    tokens.len(),
+                    self.network.hidden(),
+                    self.network.rope.inv_freq.len(),
+                )?;
+            }
+            extensions.push(Extension { tokens, images: images.as_ref(), cache: None });
+        }
         let hidden = self.forward(&mut extensions)?;
         Ok(self.read_out(&hidden, batch))
+    }
+
+    fn takes_images(&self) -> bool {
+        true
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder>> {
@@ -94,10 +116,13 @@ struct CpuDecoder {
 
 impl Decoder for CpuDecoder {
     fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let sequences = vec![Sequence { tokens: tokens.to_vec(), readouts: Vec::new() }];
+        let sequences = vec![Sequence { tokens: tokens.to_vec(), ..Sequence::default() }];
         Batch { sequences, top: 0 }.validate(self.model.network.vocab())?;
-        let hidden =
-            self.model.forward(&mut [Extension { tokens, cache: Some(&mut self.cache) }])?;
+        let hidden = self.model.forward(&mut [Extension {
+            tokens,
+            images: None,
+            cache: Some(&mut self.cache),
+        }])?;
         let last = hidden.select([tokens.len() - 1]);
         Ok(self.model.cores.lock().logits(&self.model.network, last).values)
     }

@@ -15,6 +15,7 @@ mod cuda;
 mod error;
 mod network;
 mod tensor;
+mod vision;
 
 pub use batch::{Batch, MAX_TOP, Readout, Scores, Sequence};
 pub use cpu::Cpu;
@@ -24,6 +25,9 @@ pub use network::{
     Attention, Block, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, RmsNorm, Rope,
 };
 pub use tensor::{Dtype, Scales, Storage, Tensor};
+pub use vision::{
+    Encoder, Features, Images, LayerNorm, Merger, Mrope, Patches, VisionLayer, VisionTower,
+};
 
 /// How much rounding a device may trade for speed. Sums and the residual stream are always fp32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +45,11 @@ pub trait Device: Send + Sync {
 
     /// Checks the network with [`Network::validate`] and makes it ready to run.
     fn load(&self, network: Network, precision: Precision) -> Result<Box<dyn Model>>;
+
+    /// The same for a vision tower.
+    fn load_tower(&self, _tower: VisionTower, _precision: Precision) -> Result<Box<dyn Encoder>> {
+        Err(Error::Unsupported("a vision tower on this device".into()))
+    }
 }
 
 /// A network on a device. Calls from several threads may take turns.
@@ -51,6 +60,11 @@ pub trait Model: Send + Sync {
     /// The most tokens that one batch may hold, over all its sequences.
     fn max_batch_tokens(&self) -> usize {
         usize::MAX
+    }
+
+    /// Whether a sequence may have [`Sequence::images`].
+    fn takes_images(&self) -> bool {
+        false
     }
 
     /// Starts an empty sequence with a KV cache, for generation.

@@ -186,13 +186,13 @@ impl GatedMlp {
 }
 
 impl Linear {
-    fn validate(&self, name: &str, outputs: usize, inputs: usize) -> Result<()> {
+    pub(crate) fn validate(&self, name: &str, outputs: usize, inputs: usize) -> Result<()> {
         expect(name, &self.weight, &[outputs, inputs])?;
         self.bias.iter().try_for_each(|bias| expect(&format!("{name}'s bias"), bias, &[outputs]))
     }
 }
 
-fn expect(name: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
+pub(crate) fn expect(name: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
     let actual = tensor.shape();
     if actual != shape {
         Err(Error::Invalid(format!("{name} has shape {actual:?}, but should have {shape:?}")))

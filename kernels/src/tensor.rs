@@ -149,6 +149,15 @@ impl Tensor {
         })
     }
 
+    /// The same elements in another shape. A scaled matrix has only its own.
+    pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
+        let reshaped = Self::new(self.storage.clone(), self.range.start, self.dtype, shape)?;
+        if self.scales.is_some() || reshaped.range != self.range {
+            return Err(Error::Invalid(format!("{self:?} can't take the shape {shape:?}")));
+        }
+        Ok(reshaped)
+    }
+
     /// Fills `out` with the elements from the flat index `start` on, unpacked and scaled.
     ///
     /// # Panics

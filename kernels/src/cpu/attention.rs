@@ -1,4 +1,4 @@
-//! Causal attention that never stores the score matrix.
+//! Attention that never stores the score matrix.
 //!
 //! Sixteen queries that share a key-value head form a panel, and meet the keys a block at a time
 //! under a running softmax. Each query keeps to its own lane, so no step adds across lanes.
@@ -18,6 +18,9 @@ use crate::{Attention, Result};
 const KEYS: usize = 48;
 /// Tokens per task. All their queries use a block of keys while it is in the cache.
 const TOKENS: usize = 32;
+
+/// The positions that a row's queries may see. Neither end moves back from one row to the next.
+type Visible<'a> = &'a (dyn Fn(usize) -> Range<usize> + Sync);
 
 /// One key-value head's past, a row of `head_dim` for each position.
 #[derive(Clone, Default)]
@@ -42,29 +45,16 @@ impl Cores {
             self.rotate(x, block.head_dim, &pass.rotations);
             after.iter().for_each(|norm| self.normalize(x, norm));
         }
+        let window = block.sliding_window.unwrap_or(usize::MAX);
         for span in &pass.spans {
             let heads = &mut states[span.sequence].kv_heads;
             heads.resize(block.kv_heads, KvHead::default());
-            for (head, start) in heads.iter_mut().zip((0..).step_by(block.head_dim)) {
-                for (past, new) in [(&mut head.keys, &k), (&mut head.values, &v)] {
-                    reserve(past, span.rows.len() * block.head_dim)?;
-                    for row in span.rows.clone() {
-                        past.extend_from_slice(&new.row(row)[start..][..block.head_dim]);
-                    }
-                }
-            }
-        }
-
-        let (isa, group_width) = (self.isa, q.width / block.kv_heads);
-        for span in &pass.spans {
-            let heads = &states[span.sequence].kv_heads;
-            let tiles = q.tiles(span.rows.clone(), TOKENS, group_width);
-            // Later tokens have more to read, and starting with them evens out the threads.
-            self.pool.for_each(tiles.into_iter().rev(), |mut tile| {
-                let head = &heads[tile.columns.start / group_width];
-                let position = span.position + (tile.first_row - span.rows.start);
-                vectorized!(isa, |simd| attend(simd, block, head, position, &mut tile));
-            });
+            remember(heads, &k, &v, span.rows.clone())?;
+            let visible = |row: usize| {
+                let end = span.position + (row - span.rows.start) + 1;
+                end.saturating_sub(window)..end
+            };
+            self.attend(&mut q, span.rows.clone(), heads, block.head_dim, block.scale, &visible);
         }
         if let Some(gates) = gates {
             self.for_each_row(
@@ -77,6 +67,36 @@ impl Cores {
         }
         Ok(self.linear(&q, &block.o_proj))
     }
+
+    /// Replaces the queries in `rows` by what they attend to.
+    pub fn attend(
+        &mut self,
+        q: &mut Matrix,
+        rows: Range<usize>,
+        heads: &[KvHead],
+        dim: usize,
+        scale: f32,
+        visible: Visible,
+    ) {
+        let (isa, group_width) = (self.isa, q.width / heads.len());
+        // Later tokens have more to read, and starting with them evens out the threads.
+        self.pool.for_each(q.tiles(rows, TOKENS, group_width).into_iter().rev(), |mut tile| {
+            let head = &heads[tile.columns.start / group_width];
+            vectorized!(isa, |simd| attend_tile(simd, &mut tile, head, dim, scale, visible));
+        });
+    }
+}
+
+/// Appends the keys and values in `rows` to each head's past.
+pub fn remember(heads: &mut [KvHead], k: &Matrix, v: &Matrix, rows: Range<usize>) -> Result<()> {
+    let dim = k.width / heads.len();
+    for (head, start) in heads.iter_mut().zip((0..).step_by(dim)) {
+        for (past, new) in [(&mut head.keys, k), (&mut head.values, v)] {
+            reserve(past, rows.len() * dim)?;
+            rows.clone().for_each(|row| past.extend_from_slice(&new.row(row)[start..][..dim]));
+        }
+    }
+    Ok(())
 }
 
 /// Takes out the gate that follows each head's query.
@@ -89,17 +109,19 @@ fn take_gates(q: &mut Matrix, head_dim: usize) -> Matrix {
     gates
 }
 
-/// Replaces the tile's queries, whose first token is at `position`, by what they attend to.
 #[inline(always)]
-fn attend<S: Simd>(simd: S, block: &Attention, head: &KvHead, position: usize, tile: &mut Tile) {
-    let dim = block.head_dim;
-    let window = block.sliding_window.unwrap_or(usize::MAX);
-    let visible = |position: usize| (position + 1).saturating_sub(window)..position + 1;
-    let all_keys = visible(position).start..position + tile.rows.len();
-
+fn attend_tile<S: Simd>(
+    simd: S,
+    tile: &mut Tile,
+    head: &KvHead,
+    dim: usize,
+    scale: f32,
+    visible: Visible,
+) {
+    let all_keys = visible(tile.first_row).start..visible(tile.first_row + tile.rows.len() - 1).end;
     let mut queries = Vec::new();
-    for (row, position) in tile.rows.iter_mut().zip(position..) {
-        queries.extend(row.chunks_exact_mut(dim).map(|query| (query, visible(position))));
+    for (row, index) in tile.rows.iter_mut().zip(tile.first_row..) {
+        queries.extend(row.chunks_exact_mut(dim).map(|query| (query, visible(index))));
     }
     let mut panels: Vec<_> =
         queries.chunks(LANES).map(|queries| Queries::new(queries, dim)).collect();
@@ -115,7 +137,7 @@ fn attend<S: Simd>(simd: S, block: &Attention, head: &KvHead, position: usize, t
             let (scores, stored) = (&mut scores[..keys.len()], keys.start * dim..keys.end * dim);
             scores.fill(Lanes::default());
             panel::add_product(simd, &head.keys[stored.clone()], &panel.queries, scores);
-            panel.softmax(scores, keys, block.scale);
+            panel.softmax(scores, keys, scale);
             panel::add_transposed_product(simd, &head.values[stored], scores, &mut panel.sums);
         }
     }

@@ -10,14 +10,15 @@ use super::attention::KvHead;
 use super::delta::Memory;
 use super::matrix::{Matrix, reserve};
 use super::rope::Rotations;
-use crate::{Block, Network, Result};
+use crate::{Block, Images, Network, Result};
 
 /// Rows per pass: enough to pay for widening the weights, and few enough to stay in the caches.
-const PASS_ROWS: usize = 256;
+pub const PASS_ROWS: usize = 256;
 
 /// Tokens to add to a sequence. Without a cache it starts empty and is forgotten afterwards.
 pub struct Extension<'a> {
     pub tokens: &'a [u32],
+    pub images: Option<&'a Images>,
     pub cache: Option<&'a mut Cache>,
 }
 
@@ -68,12 +69,18 @@ impl CpuModel {
             for pass in &passes {
                 let update =
                     self.apply(block, hidden.select(pass.rows.clone()), pass, &mut states)?;
-                let residual = &mut hidden.values[pass.rows.start * hidden.width..];
-                residual.iter_mut().zip(&update.values).for_each(|(x, update)| *x += update);
+                hidden.add(pass.rows.start, &update.values);
             }
             swap_cached(sequences, index, &mut states);
+            if index % 2 == 1 {
+                for (row, images, nth) in image_rows(sequences) {
+                    if let Some(features) = images.features.deepstack.get(index / 2) {
+                        hidden.add(row, &features[nth * hidden.width..][..hidden.width]);
+                    }
+                }
+            }
         }
-        for Extension { tokens, cache } in sequences {
+        for Extension { tokens, cache, .. } in sequences {
             cache.iter_mut().for_each(|cache| cache.tokens += tokens.len());
         }
         Ok(hidden)
@@ -117,12 +124,30 @@ fn embed(network: &Network, sequences: &[Extension]) -> Result<Matrix> {
     for (row, &id) in hidden.rows_mut().zip(tokens()) {
         network.embed_tokens.read(id as usize * row.len(), row);
     }
+    for (row, images, nth) in image_rows(sequences) {
+        let embedding = &images.features.embeddings[nth * hidden.width..][..hidden.width];
+        hidden.values[row * embedding.len()..][..embedding.len()].copy_from_slice(embedding);
+    }
     Ok(hidden)
+}
+
+/// Each row that stands for an image, with its sequence's images and its own row in their features.
+fn image_rows<'a>(sequences: &[Extension<'a>]) -> Vec<(usize, &'a Images, usize)> {
+    let (mut rows, mut start) = (Vec::new(), 0);
+    for &Extension { tokens, images, .. } in sequences {
+        if let Some(images) = images {
+            rows.extend(
+                images.tokens.iter().enumerate().map(|(nth, token)| (start + token, images, nth)),
+            );
+        }
+        start += tokens.len();
+    }
+    rows
 }
 
 fn passes(network: &Network, sequences: &[Extension]) -> Vec<Pass> {
     let mut places = Vec::new();
-    for (sequence, Extension { tokens, cache }) in sequences.iter().enumerate() {
+    for (sequence, Extension { tokens, cache, .. }) in sequences.iter().enumerate() {
         let past = cache.as_ref().map_or(0, |cache| cache.tokens);
         places.extend((past..past + tokens.len()).map(|position| (sequence, position)));
     }
@@ -134,7 +159,14 @@ fn passes(network: &Network, sequences: &[Extension]) -> Vec<Pass> {
                 _ => spans.push(Span { sequence, rows: row..row + 1, position }),
             }
         }
-        let rotations = Rotations::new(&network.rope, places.iter().map(|place| place.1));
+        let position = |row: usize, frequency: usize| {
+            let (sequence, index) = places[row];
+            let mrope = sequences[sequence].images.and_then(|images| images.mrope.as_ref());
+            mrope.map_or(index, |mrope| mrope.positions[index][mrope.axes[frequency]])
+        };
+        let rope = &network.rope;
+        let rotations =
+            Rotations::new(&rope.inv_freq, rope.attention_factor, places.len(), position);
         Pass { rows: start..start + places.len(), spans, rotations }
     };
     places.chunks(PASS_ROWS).zip((0..).step_by(PASS_ROWS)).map(pass).collect()

@@ -45,6 +45,11 @@ impl Matrix {
         self.values.chunks_exact_mut(self.width)
     }
 
+    /// Adds `values` to the rows from `first` on.
+    pub fn add(&mut self, first: usize, values: &[f32]) {
+        self.values[first * self.width..].iter_mut().zip(values).for_each(|(x, y)| *x += y);
+    }
+
     /// Copies the given rows, in the given order.
     pub fn select(&self, rows: impl IntoIterator<Item = usize>) -> Self {
         let rows: Vec<_> = rows.into_iter().map(|index| self.row(index)).collect();

@@ -1,9 +1,9 @@
-//! RMSNorm.
+//! RMSNorm and LayerNorm.
 
 use super::Cores;
 use super::matrix::Matrix;
 use super::simd::dot;
-use crate::RmsNorm;
+use crate::{LayerNorm, RmsNorm};
 
 impl Cores {
     /// Normalizes each run of values as long as the norm's weight: a whole row, or each head.
@@ -19,5 +19,20 @@ impl Cores {
                 }
             },
         );
+    }
+
+    /// The same for a LayerNorm, which is RMSNorm between taking off the mean and adding a bias.
+    pub fn layer_norm(&mut self, mut x: Matrix, norm: &LayerNorm) -> Matrix {
+        let bias = norm.bias.to_f32();
+        let ones = vec![1.0; bias.len()];
+        for run in x.values.chunks_exact_mut(bias.len()) {
+            let mean = dot(run, &ones) / run.len() as f32;
+            run.iter_mut().for_each(|x| *x -= mean);
+        }
+        self.normalize(&mut x, &RmsNorm { weight: norm.weight.clone(), eps: norm.eps });
+        for run in x.values.chunks_exact_mut(bias.len()) {
+            run.iter_mut().zip(&bias).for_each(|(x, bias)| *x += bias);
+        }
+        x
     }
 }

@@ -2,7 +2,6 @@
 
 use super::Cores;
 use super::matrix::Matrix;
-use crate::Rope;
 
 /// For each row of a pass, the cosine of every frequency's angle and then its sine.
 pub struct Rotations {
@@ -11,14 +10,20 @@ pub struct Rotations {
 }
 
 impl Rotations {
-    pub fn new(rope: &Rope, positions: impl Iterator<Item = usize>) -> Self {
+    /// `position` takes a row and the index of a frequency, since images have several axes.
+    pub fn new(
+        inv_freq: &[f32],
+        factor: f32,
+        rows: usize,
+        position: impl Fn(usize, usize) -> usize,
+    ) -> Self {
         let mut table = Vec::new();
-        for position in positions {
-            let angles = rope.inv_freq.iter().map(|frequency| position as f32 * frequency);
-            table.extend(angles.clone().map(|angle| angle.cos() * rope.attention_factor));
-            table.extend(angles.map(|angle| angle.sin() * rope.attention_factor));
+        for row in 0..rows {
+            let angles = (0..inv_freq.len()).map(|i| position(row, i) as f32 * inv_freq[i]);
+            table.extend(angles.clone().map(|angle| angle.cos() * factor));
+            table.extend(angles.map(|angle| angle.sin() * factor));
         }
-        Self { frequencies: rope.inv_freq.len(), table }
+        Self { frequencies: inv_freq.len(), table }
     }
 }
 

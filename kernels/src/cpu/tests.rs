@@ -191,6 +191,7 @@ fn an_uneven_batch_is_scored_at_every_position() {
     let readout =
         |position| Readout { position, chosen: (0..VOCAB as u32).collect(), temperature: 0.5 };
     let sequences = [1, 300, 17, 2].map(|length| Sequence {
+        images: None,
         tokens: tokens(length),
         readouts: (0..length).map(readout).collect(),
     });
@@ -282,6 +283,7 @@ fn a_nan_weight_shows_in_the_scores() {
     attention.k_norm.as_mut().unwrap().weight =
         Tensor::from_f32(&weight, Dtype::F32, &[HEAD_DIM]).unwrap();
     let model = Cpu::new(NonZeroUsize::MIN).unwrap().load(network, Precision::Fast).unwrap();
-    let sequences = vec![Sequence { tokens: tokens(9), readouts: vec![Readout::at(8)] }];
+    let sequences =
+        vec![Sequence { tokens: tokens(9), readouts: vec![Readout::at(8)], images: None }];
     assert!(model.score(&Batch { sequences, top: 3 }).unwrap()[0][0].log_sum_exp.is_nan());
 }

@@ -104,6 +104,9 @@ impl Engine {
 impl Model for Engine {
     fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
         batch.validate(self.network.vocab())?;
+        if batch.sequences.iter().any(|sequence| sequence.images.is_some()) {
+            return Err(Error::Unsupported("images on CUDA".into()));
+        }
         let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
         if tokens > limit {
             return Err(Error::Invalid(format!(

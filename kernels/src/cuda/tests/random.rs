@@ -223,6 +223,7 @@ impl Recipe {
         let mut random = Rng::with_seed(11);
         let mut tokens = |count| (0..count).map(|_| random.u32(..self.vocab as u32)).collect();
         let sequence = |&length: &usize| Sequence {
+            images: None,
             tokens: tokens(length),
             readouts: (0..length)
                 .rev()
