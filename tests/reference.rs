@@ -241,6 +241,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (json!({"token_ids": []}), "no tokens"),
         (json!({"token_ids": vec![0; tiny_model::CONTEXT], "answer_ids": [1]}), "context length"),
         (json!({"token_ids": [1], "candidates": [999]}), "vocabulary"),
+        (json!({"token_ids": [1], "images": ["data:,"]}), "no vision tower"),
         (json!({"token_ids": [1], "top": 257}), "top"),
         (json!({"token_ids": [1], "temperature": 0}), "temperature"),
     ] {

@@ -1,6 +1,7 @@
 //! Why a model didn't load, or a prompt has no scores.
 
 use std::io;
+use std::path::PathBuf;
 
 use bytesize::ByteSize;
 
@@ -44,6 +45,9 @@ pub enum Error {
     /// The device refused or failed.
     #[error(transparent)]
     Device(#[from] plumbline_kernels::Error),
+    /// A file of results could not be written.
+    #[error("cannot write {}: {}", .0.display(), .1)]
+    Write(PathBuf, String),
     /// The server could not go on.
     #[error("cannot serve: {0}")]
     Server(io::Error),

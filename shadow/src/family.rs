@@ -1,27 +1,32 @@
 //! Model families. Each is one file that describes its network, and one line in [`FAMILIES`].
 
 mod hunyuan_v1_moe;
+mod idefics3;
 mod llama;
 mod mistral;
+mod module;
 mod parts;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_vl;
 
-use plumbline_kernels::Network;
+use plumbline_kernels::{Network, VisionTower};
 use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
 use crate::{Error, Result, quantization};
+use module::Module;
 
 type Describe = fn(&Config, &Checkpoint) -> Result<Description>;
 
 /// A family's `model_type`, and how its classes in `architectures` begin.
 const FAMILIES: &[(&str, &str, Describe)] = &[
     ("hunyuan_v1_moe", "HunYuanMoEV1", hunyuan_v1_moe::describe),
+    ("idefics3", "Idefics3", idefics3::describe),
     ("llama", "Llama", llama::describe),
     ("mistral", "Mistral", mistral::describe),
     ("qwen2", "Qwen2", qwen2::describe),
@@ -29,6 +34,8 @@ const FAMILIES: &[(&str, &str, Describe)] = &[
     ("qwen3_moe", "Qwen3Moe", qwen3_moe::describe),
     ("qwen3_5", "Qwen3_5", qwen3_5::describe),
     ("qwen3_5_moe", "Qwen3_5Moe", qwen3_5_moe::describe),
+    ("qwen3_vl", "Qwen3VL", qwen3_vl::describe),
+    ("smolvlm", "SmolVLM", idefics3::describe),
 ];
 
 pub struct Description {
@@ -37,6 +44,15 @@ pub struct Description {
     pub context: usize,
     /// The tokens that stand for an image or a video, which must not be scored as text.
     pub placeholder_ids: [Option<u32>; 2],
+    /// Present for a vision model. One whose tower can't be used still scores text.
+    pub sight: Option<Result<Sight>>,
+}
+
+/// How a model takes images.
+pub struct Sight {
+    pub tower: VisionTower,
+    /// Under M-RoPE, the axis that each of the network's frequencies follows.
+    pub mrope_axes: Option<Vec<usize>>,
 }
 
 pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description> {

@@ -2,17 +2,20 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use plumbline_canonicalizer::ModelFiles;
 use plumbline_kernels::{
-    self as kernels, Batch, Cpu, Cuda, CudaOptions, Device, Model, Network, Precision,
+    self as kernels, Batch, Cpu, Cuda, CudaOptions, Device, Model, Network, Precision, Sequence,
 };
 use plumbline_verdict::protocol::{ScoreRequest, Scores};
 
 use crate::checkpoint::{Checkpoint, Shards};
 use crate::config::Config;
 use crate::family::{self, Description};
+use crate::pixels::Pixels;
 use crate::scoring::{self, Limits};
+use crate::vision::{Embeddings, Vision};
 use crate::{Error, Result, memory, quantization};
 
 /// The most tokens in one sequence, whatever the model allows: a prompt of 32,768 and as many more.
@@ -51,6 +54,12 @@ pub struct Reference {
     pub(crate) limits: Limits,
     /// Costs nothing, since its weights stay in the mapping. It also does all generation.
     pub(crate) cpu: Arc<dyn Model>,
+    /// Or why the model takes no images.
+    vision: std::result::Result<Vision, String>,
+    /// Whether to refuse an image that healthy servers read in different ways.
+    pub(crate) refuses_ambiguous_images: bool,
+    /// How long the GPU has worked since this was last taken.
+    pub(crate) gpu_time: Duration,
     gpu: Gpu,
     options: Options,
 }
@@ -89,20 +98,33 @@ impl Reference {
         if let Some(absence) = absence {
             tracing::info!("falling back to the CPU: {absence}");
         }
-        Self::new(model, gpu, options)
+        Self::new(files, model, gpu, options)
     }
 
     pub(crate) fn new(
+        files: &ModelFiles,
         model: Description,
         gpu: Option<Box<dyn Device>>,
         options: Options,
     ) -> Result<Self> {
-        let Description { network, context, placeholder_ids } = model;
+        let Description { network, context, placeholder_ids, sight } = model;
         let cpu = Cpu::new(options.threads)?;
         if gpu.is_none() {
             tracing::info!("scoring on {}", cpu.name());
         }
+        let vision = match (sight, placeholder_ids[0]) {
+            (Some(sight), Some(id)) => {
+                sight.and_then(|sight| Vision::load(files, sight, id, &cpu)).map_err(|error| {
+                    tracing::warn!("scoring text only: {error}");
+                    error.to_string()
+                })
+            }
+            _ => Err(format!("{} has no vision tower", files.name())),
+        };
         Ok(Self {
+            vision,
+            refuses_ambiguous_images: false,
+            gpu_time: Duration::ZERO,
             limits: Limits {
                 vocab: network.vocab(),
                 context: context.min(MAX_CONTEXT),
@@ -142,24 +164,15 @@ impl Reference {
         Ok(())
     }
 
-    /// Whether a request can be scored at all.
-    fn check(&self, request: &ScoreRequest) -> Result<()> {
-        self.limits.check(request)?;
-        let (tokens, most) = (scoring::tokens(request), self.model().max_batch_tokens());
-        if tokens > most {
-            return Err(Error::Request(format!(
-                "{tokens} tokens are more than the {most} that fit in the GPU memory budget"
-            )));
-        }
-        Ok(())
-    }
-
     /// How many of the waiting requests, from the first on, make a good batch: one at least.
     pub fn batch_len<'a>(&self, waiting: impl IntoIterator<Item = &'a ScoreRequest>) -> usize {
         let wanted = if self.uses_gpu() { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS };
         let mut room = Some(wanted.min(self.model().max_batch_tokens()));
         let fitting = waiting.into_iter().take_while(|request| {
-            room = room.and_then(|room| room.checked_sub(scoring::tokens(request)));
+            // A tower is slow, and nothing should wait for it that need not.
+            room = room
+                .filter(|_| request.images.is_empty())
+                .and_then(|room| room.checked_sub(scoring::tokens(request)));
             room.is_some()
         });
         fitting.count().max(1)
@@ -167,24 +180,89 @@ impl Reference {
 
     /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
     pub fn score(&mut self, requests: &[&ScoreRequest]) -> Result<Vec<Result<Scores>>> {
+        self.score_and_embed(requests, |_, _| {})
+    }
+
+    /// The same, showing `seen` each image's embeddings, in order, with the index of its request.
+    pub fn score_and_embed(
+        &mut self,
+        requests: &[&ScoreRequest],
+        mut seen: impl FnMut(usize, &Embeddings),
+    ) -> Result<Vec<Result<Scores>>> {
         self.try_gpu()?;
-        let checks: Vec<_> = requests.iter().map(|request| self.check(request)).collect();
-        let good =
-            || requests.iter().zip(&checks).filter(|(_, check)| check.is_ok()).map(|pair| pair.0);
-        let batch = Batch {
-            sequences: good().map(|request| scoring::sequence(request)).collect(),
-            top: good().map(|request| request.top.max(request.answer_top)).max().unwrap_or(0),
+        let (mut on_gpu, mut on_cpu) = (Batch::default(), Batch::default());
+        let mut placed = Vec::new();
+        for (index, request) in requests.iter().enumerate() {
+            let gpu = self.uses_gpu() && (request.images.is_empty() || self.model().takes_images());
+            placed.push(self.sequence(request, gpu, |image| seen(index, image)).map(|sequence| {
+                let batch = if gpu { &mut on_gpu } else { &mut on_cpu };
+                batch.sequences.push(sequence);
+                batch.top = batch.top.max(request.top).max(request.answer_top);
+                gpu
+            }));
+        }
+
+        let run = |model: &dyn Model, batch: &Batch| match batch.tokens() {
+            0 => Ok(Vec::new().into_iter()),
+            _ => model.score(batch).map(Vec::into_iter),
         };
-        let rows =
-            if batch.sequences.is_empty() { Vec::new() } else { self.model().score(&batch)? };
-        let mut rows = rows.into_iter();
-        let results = requests.iter().zip(checks).map(|(request, check)| {
-            check.and_then(|()| scoring::scores(request, &rows.next().unwrap_or_default()))
+        let start = Instant::now();
+        let from_gpu = run(self.model(), &on_gpu);
+        self.gpu_time += start.elapsed();
+        let (mut from_gpu, mut from_cpu) = (from_gpu?, run(&*self.cpu, &on_cpu)?);
+        let results = requests.iter().zip(placed).map(|(request, gpu)| {
+            let rows = if gpu? { from_gpu.next() } else { from_cpu.next() };
+            scoring::scores(request, &rows.unwrap_or_default())
         });
         Ok(results.collect())
     }
 
-    pub(crate) fn uses_gpu(&self) -> bool {
+    /// Runs the vision tower alone, on the image in a `data:` URL.
+    pub fn embed(&self, data_url: &str) -> Result<Embeddings> {
+        self.vision()?.embed(data_url)
+    }
+
+    fn sequence(
+        &self,
+        request: &ScoreRequest,
+        on_gpu: bool,
+        seen: impl FnMut(&Embeddings),
+    ) -> Result<Sequence> {
+        self.limits.check(request)?;
+        let mut sequence = scoring::sequence(request);
+        let (tokens, most) = (sequence.tokens.len(), self.model().max_batch_tokens());
+        if on_gpu && tokens > most {
+            return Err(Error::Request(format!(
+                "{tokens} tokens are more than the {most} that fit in the GPU memory budget"
+            )));
+        }
+        if !request.images.is_empty() {
+            let inspect = |pixels: &Pixels| match pixels.ambiguity {
+                Some(reason) if self.refuses_ambiguous_images => Err(Error::Request(reason.into())),
+                reason => {
+                    reason.iter().for_each(|reason| tracing::warn!("{reason}"));
+                    Ok(())
+                }
+            };
+            let prompt = request.token_ids.len();
+            sequence.images = Some(self.vision()?.images(
+                &request.images,
+                &sequence.tokens,
+                prompt,
+                inspect,
+                seen,
+            )?);
+        }
+        Ok(sequence)
+    }
+
+    fn vision(&self) -> Result<&Vision> {
+        self.vision
+            .as_ref()
+            .map_err(|reason| Error::Request(format!("the reference takes no images: {reason}")))
+    }
+
+    fn uses_gpu(&self) -> bool {
         !matches!(self.gpu, Gpu::Unused)
     }
 

@@ -6,6 +6,7 @@ use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores, TokenSco
 use crate::{Error, Result};
 
 const MAX_CANDIDATES: usize = 1024;
+const MAX_IMAGES: usize = 256;
 /// The most entries in all of an answer's `top` lists: some 35 MiB of JSON.
 const MAX_ANSWER_ENTRIES: usize = 1 << 20;
 /// Keeps `logit / temperature` far from overflow. Anything colder is greedy decoding.
@@ -16,13 +17,17 @@ pub const MIN_TEMPERATURE: f32 = 1e-5;
 pub struct Limits {
     pub vocab: usize,
     pub context: usize,
+    /// Of an image, and of a video.
     pub placeholder_ids: [Option<u32>; 2],
 }
 
 impl Limits {
     pub fn check(&self, request: &ScoreRequest) -> Result<()> {
         let ScoreRequest { token_ids, candidates, answer_ids, .. } = request;
-        self.check_prompt(token_ids, answer_ids.len())?;
+        let [image, video] = self.placeholder_ids;
+        let placeholder_ids = [image.filter(|_| request.images.is_empty()), video];
+        Self { placeholder_ids, ..*self }.check_prompt(token_ids, answer_ids.len())?;
+        at_most("the number of images", request.images.len(), MAX_IMAGES)?;
         self.check_ids(candidates)?;
         self.check_ids(answer_ids)?;
         at_most("top", request.top, MAX_TOP)?;
@@ -55,7 +60,7 @@ impl Limits {
         }
         if let Some(id) = self.placeholder_ids.iter().flatten().find(|id| prompt.contains(id)) {
             return Err(Error::Request(format!(
-                "token id {id} stands for an image or a video, which the reference does not take"
+                "token id {id} stands for an image or a video, and none came with the prompt"
             )));
         }
         self.check_ids(prompt)
@@ -94,7 +99,7 @@ pub fn sequence(request: &ScoreRequest) -> Sequence {
         Readout { position: token_ids.len() - 1 + index, chosen, temperature }
     });
     let tokens = token_ids.iter().chain(answer_ids).copied().take(tokens(request));
-    Sequence { tokens: tokens.collect(), readouts: readouts.collect() }
+    Sequence { tokens: tokens.collect(), readouts: readouts.collect(), images: None }
 }
 
 /// Reads the device's answer to [`sequence`].

@@ -37,7 +37,11 @@ const MAX_CONNECTIONS: usize = 900;
 /// Requests being read, queued or served, for scoring and for chat each. One more gets a 503.
 const MAX_REQUESTS: usize = 128;
 /// The longest context takes under 1 MiB as ids, and seldom more as text.
-const MAX_BODY_BYTES: usize = 8 << 20;
+const MAX_CHAT_BYTES: usize = 8 << 20;
+/// A request for scores may also hold images.
+const MAX_SCORE_BYTES: usize = 64 << 20;
+/// Of all such requests together. Past it, one more gets a 503.
+const MAX_QUEUED_BYTES: usize = 512 << 20;
 /// How long a client may take over its headers, over its body, or to make room for the next event.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -60,6 +64,7 @@ struct Server {
     /// Or why this model can only be scored.
     chat: std::result::Result<Arc<Chat>, String>,
     scoring_places: Arc<Semaphore>,
+    scoring_bytes: Semaphore,
     chat_places: Arc<Semaphore>,
 }
 
@@ -85,6 +90,8 @@ pub fn serve(
         tracing::warn!("serving scores only, without chat completions: {error}");
         format!("this reference serves scores only: {error}")
     });
+    // A disagreement over such an image would be held against a healthy backend.
+    reference.refuses_ambiguous_images = true;
     let limits = reference.limits;
     let (worker, failure) = Worker::start(reference, options.gpu_share).map_err(Error::Server)?;
     let server = Arc::new(Server {
@@ -94,6 +101,7 @@ pub fn serve(
         worker,
         chat,
         scoring_places: Arc::new(Semaphore::new(MAX_REQUESTS)),
+        scoring_bytes: Semaphore::new(MAX_QUEUED_BYTES),
         chat_places: Arc::new(Semaphore::new(MAX_REQUESTS)),
     });
 
@@ -157,7 +165,7 @@ impl Server {
             (Method::POST, "/v1/chat/completions") => {
                 let chat = self.chat.clone().map_err(Error::Request)?;
                 let place = admit(&self.chat_places)?;
-                chat.complete(read(body).await?, place).await
+                chat.complete(read(body, MAX_CHAT_BYTES).await?, place).await
             }
             (method, path @ ("/health" | "/v1/models" | SCORE_PATH | "/v1/chat/completions")) => {
                 Err(Refusal::new(
@@ -186,7 +194,13 @@ impl Server {
 
     async fn score(&self, body: Incoming) -> reply::Result<Reply> {
         let _place = admit(&self.scoring_places)?;
-        let request: ScoreRequest = request::parse(&read(body).await?)?;
+        let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_SCORE_BYTES as u64);
+        let room = self.scoring_bytes.try_acquire_many(size as u32);
+        let _room =
+            room.map_err(|_| Refusal::unavailable("the scoring queue has no room for this body"))?;
+        let body = read(body, MAX_SCORE_BYTES).await?;
+        let request: ScoreRequest =
+            tokio::task::spawn_blocking(move || request::parse(&body)).await??;
         self.limits.check(&request)?;
         let scores = self.worker.score(request).await?;
         Ok(tokio::task::spawn_blocking(move || reply::json(&scores)).await?)
@@ -199,15 +213,15 @@ fn admit(places: &Arc<Semaphore>) -> reply::Result<OwnedSemaphorePermit> {
     Arc::clone(places).try_acquire_owned().map_err(busy)
 }
 
-async fn read(body: Incoming) -> reply::Result<Bytes> {
+async fn read(body: Incoming, max_bytes: usize) -> reply::Result<Bytes> {
     let too_large = || {
-        let message = format!("the body is larger than {} MiB", MAX_BODY_BYTES >> 20);
+        let message = format!("the body is larger than {} MiB", max_bytes >> 20);
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     };
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+    if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
     }
-    match tokio::time::timeout(CLIENT_TIMEOUT, Limited::new(body, MAX_BODY_BYTES).collect()).await {
+    match tokio::time::timeout(CLIENT_TIMEOUT, Limited::new(body, max_bytes).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(error)) => Err(Error::Request(format!("cannot read the body: {error}")).into()),

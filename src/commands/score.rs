@@ -2,6 +2,7 @@
 
 use std::cell::LazyCell;
 use std::collections::VecDeque;
+use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Receiver};
@@ -10,10 +11,11 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, ensure};
 use plumbline_canonicalizer::{Canonicalizer, Settings};
 use plumbline_kernels::MAX_TOP;
+use plumbline_shadow::{Embeddings, write_embeddings};
 use plumbline_verdict::protocol::{PositionScores, ScoreRequest, TokenScore};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Outcome;
 use super::reference::ModelArgs;
@@ -21,6 +23,8 @@ use crate::input::{self, Line};
 
 /// How many lines are read ahead, to be batched.
 const READ_AHEAD: usize = 64;
+/// Embeddings are held in memory until their file is written.
+const MAX_EMBEDDING_BYTES: usize = 2 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,6 +33,9 @@ pub struct Args {
     /// How many of the likeliest tokens to print
     #[arg(long, value_name = "K", default_value_t = 10, value_parser = clap::value_parser!(u16).range(1..=MAX_TOP as i64))]
     top: u16,
+    /// Also write every image's vision embeddings to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    embeddings: Option<PathBuf>,
     /// JSON lines, each a chat request or {"token_ids": [...]}; - for stdin
     file: PathBuf,
 }
@@ -38,7 +45,10 @@ pub struct Args {
 #[serde(expecting = "a chat request or {\"token_ids\": [...]}")]
 struct Row {
     token_ids: Option<Vec<u32>>,
-    messages: Option<IgnoredAny>,
+    messages: Option<Vec<Value>>,
+    /// Data URLs, beside `token_ids`.
+    #[serde(default)]
+    images: Vec<String>,
     #[serde(default)]
     answer_ids: Vec<u32>,
     /// As `render` writes them.
@@ -55,6 +65,10 @@ struct Output {
 
 pub fn run(args: Args) -> Result<Outcome> {
     let lines = read_ahead(args.file)?;
+    if let Some(path) = &args.embeddings {
+        let probe = OpenOptions::new().create(true).append(true).open(path);
+        probe.with_context(|| format!("cannot write {}", path.display()))?;
+    }
     let (files, mut reference) = args.model.load()?;
     reference.warm_up()?;
     // Token ids need no tokenizer, and some checkpoints have none.
@@ -66,7 +80,7 @@ pub fn run(args: Args) -> Result<Outcome> {
 
     let mut stdout = io::stdout().lock();
     let mut waiting = VecDeque::new();
-    let mut failures = 0;
+    let (mut failed, mut embeddings) = (false, Vec::new());
     loop {
         if waiting.is_empty() {
             let Ok(line) = lines.recv() else { break };
@@ -77,24 +91,46 @@ pub fn run(args: Args) -> Result<Outcome> {
         let requests: Vec<_> =
             waiting.iter().map_while(|row| row.as_ref().ok()?.1.as_ref().ok()).collect();
         let count = reference.batch_len(requests.iter().copied());
-        let mut results = reference.score(&requests[..count.min(requests.len())])?.into_iter();
-        for row in waiting.drain(..count) {
+        let mut images = vec![Vec::new(); count];
+        let keep = |index: usize, image: &Embeddings| {
+            images[index].extend(args.embeddings.as_ref().map(|_| image.clone()))
+        };
+        let mut results =
+            reference.score_and_embed(&requests[..count.min(requests.len())], keep)?.into_iter();
+        for (row, images) in waiting.drain(..count).zip(images) {
             let (number, request) = row?;
+            embeddings.extend(
+                images
+                    .into_iter()
+                    .zip(0..)
+                    .map(|(image, index)| (format!("line_{number}.image_{index}"), image)),
+            );
             let result = request.and_then(|_| Ok(results.next().context("no scores")??));
             let output = match result {
                 Ok(scores) => {
                     serde_json::to_string(&Output { top: scores.top, answer: scores.answer })?
                 }
                 Err(error) => {
-                    failures += 1;
+                    failed = true;
                     tracing::error!("line {number}: {error:#}");
                     json!({"error": format!("{error:#}")}).to_string()
                 }
             };
             writeln!(stdout, "{output}")?;
         }
+        if embeddings.iter().map(|(_, image)| image.bytes()).sum::<usize>() > MAX_EMBEDDING_BYTES {
+            tracing::error!(
+                "stopping, with more than {} GiB of embeddings",
+                MAX_EMBEDDING_BYTES >> 30
+            );
+            failed = true;
+            break;
+        }
     }
-    ensure!(failures == 0, "{failures} of the lines could not be scored");
+    if let Some(path) = &args.embeddings {
+        write_embeddings(path, &embeddings)?;
+    }
+    ensure!(!failed, "not every line could be scored");
     Ok(Outcome::Fine)
 }
 
@@ -116,20 +152,38 @@ fn request<'a>(
     canonicalizer: impl FnOnce() -> Result<&'a Canonicalizer>,
 ) -> Result<ScoreRequest> {
     let row: Row = serde_json::from_str(line)?;
-    let (token_ids, media) = match row.token_ids {
-        Some(ids) => (ids, row.placeholders.len()),
+    let (token_ids, media, images) = match row.token_ids {
+        Some(ids) => (ids, row.placeholders.len(), row.images),
         None => {
-            ensure!(row.messages.is_some(), "expected `messages` or `token_ids`");
+            let messages = row.messages.context("expected `messages` or `token_ids`")?;
             let prompt = canonicalizer()?.canonicalize(line)?;
-            (prompt.token_ids, prompt.media)
+            (prompt.token_ids, prompt.media, images(&messages))
         }
     };
-    ensure!(media == 0, "the reference takes no images, audio or video");
+    ensure!(
+        media <= images.len(),
+        "the reference takes no audio or video, and no images but data URLs"
+    );
+    let answer_ids = row.answer_ids;
     Ok(ScoreRequest {
         token_ids,
         top,
-        answer_ids: row.answer_ids,
+        answer_ids,
         answer_top: top,
+        images,
         ..ScoreRequest::default()
     })
+}
+
+/// The data URLs of the images in a chat, in OpenAI's spelling or in transformers'.
+fn images(messages: &[Value]) -> Vec<String> {
+    let parts = messages.iter().filter_map(|message| message["content"].as_array()).flatten();
+    let urls = parts.filter_map(|part| {
+        let places = [&part["image_url"]["url"], &part["image_url"], &part["image"], &part["url"]];
+        places
+            .into_iter()
+            .find_map(Value::as_str)
+            .filter(|_| part["type"].as_str().is_some_and(|kind| kind.contains("image")))
+    });
+    urls.filter(|url| url.starts_with("data:")).map(str::to_owned).collect()
 }

@@ -3,6 +3,7 @@
 Nothing is downloaded. PLUMBLINE_DEVICE picks the device (default: cpu).
 """
 
+import contextlib
 import copy
 import json
 import os
@@ -116,12 +117,13 @@ def randomized(model):
     torch.manual_seed(0)
     for name, weight in model.named_parameters():
         if weight.ndim > 1:
-            weight.data.normal_(std=1.5 * weight.shape[-1] ** -0.5)
+            inputs = weight[0].numel() if weight.ndim > 3 else weight.shape[-1]
+            weight.data.normal_(std=1.5 * inputs**-0.5)
         elif name.endswith("A_log"):
             # From heads that forget at once to heads that remember the whole prompt.
             weight.data = torch.linspace(-7, 2, len(weight))
         else:
-            weight.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
+            weight.data.normal_(mean=float("norm" in name and "bias" not in name), std=0.3)
     return model
 
 
@@ -138,8 +140,8 @@ def rewrite_as_version_4(folder):
     path.write_text(json.dumps(config))
 
 
-def score(plumbline, folder, rows):
-    command = [plumbline, "score", "--model", folder, "--device", DEVICE, "--top", "5", "-"]
+def score(plumbline, folder, rows, *flags):
+    command = [plumbline, "score", "--model", folder, "--device", DEVICE, "--top", "5", "-", *flags]
     lines = "".join(json.dumps(row) + "\n" for row in rows)
     out = subprocess.run(command, input=lines, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line) for line in out.splitlines()]
@@ -156,18 +158,37 @@ def top_error(top, expected):
 def assert_matches(plumbline, folder, shapes=SHAPES, loader=AutoModelForCausalLM, oracle=None):
     """Scores one batch with these lengths of prompt and answer, at every answer position."""
     model = loader.from_pretrained(oracle or folder, dtype=torch.float32)
-    rows = [
-        {
-            "token_ids": torch.randint(SMALL["vocab_size"], [prompt]).tolist(),
-            "answer_ids": torch.randint(SMALL["vocab_size"], [answer]).tolist(),
-        }
-        for prompt, answer in shapes
-    ]
+    drawn = [draw(model, prompt, answer) for prompt, answer in shapes]
+    assert_scores(score(plumbline, folder, [row for row, _ in drawn]), drawn)
+
+
+def draw(model, prompt, answer):
+    """A random row and its logits. No router meets a near tie, which may break either way."""
+    gaps = []
+
+    def watch(router, _, output):
+        ranked = output[0].topk(router.top_k + 1).values
+        gaps.append((ranked[:, -2] - ranked[:, -1]).min())
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith("mlp.gate"):
+                hooks.enter_context(module.register_forward_hook(watch))
+        while True:
+            gaps.clear()
+            ids = torch.randint(SMALL["vocab_size"], [1, prompt + answer])
+            logits = model(ids, logits_to_keep=answer + 1).logits[0]
+            if all(gap > 3e-4 for gap in gaps):
+                return {
+                    "token_ids": ids[0, :prompt].tolist(),
+                    "answer_ids": ids[0, prompt:].tolist(),
+                }, logits
+
+
+def assert_scores(lines, rows_with_logits):
     errors = []
-    for row, scores in zip(rows, score(plumbline, folder, rows), strict=True):
+    for scores, (row, logits) in zip(lines, rows_with_logits, strict=True):
         answer = row["answer_ids"]
-        ids = torch.tensor([row["token_ids"] + answer])
-        logits = model(ids, logits_to_keep=len(answer) + 1).logits[0]
         expected = logits.log_softmax(-1)
         errors.append(top_error(scores["top"], expected[0]))
         assert [position["token"]["id"] for position in scores.get("answer", [])] == answer

@@ -3,8 +3,8 @@
 use plumbline_kernels::{Attention, Block, Moe};
 use serde_json::json;
 
-use super::Description;
-use super::parts::{Decoder, Module};
+use super::parts::Decoder;
+use super::{Description, Module};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::{Result, rope};

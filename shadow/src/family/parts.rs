@@ -1,52 +1,18 @@
-//! The modules that families share, built from a config and a checkpoint.
+//! The parts of a decoder that families share, built from a config and a checkpoint.
 
 use plumbline_kernels::{
     Attention, Block, Dtype, Expert, GatedMlp, Linear, Network, RmsNorm, Rope, Tensor,
 };
 use serde_json::json;
 
-use super::Description;
+use super::{Description, Module};
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
 use crate::rope::RopeParameters;
-use crate::{Error, Result, quantization};
+use crate::{Error, Result};
 
 /// Eight times what the largest published model has, over all its layers.
 const MAX_EXPERTS: usize = 1 << 18;
-
-/// A place in transformers' tree of modules, such as `model.layers.3.mlp`.
-#[derive(Clone)]
-pub struct Module<'a> {
-    checkpoint: &'a Checkpoint,
-    prefix: String,
-}
-
-impl<'a> Module<'a> {
-    pub fn root(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint, prefix: String::new() }
-    }
-
-    pub fn child(&self, name: impl std::fmt::Display) -> Self {
-        Self { checkpoint: self.checkpoint, prefix: format!("{}{name}.", self.prefix) }
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.checkpoint.has(&format!("{}{name}", self.prefix))
-    }
-
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
-        self.checkpoint.tensor(&format!("{}{name}", self.prefix), shape)
-    }
-
-    /// Takes its arguments in the order of `nn.Linear`.
-    pub fn linear(&self, name: &str, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
-        let module = self.child(name);
-        Ok(Linear {
-            weight: quantization::weight(self.checkpoint, &module.prefix, [outputs, inputs])?,
-            bias: bias.then(|| module.tensor("bias", &[outputs])).transpose()?,
-        })
-    }
-}
 
 /// The settings that every decoder has, and the modules that follow from them.
 pub struct Decoder {
@@ -243,6 +209,7 @@ impl Decoder {
             network,
             context: self.rope_parameters.context()?,
             placeholder_ids: [None; 2],
+            sight: None,
         })
     }
 }

@@ -3,8 +3,8 @@
 use plumbline_kernels::{Attention, Block};
 use serde_json::json;
 
-use super::parts::{Decoder, Module};
-use super::{Description, qwen2};
+use super::parts::Decoder;
+use super::{Description, Module, qwen2};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;

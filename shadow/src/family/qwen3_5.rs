@@ -1,13 +1,13 @@
-//! Qwen3.5's language model, after transformers' `modeling_qwen3_5.py`.
+//! Qwen3.5, after transformers' `modeling_qwen3_5.py`.
 //!
-//! Most layers use the gated delta rule, and every few gated attention. In text all three axes of
-//! M-RoPE have the same position, which makes it plain RoPE.
+//! Most layers use the gated delta rule, and every few gated attention. The tower and M-RoPE are
+//! Qwen3-VL's, without the deep stack.
 
 use plumbline_kernels::{Attention, Block, GatedDeltaNet, RmsNorm};
 use serde_json::json;
 
-use super::Description;
-use super::parts::{Decoder, Module};
+use super::parts::Decoder;
+use super::{Description, Module, Sight, qwen3_vl};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
@@ -35,7 +35,7 @@ pub fn describe_with(
         zero_centered_norms: true,
         ..Decoder::new(text_config.as_ref().unwrap_or(config), defaults)?
     };
-    let config = &decoder.config;
+    let (vision_config, config) = (config.section("vision_config")?, &decoder.config);
     // vLLM has these switches. transformers ignores them, and has only one setting.
     config.allow_only("attn_output_gate", &[json!(true)])?;
     config.allow_only("layer_scale", &[json!(false)])?;
@@ -47,12 +47,18 @@ pub fn describe_with(
     }
     let rope = decoder.rope_parameters.rope((decoder.head_dim as f64 * rotary_part) as usize)?;
     let mut model = Module::root(checkpoint).child("model");
+    let sight = vision_config.map(|vision| {
+        Ok(Sight {
+            tower: qwen3_vl::tower(&vision, &model.child("visual"), &[])?,
+            mrope_axes: Some(qwen3_vl::mrope_axes(&decoder, rope.inv_freq.len(), [11, 11, 10])?),
+        })
+    });
     if model.has("language_model.norm.weight") {
         model = model.child("language_model");
     }
 
     let interval = config.size("full_attention_interval")?;
-    decoder.causal_lm_with(&model, rope, |layer, index| {
+    let description = decoder.causal_lm_with(&model, rope, |layer, index| {
         let mixer = match decoder.layer_type(index)?.as_deref() {
             None if (index + 1).is_multiple_of(interval) => self_attn(&decoder, layer)?,
             Some("full_attention") => self_attn(&decoder, layer)?,
@@ -60,7 +66,8 @@ pub fn describe_with(
             Some(other) => return Err(unsupported("layer_types", json!(other))),
         };
         Ok([mixer, mlp(&decoder, layer)?])
-    })
+    })?;
+    Ok(Description { sight, ..description })
 }
 
 fn self_attn(decoder: &Decoder, layer: &Module) -> Result<Block> {

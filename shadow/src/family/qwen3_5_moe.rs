@@ -1,4 +1,4 @@
-//! Qwen3.5-MoE's language model, after transformers' `modeling_qwen3_5_moe.py`.
+//! Qwen3.5-MoE, after transformers' `modeling_qwen3_5_moe.py`.
 
 use plumbline_kernels::{Block, Moe};
 use serde_json::json;

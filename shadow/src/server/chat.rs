@@ -102,7 +102,9 @@ impl Chat {
                 let prompt = self.canonicalizer.canonicalize(&String::from_utf8_lossy(body));
                 let prompt = prompt.map_err(Error::from)?;
                 if prompt.media > 0 {
-                    return Err(Error::Request("the reference takes no media".into()).into());
+                    return Err(
+                        Error::Request("the reference generates from text only".into()).into()
+                    );
                 }
                 prompt.token_ids
             }

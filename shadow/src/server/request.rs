@@ -82,9 +82,9 @@ impl Fields {
         match kinds
             .find(|kind| ["image", "video", "audio", "file"].iter().any(|m| kind.contains(m)))
         {
-            Some(kind) => {
-                Err(Error::Request(format!("the reference takes no media, such as `{kind}`")))
-            }
+            Some(kind) => Err(Error::Request(format!(
+                "the reference generates from text only, not from `{kind}`"
+            ))),
             None => Ok(()),
         }
     }

@@ -75,11 +75,8 @@ fn work(
         let count = reference.batch_len(waiting.iter().map(|job| &job.request));
         let start = Instant::now();
         answer(&mut reference, waiting.drain(..count).collect())?;
-        let busy = start.elapsed();
-        tracing::debug!("scored a batch of {count} in {busy:.1?}");
-        if reference.uses_gpu() {
-            thread::sleep(busy.mul_f64(gpu_share.recip() - 1.0));
-        }
+        tracing::debug!("scored a batch of {count} in {:.1?}", start.elapsed());
+        thread::sleep(std::mem::take(&mut reference.gpu_time).mul_f64(gpu_share.recip() - 1.0));
     }
 }
 

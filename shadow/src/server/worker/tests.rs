@@ -64,8 +64,9 @@ fn start(device: DeviceChoice, gpu: &Shared, gpu_share: f64) -> (Worker, oneshot
     };
     let (precision, threads) = (Precision::Exact, NonZeroUsize::MIN);
     let options = Options { device, precision, threads, cuda: Default::default() };
-    let model = Description { network, context: 100, placeholder_ids: [None; 2] };
-    let reference = Reference::new(model, Some(Box::new(gpu.clone())), options).unwrap();
+    let model = Description { network, context: 100, placeholder_ids: [None; 2], sight: None };
+    let files = plumbline_canonicalizer::ModelFiles::open(".").unwrap();
+    let reference = Reference::new(&files, model, Some(Box::new(gpu.clone())), options).unwrap();
     Worker::start(reference, gpu_share).unwrap()
 }
 
