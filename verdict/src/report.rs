@@ -49,6 +49,8 @@ pub enum Stage {
     /// The prompt's ids, and where its images lie.
     #[default]
     Prompt,
+    /// The images' embeddings, if the user has a dump of them.
+    Vision,
     /// The first token's logits.
     FirstToken,
     /// The tokens of the whole answer.

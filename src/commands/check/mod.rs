@@ -1,10 +1,12 @@
 //! `plumbline check`: is this backend faithful to its model?
 
+mod embeddings;
 mod html;
 mod text;
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Role, Secret};
@@ -27,6 +29,9 @@ pub struct Args {
     /// A chat request or an incident file to replay, in place of the built-in requests
     #[arg(long, value_name = "FILE")]
     request: Option<PathBuf>,
+    /// A safetensors dump of the server's vision embeddings for that request, to compare
+    #[arg(long, value_name = "FILE", requires = "request")]
+    vision_embeddings: Option<PathBuf>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -88,9 +93,24 @@ pub fn run(args: Args) -> Result<Outcome> {
             folder.display()
         );
     }
+    let dump = args.vision_embeddings.as_deref().map(embeddings::read).transpose()?;
     let program = std::env::current_exe().context("cannot find the plumbline binary")?;
     let checking = plumbline_proxy::check(args.to_config()?, &program, request.as_deref());
     let mut report = tokio::runtime::Runtime::new()?.block_on(checking)?;
+    if let (Some(dump), Some(request)) = (&dump, &request) {
+        let mut score = Command::new(&program);
+        score
+            .args(["score", "--model", &args.model])
+            .args(args.revision.iter().flat_map(|revision| ["--revision", revision]));
+        match embeddings::compare(&embeddings::of_reference(score, request)?, dump) {
+            Ok(note) => report.notes.push(note),
+            Err(finding) => {
+                report.verdict = Verdict::Fail;
+                report.findings.push(*finding);
+                report.findings.sort_by_key(|finding| finding.kind);
+            }
+        }
+    }
     let tolerance = measured_tolerance(&report).filter(|_| args.calibrate);
     if let Some(tolerance) = tolerance {
         report.notes.push(format!("For this backend and others like it, set `tolerance = {tolerance:.2}` under [[backends]]."));

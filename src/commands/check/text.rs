@@ -68,6 +68,7 @@ pub fn extent(report: &Report) -> String {
 pub fn heading(report: &Report, finding: &Finding) -> String {
     let stage = match finding.kind {
         Stage::Prompt => "Prompt",
+        Stage::Vision => "Vision embeddings",
         Stage::FirstToken => "First token",
         Stage::Loop => "Loop",
         Stage::Stop => "Stopping",
