@@ -33,7 +33,7 @@ FAULTS = {
     "template": ("prompt", "whitespace"),
     "eos": ("stop", "eos_token_id"),
 }
-HEALTHY_SAMPLES = {"healthy-vllm": 150, "healthy-llamacpp": 350}
+HEALTHY_SAMPLES = {"healthy-vllm": 100, "healthy-llamacpp": 400}
 # For each kind of traffic: its settings, the requests sent, and the most that may go unconvicted.
 TRAFFIC: dict[str, tuple[Json, int, int]] = {
     "greedy": ({"temperature": 0}, 15, 5),

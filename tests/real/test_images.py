@@ -2,10 +2,14 @@
 
 import base64
 import io
+import json
+import subprocess
 
+import numpy as np
 import pytest
 from canonical import render
 from PIL import Image
+from safetensors.numpy import save_file
 
 import servers
 from answers import ask
@@ -80,3 +84,32 @@ def test_an_image_goes_through_the_proxy_and_its_prompt_is_found_canonical(plumb
 
     proxy.wait_for(agreements)
     assert proxy.metrics().total("plumbline_prompt_mismatches_total") == 0
+
+
+def test_the_reference_shadows_an_image_request(serve, vllm):
+    proxy = serve(backend("vllm", vllm), model=MODEL, sample=1)
+
+    ask(proxy, [STRIP, text("What colour is this?")], stream=True, model=MODEL, max_tokens=8)
+
+    def checks(**labels):
+        return proxy.metrics().total("plumbline_shadow_checks_total", **labels)
+
+    proxy.wait_for(lambda: checks() >= 2 or proxy.metrics().total("plumbline_shadow_skipped_total"))
+    assert (
+        checks(check="first_token", result="match") == checks(check="answer", result="match") == 1
+    )
+
+
+def test_check_passes_the_server_and_fails_a_dump_of_wrong_embeddings(plumbline, vllm, tmp_path):
+    request, dump = tmp_path / "request.json", tmp_path / "dump.safetensors"
+    messages = [user(STRIP, text("What colour is this?"))]
+    request.write_text(json.dumps({"messages": messages, "temperature": 0, "max_tokens": 8}))
+    # Five tiles of 64 tokens, as wide as the language model.
+    save_file({"embeddings": np.ones((5, 64, 576), np.float16)}, dump)
+    flags = ["--backend", vllm.url, "--request", request, "--vision-embeddings", dump, "--json"]
+
+    done = subprocess.run([plumbline, "check", "--model", MODEL, *flags], stdout=subprocess.PIPE)
+
+    report = json.loads(done.stdout)
+    assert done.returncode == 1 and report["requests"][0]["score"] == 0
+    assert [(it["kind"], it["position"]) for it in report["findings"]] == [("vision", 0)]

@@ -1,5 +1,8 @@
 """Real vLLM with a wrong chat template, and without the end-of-turn token."""
 
+import json
+import subprocess
+
 import pytest
 from canonical import render
 
@@ -79,3 +82,26 @@ def test_the_answer_stops_at_the_end_of_its_turn(serve, vllm, mode, stream):
     answer = ask(proxy, QUESTION, stream=stream, max_tokens=MAX_TOKENS)
 
     assert (answer.text, answer.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+def test_check_names_the_template_first_and_then_the_missed_stop(plumbline, vllm):
+    report = check(plumbline, vllm)
+
+    assert [finding["kind"] for finding in report["findings"]] == ["prompt", "stop"]
+
+
+def test_a_vllm_with_sound_weights_can_be_the_reference(plumbline, test_data, vllm, llama):
+    """Its own faults don't matter, since it is sent ids."""
+    assert check(plumbline, llama, "--reference", vllm.url)["verdict"] == "pass"
+
+    with (
+        servers.spoilt(test_data, "rope") as checkpoint,
+        servers.reference(plumbline, checkpoint) as faulty,
+    ):
+        report = check(plumbline, faulty, "--reference", vllm.url)
+    assert [finding["kind"] for finding in report["findings"]][:2] == ["first_token", "answer"]
+
+
+def check(plumbline, server, *flags):
+    command = [plumbline, "check", "--json", "--model", MODEL, "--backend", server.url, *flags]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
