@@ -64,7 +64,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--whole", action="store_true", help="don't stream")
     # Each stream gets about 2 tokens a second here, so this holds as much as 2 s does on a GPU.
     parser.add_argument("--max-hold", default="50s", help="guard.max_hold")
-    # Loops that all come at once would use up the default burst of 20.
+    # Loops that all come at once would use up the default burst.
     parser.add_argument("--retry-burst", type=int, default=60, help="guard.retry_burst")
     parser.add_argument("--answers", type=Path, default=os.devnull, help="save them as JSON lines")
     args = parser.parse_args(arguments)

@@ -19,6 +19,7 @@ use rustls_platform_verifier::BuilderVerifierExt;
 use serde_json::Value;
 
 use crate::body::{self, ApiError, Body};
+use crate::headers;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The servers close an idle connection after 5 s. Reusing one at that moment would cut a request.
@@ -138,7 +139,10 @@ impl HttpClient {
         *request.headers_mut() = headers;
         let exchange = async {
             let (head, body) = self.send(server, request).await?.into_parts();
-            let body = read_all(body, MAX_REPLY_BYTES).await?;
+            // No stream was asked for, and one might never end.
+            let is_stream = headers::is_event_stream(&head.headers);
+            let body =
+                if is_stream { Bytes::new() } else { read_all(body, MAX_REPLY_BYTES).await? };
             Ok(Reply { status: head.status, headers: head.headers, body })
         };
         tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(SendError::TimedOut))

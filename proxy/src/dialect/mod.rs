@@ -16,8 +16,8 @@ pub use version::engine;
 
 use crate::chat::ChatRequest;
 
-/// Strong enough that 26 of 27 measured loops ended, and mild enough to keep the text fluent.
-const NUDGE_PENALTY: f64 = 1.2;
+/// At 1.2, one real loop in six went on. Much higher, and the text stops being fluent.
+const NUDGE_PENALTY: f64 = 1.3;
 
 /// How a server is told to continue the last message.
 #[derive(Clone, Copy, PartialEq, Eq)]
