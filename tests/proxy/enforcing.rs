@@ -110,6 +110,16 @@ fn auto_forces_ids_only_where_a_known_fault_would_strike() {
 }
 
 #[test]
+fn auto_keeps_vllm_from_joining_a_tool_results_parts() {
+    let a = StandIn::new(Vllm).start();
+    let proxy = Proxy::before(&[&a], &Model::chatml().config());
+    let result = json!({"role": "tool", "content": [text("wind"), text("ward")]});
+    proxy.chat(whole(json!({"messages": [{"role": "user", "content": QUESTION}, result]}))).whole();
+    assert!(a.last_call().prompt.contains("windward"));
+    proxy.expect("prompts_enforced_total", &["reason=joined_parts"], 1);
+}
+
+#[test]
 fn off_and_the_mode_observe_force_nothing() {
     let (model, a) = (Model::chatml(), StandIn::new(Trtllm).start());
     let request = whole(asking(json!([text(QUESTION), text(" Now"), text(" please.")])));

@@ -76,7 +76,7 @@ pub(super) fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'st
         None
     } else if asked.media > 0 && dialect.moves_images() {
         Some("moved_images")
-    } else if asked.split_text && dialect.joins_parts() {
+    } else if dialect.joins_parts(asked) {
         Some("joined_parts")
     } else if backend.profile().adds_null_keys
         && lacks_tool_keys(exchange, dialect.adds_strict_key())

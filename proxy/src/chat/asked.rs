@@ -43,6 +43,8 @@ pub struct Asked {
     pub media: usize,
     /// Some message has several text parts.
     pub split_text: bool,
+    /// Some tool result has.
+    pub split_tool_text: bool,
     /// The last message is the assistant's.
     pub ends_with_assistant: bool,
 }
@@ -81,18 +83,21 @@ impl Asked {
         };
         asked.stop.retain(|stop| !stop.is_empty());
         let mut text = String::new();
-        for content in messages.iter().filter_map(|message| message.content) {
-            asked.read_content(content.get(), &mut text);
+        for message in &messages {
+            asked.read_message(message, &mut text);
         }
         (asked.choices <= MAX_CHOICES).then_some((asked, text))
     }
 
-    fn read_content(&mut self, json: &str, text: &mut String) {
+    fn read_message(&mut self, message: &Message, text: &mut String) {
+        let Some(json) = message.content.map(RawValue::get) else { return };
         let parts = match serde_json::from_str(json) {
             Ok(whole) => vec![Part { kind: "text".into(), text: Some(whole) }],
             Err(_) => serde_json::from_str(json).unwrap_or_default(),
         };
-        self.split_text |= parts.iter().filter(|part| part.text.is_some()).count() > 1;
+        let is_split = parts.iter().filter(|part| part.text.is_some()).count() > 1;
+        self.split_text |= is_split;
+        self.split_tool_text |= is_split && message.role == "tool";
         for part in parts {
             if let Some(words) = part.text {
                 if !text.is_empty() {

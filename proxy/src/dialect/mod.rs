@@ -14,7 +14,7 @@ pub use sampling::{is_modelled, sampler};
 pub use translate::{REQUEST_ID_FIELDS, can_stream, translate};
 pub use version::engine;
 
-use crate::chat::ChatRequest;
+use crate::chat::{Asked, ChatRequest};
 
 /// At 1.2, one real loop in six went on. Much higher, and the text stops being fluent.
 const NUDGE_PENALTY: f64 = 1.3;
@@ -87,8 +87,8 @@ pub trait Ways: Copy {
     /// Whether a grammar waits for prefilled reasoning to end.
     fn grammar_waits_for_reasoning(self) -> bool;
 
-    /// Whether it joins a message's text parts in its own way, before the template sees them.
-    fn joins_parts(self) -> bool;
+    /// Whether it joins some of this request's text parts in its own way, before the template sees them.
+    fn joins_parts(self, asked: &Asked) -> bool;
 
     /// Whether it moves a message's images in front of the text.
     fn moves_images(self) -> bool;
@@ -205,8 +205,12 @@ impl Ways for Dialect {
         self == Self::Vllm
     }
 
-    fn joins_parts(self) -> bool {
-        matches!(self, Self::Trtllm | Self::Sglang)
+    fn joins_parts(self, asked: &Asked) -> bool {
+        match self {
+            Self::Trtllm | Self::Sglang => asked.split_text,
+            Self::Vllm => asked.split_tool_text,
+            _ => false,
+        }
     }
 
     fn moves_images(self) -> bool {

@@ -11,6 +11,7 @@ use tempfile::TempDir;
 use super::{STORY, THOUGHT};
 
 pub const IMAGE: &str = "<|vision_start|><|image_pad|><|vision_end|>";
+pub const END_OF_TURN: &str = "<|im_end|>";
 const BASE64: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
 
 /// ChatML with tools, reasoning and images. `stand_in::prompt` writes the same by hand.
@@ -29,9 +30,6 @@ pub struct Model {
     folder: Arc<TempDir>,
     /// For its tokenizer alone, which tests/oracle holds to transformers.
     loaded: Arc<Canonicalizer>,
-    /// What comes before a role's name, after it, and after the message.
-    pub markup: [&'static str; 3],
-    pub end_of_turn: &'static str,
 }
 
 impl Model {
@@ -43,25 +41,16 @@ impl Model {
     pub fn chatml_with(tokenizer_json: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("tokenizer.json"), tokenizer_json).unwrap();
-        let model = Self::open(folder, ["<|im_start|>", "\n", "<|im_end|>\n"], "<|im_end|>");
-        let end = model.encode(model.end_of_turn);
+        let files = ModelFiles::open_at(folder.path().to_str().unwrap(), None).unwrap();
+        let loaded = Arc::new(Canonicalizer::load(&files, Settings::default()).unwrap());
+        let model = Self { folder: Arc::new(folder), loaded };
+        let end = model.encode(END_OF_TURN);
         model.write("config.json", json!({"model_type": "qwen2_vl"}));
         model.write("preprocessor_config.json", json!({"processor_class": "Qwen2VLProcessor"}));
         model.write("generation_config.json", json!({"eos_token_id": end}));
-        let config = json!({"chat_template": TEMPLATE, "eos_token": model.end_of_turn});
+        let config = json!({"chat_template": TEMPLATE, "eos_token": END_OF_TURN});
         model.write("tokenizer_config.json", config);
         model
-    }
-
-    /// The model of `tiny_model`, which has weights and so can be a reference.
-    pub fn tiny() -> Self {
-        Self::open(crate::tiny_model::write(), ["", ":", "<end>"], "<end>")
-    }
-
-    fn open(folder: TempDir, markup: [&'static str; 3], end_of_turn: &'static str) -> Self {
-        let files = ModelFiles::open_at(folder.path().to_str().unwrap(), None).unwrap();
-        let loaded = Arc::new(Canonicalizer::load(&files, Settings::default()).unwrap());
-        Self { folder: Arc::new(folder), loaded, markup, end_of_turn }
     }
 
     pub fn path(&self) -> &Path {

@@ -9,6 +9,7 @@ use crate::support::model::{IMAGE, image_tokens};
 
 type Refusal = (u16, String);
 
+const ASSISTANT: &str = "<|im_start|>assistant\n";
 const OPENAI_FIELDS: &str = "model messages stream stream_options n seed stop temperature top_p \
     top_k min_p max_tokens max_completion_tokens frequency_penalty presence_penalty logit_bias \
     repetition_penalty logprobs top_logprobs tools tool_choice response_format \
@@ -40,8 +41,7 @@ impl StandIn {
         let unexpanded = forced.unwrap_or_else(|| self.model.encode(&self.render(&body)));
         let prompt = self.model.decode(&unexpanded);
         let ids = self.expand(&unexpanded, &images)?;
-        let [open, after_role, _] = self.model.markup;
-        let turn = prompt.rsplit_once(&format!("{open}assistant{after_role}"));
+        let turn = prompt.rsplit_once(ASSISTANT);
         let prefix = turn.map_or("", |(_, prefix)| prefix).to_owned();
         let (images, sent) = (images.len(), Vec::new());
         Ok(Call { request, body, prompt, ids, images, is_forced, prefix, sent, aborted: false })
@@ -91,7 +91,6 @@ impl StandIn {
     }
 
     fn render(&self, body: &Value) -> String {
-        let [open, after_role, close] = self.model.markup;
         let mut messages = body["messages"].as_array().unwrap().clone();
         let ends_with_assistant = messages.last().is_some_and(|last| last["role"] == "assistant");
         let asked = &body["continue_final_message"];
@@ -104,16 +103,16 @@ impl StandIn {
         let prefill = messages.pop_if(|_| ends_with_assistant && continues);
 
         let mut text = String::new();
-        if let Some(tools) = body["tools"].as_array().filter(|_| !open.is_empty()) {
+        if let Some(tools) = body["tools"].as_array() {
             let tools: Value = tools.iter().map(|tool| self.dump(tool)).collect();
-            text += &format!("{open}tools{after_role}{tools}{close}");
+            text += &format!("<|im_start|>tools\n{tools}<|im_end|>\n");
         }
         for message in &messages {
             let (role, said) = (message["role"].as_str().unwrap(), self.flatten(message));
-            text += &format!("{open}{role}{after_role}{said}{close}{}", self.after_message);
+            text += &format!("<|im_start|>{role}\n{said}<|im_end|>\n{}", self.after_message);
         }
         if prefill.is_some() || body["add_generation_prompt"] != false {
-            text += &format!("{open}assistant{after_role}");
+            text += ASSISTANT;
         }
         text + &prefill.map_or_else(String::new, |message| match self.dialect {
             Llamacpp if *asked == "reasoning_content" => {
@@ -136,6 +135,7 @@ impl StandIn {
         let texts: Vec<&str> = parts.iter().filter_map(|part| part["text"].as_str()).collect();
         reasoning
             + &match self.dialect {
+                Vllm if message["role"] == "tool" => texts.join("\n"),
                 Trtllm => IMAGE.repeat(parts.len() - texts.len()) + &texts.join("\n"),
                 _ => {
                     let all = parts.iter().map(|part| part["text"].as_str().unwrap_or(IMAGE));

@@ -2,6 +2,7 @@
 //! a rescue loses or doubles shows in the answer.
 
 use super::{Call, StandIn};
+use crate::support::model::END_OF_TURN;
 
 /// What a model writes when it is cut inside a token, or has to start a grammar afresh.
 const DERAILED: &str = "<DERAILED>";
@@ -68,7 +69,7 @@ impl StandIn {
         if !call.prefix.is_empty() {
             ids = self.go_on_from(call, text, &ids);
         }
-        let end = self.model.encode(self.model.end_of_turn)[0];
+        let end = self.model.encode(END_OF_TURN)[0];
         let mut listed = call.body["stop_token_ids"].as_array().into_iter().flatten();
         if self.misses_end_of_turn && !listed.any(|id| *id == end) {
             ids.push(end);
