@@ -56,6 +56,7 @@ pub fn add_transposed_product<S: Simd>(
 }
 
 #[inline(always)]
+#[expect(unsafe_code)]
 fn add_rows<S: Simd, const N: usize>(
     simd: S,
     matrix: &[f32],
@@ -69,10 +70,13 @@ fn add_rows<S: Simd, const N: usize>(
         *row = &matrix[(first + r) * depth..][..depth];
     }
     let mut totals: [_; N] = from_fn(|r| simd.load(&sums[r].0));
-    for i in 0..depth {
-        let lanes = simd.load(&panel[i].0);
+    for (i, lanes) in panel.iter().enumerate() {
+        let lanes = simd.load(&lanes.0);
         for r in 0..N {
-            totals[r] = simd.mul_add(simd.splat(rows[r][i]), lanes, totals[r]);
+            // SAFETY: each row was cut to the panel's length above. The compiler doesn't always see
+            // that, and a check left in this loop spills its registers and halves its speed.
+            let factor = unsafe { *rows[r].get_unchecked(i) };
+            totals[r] = simd.mul_add(simd.splat(factor), lanes, totals[r]);
         }
     }
     for r in 0..N {
