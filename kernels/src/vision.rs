@@ -146,7 +146,9 @@ impl VisionTower {
         }
         let layers = self.deepstack.iter().map(|(layer, _)| *layer);
         if !layers.chain([self.layers.len()]).is_sorted_by(|a, b| a < b) {
-            return Err(Error::Invalid("the deep stack must name layers in ascending order".into()));
+            return Err(Error::Invalid(
+                "the deep stack must name layers in ascending order".into(),
+            ));
         }
         let merged = width.saturating_mul(self.merge_size).saturating_mul(self.merge_size);
         let mergers = self.deepstack.iter().map(|(_, merger)| merger);
@@ -165,7 +167,9 @@ impl VisionTower {
             return Ok(());
         }
         let count = values.len();
-        Err(Error::Invalid(format!("{count} values in {rows}×{columns} patches don't fit the vision tower")))
+        Err(Error::Invalid(format!(
+            "{count} values in {rows}×{columns} patches don't fit the vision tower"
+        )))
     }
 }
 
@@ -181,11 +185,20 @@ impl Images {
     pub fn validate(&self, length: usize, hidden: usize, frequencies: usize) -> Result<()> {
         let Features { embeddings, deepstack } = &self.features;
         let fits = self.tokens.iter().chain([&length]).is_sorted_by(|a, b| a < b)
-            && deepstack.iter().chain([embeddings]).all(|rows| rows.len() == self.tokens.len() * hidden)
+            && deepstack
+                .iter()
+                .chain([embeddings])
+                .all(|rows| rows.len() == self.tokens.len() * hidden)
             && self.mrope.as_ref().is_none_or(|Mrope { positions, axes }| {
-                positions.len() == length && axes.len() == frequencies && axes.iter().all(|&axis| axis < 3)
+                positions.len() == length
+                    && axes.len() == frequencies
+                    && axes.iter().all(|&axis| axis < 3)
             });
-        if fits { Ok(()) } else { Err(Error::Invalid("a prompt's images don't fit its tokens or the network".into())) }
+        if fits {
+            Ok(())
+        } else {
+            Err(Error::Invalid("a prompt's images don't fit its tokens or the network".into()))
+        }
     }
 }
 
