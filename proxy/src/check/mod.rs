@@ -93,6 +93,7 @@ async fn run(bench: Bench<'_>, request: Option<ChatRequest>) -> Report {
             Err(note) => report.notes.extend(note),
         }
     }
+    let asked = trials.len() + report.notes.len();
     report.findings = findings::of(bench, &trials);
     let is_about_logits = |kind| matches!(kind, Stage::FirstToken | Stage::Answer);
     if let Some(finding) = report.findings.iter_mut().find(|finding| is_about_logits(finding.kind))
@@ -110,7 +111,7 @@ async fn run(bench: Bench<'_>, request: Option<ChatRequest>) -> Report {
 
     let judgements = || trials.iter().filter_map(|trial| trial.judgement.as_ref().ok());
     let answers_judged = judgements().filter(|judgement| judgement.answer.is_ok()).count();
-    report.verdict = match (report.findings.is_empty(), answers_judged * 2 > trials.len()) {
+    report.verdict = match (report.findings.is_empty(), answers_judged * 2 > asked) {
         (false, _) => Verdict::Fail,
         (true, true) => Verdict::Pass,
         (true, false) => Verdict::Inconclusive,

@@ -158,6 +158,6 @@ pub fn is_degenerate(answer: &Answer, prompt: &str) -> bool {
     let mut guard = Guard::new(Channel::Content, plumbline_guard::Prompt::new(prompt.to_owned()));
     guard.push(&text);
     let second_half = &text[text.floor_char_boundary(text.len() / 2)..];
-    let repeats = text.is_empty() || text.find(second_half) < text.rfind(second_half);
+    let repeats = answer.is_mute() || text.find(second_half) < text.rfind(second_half);
     guard.alarm().is_some() || (answer.finish == Some(Finish::Length) && repeats)
 }

@@ -17,11 +17,21 @@ pub struct Answer {
     pub ids: Option<Vec<u32>>,
     /// `None` if the text stops before the answer did.
     pub finish: Option<Finish>,
+    /// It has a text field, if only an empty one.
+    names_text: bool,
     /// A tool call or the size limit ended what is recorded.
     is_closed: bool,
 }
 
 impl Answer {
+    /// Whether its tokens have no text, as against a parser keeping their text to itself.
+    pub fn is_mute(&self) -> bool {
+        let is_one_token = |ids: &Vec<u32>| ids.windows(2).all(|pair| pair[0] == pair[1]);
+        self.reasoning.is_empty()
+            && self.content.is_empty()
+            && self.ids.as_ref().map_or(self.names_text, is_one_token)
+    }
+
     pub fn hear(&mut self, delta: &Delta) {
         let is_first = self.reasoning.is_empty() && self.content.is_empty() && self.ids.is_none();
         let size =
@@ -31,6 +41,7 @@ impl Answer {
         }
         self.reasoning.push_str(&delta.reasoning[..delta.reasoning.floor_char_boundary(MAX_BYTES)]);
         self.content.push_str(&delta.content[..delta.content.floor_char_boundary(MAX_BYTES)]);
+        self.names_text |= delta.names_text;
         match &mut self.ids {
             None if is_first && !delta.ids.is_empty() => self.ids = Some(delta.ids.clone()),
             Some(_) if delta.ids.is_empty() && delta.has_text() => self.ids = None,

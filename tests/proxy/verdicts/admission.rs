@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::rig::{Server, ask, reaches};
+use super::rig::{Server, Switchboard, ask, reaches};
 use crate::support::{Proxy, Running, STORY, Script, StandIn, Vllm, wait_until, whole};
 
 /// As in the `bad_upgrade` report.
@@ -39,6 +39,25 @@ fn garbage_fails_readiness_and_the_last_backend_still_gets_requests() {
     assert_eq!(proxy.admin("/readyz").status, 503);
     assert_eq!(proxy.chat(whole(json!({"max_tokens": 3}))).status, 200);
     assert_eq!(a.calls().len(), 1);
+}
+
+#[test]
+fn answers_without_text_are_garbage_unless_a_parser_kept_it() {
+    let healthy = Server::healthy();
+    for (content, ids, state) in [
+        (json!(""), json!([0, 0, 0]), "ejected"),
+        (json!(""), json!(null), "ejected"),
+        (json!(""), json!([7, 8, 9]), "healthy"),
+        (json!(null), json!(null), "healthy"),
+    ] {
+        let a = Switchboard::editing(&healthy, move |_, choice| {
+            (choice["message"], choice["token_ids"]) = (json!({"content": content}), ids.clone());
+            200
+        });
+        let proxy = Proxy::start("", &["--backend", &a.url]);
+        wait_until("it is examined", || proxy.states() != ["probing"]);
+        assert_eq!(proxy.states(), [state]);
+    }
 }
 
 #[test]
