@@ -41,6 +41,8 @@ TRAFFIC: dict[str, tuple[Json, int, int]] = {
 }
 LIVE_FAULTS = ("int4", "rope", "window", "penalty")
 ANSWER_TOKENS = 48
+# The fault starts at 64 tokens of context, which a short prompt and 48 more barely pass.
+WINDOW_ANSWER_TOKENS = 96
 
 
 def check(binary: Path, server: Server, page: Path) -> Json:
@@ -112,8 +114,9 @@ def measure(case: str, args: argparse.Namespace, reference: Server) -> Json:
         elif case == "nan":
             sent["greedy"] = requests(1, args.seed, ANSWER_TOKENS, {"temperature": 0})
         elif case in LIVE_FAULTS:
+            tokens = WINDOW_ANSWER_TOKENS if case == "window" else ANSWER_TOKENS
             for name, (settings, count, _) in TRAFFIC.items():
-                sent[name] = requests(count, args.seed + name, ANSWER_TOKENS, settings)
+                sent[name] = requests(count, args.seed + name, tokens, settings)
         result["live"] = {name: live(binary, server, reference, sent[name]) for name in sent}
         return result
 
