@@ -66,7 +66,7 @@ def busy_reference(binary: Path, model: str, share: float) -> Iterator[list[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--binary", type=Path, default="target/release/plumbline")
+    parser.add_argument("--binary", type=Path, default="target/debug/plumbline")
     parser.add_argument("--seconds", type=float, default=12)
     args = parser.parse_args()
 

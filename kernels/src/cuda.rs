@@ -16,6 +16,7 @@ mod driver;
 mod engine;
 mod head;
 mod image;
+mod images;
 mod lanes;
 mod launch;
 mod library;

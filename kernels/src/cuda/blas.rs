@@ -106,6 +106,13 @@ fn check(status: c_int, doing: &str) -> Result<()> {
     }
 }
 
+/// The alignment that cuBLASLt may count on.
+///
+/// compute-sanitizer's racecheck can't run cuBLASLt's Hopper kernels, so tests can ask for older ones.
+fn row_alignment() -> u32 {
+    if cfg!(test) && std::env::var_os("PLUMBLINE_RACECHECK").is_some() { 4 } else { 16 }
+}
+
 struct Plan {
     weight: Object,
     x: Object,
@@ -173,7 +180,7 @@ impl Blas {
                 Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
                 Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
             ] {
-                prefer(alignment, &16u32.to_ne_bytes())?;
+                prefer(alignment, &row_alignment().to_ne_bytes())?;
             }
             let workspace = context.allocate(WORKSPACE)?;
             Ok(Self { plans: HashMap::new(), operation, preference, handle, workspace, lt })

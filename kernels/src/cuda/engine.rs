@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::arena::Arena;
 use super::driver::{Address, Context, Owned};
 use super::head::Head;
+use super::images::ImageRows;
 use super::ops::Ops;
 use super::pass::Pass;
 use super::plan::{MAX_ROWS, Plan};
@@ -67,6 +68,10 @@ impl Engine {
             )?,
         }
 
+        // Scratch has room for a chunk in bf16, and so for half of one in fp32.
+        let images = ImageRows::of(batch, max_rows / 2);
+        images.iter().try_for_each(|rows| rows.embed(ops, weights, &pass))?;
+
         // Once tokens no longer see each other, only the rows that are read out still matter.
         let last_mixer = plan.stages.iter().rposition(|stage| matches!(stage.work, Work::Mixer(_)));
         let all_rows: Vec<_> = pass.chunks.iter().map(|chunk| chunk.rows.clone()).collect();
@@ -96,6 +101,9 @@ impl Engine {
                 }
             }
             weights.release(index, &ops.stream)?;
+            if let Some(block) = stage.ends_block.filter(|block| block % 2 == 1) {
+                images.iter().try_for_each(|rows| rows.deepen(ops, weights, &pass, block / 2))?;
+            }
         }
         head.map_or(Ok(Vec::new()), |head| head.finish(ops))
     }
@@ -104,8 +112,13 @@ impl Engine {
 impl Model for Engine {
     fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
         batch.validate(self.network.vocab())?;
-        if batch.sequences.iter().any(|sequence| sequence.images.is_some()) {
-            return Err(Error::Unsupported("images on CUDA".into()));
+        for sequence in &batch.sequences {
+            let Some(images) = &sequence.images else { continue };
+            images.validate(
+                sequence.tokens.len(),
+                self.network.hidden(),
+                self.network.rope.inv_freq.len(),
+            )?;
         }
         let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
         if tokens > limit {
@@ -138,6 +151,10 @@ impl Model for Engine {
             .iter()
             .map(|sequence| scores.by_ref().take(sequence.readouts.len()).collect())
             .collect())
+    }
+
+    fn takes_images(&self) -> bool {
+        true
     }
 
     fn max_batch_tokens(&self) -> usize {

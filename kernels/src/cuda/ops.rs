@@ -198,8 +198,21 @@ impl Ops {
         self.multiply(Output::Residual(hidden), self.operand(x), rows, &projection.matrix, base)?;
         match projection.bias(base) {
             0 => Ok(()),
-            // SAFETY: these are the parameters of `add_bias` in rows.cu.
-            bias => unsafe { self.launch(row_kernel(c"add_bias"), [rows, 1], [&hidden, &bias]) },
+            bias => self.add_rows(hidden, bias, 0, rows),
+        }
+    }
+
+    /// Adds fp32 rows that lie `pitch` elements apart.
+    pub fn add_rows(
+        &self,
+        hidden: Address,
+        terms: Address,
+        pitch: usize,
+        rows: usize,
+    ) -> Result<()> {
+        // SAFETY: these are the parameters of `add_rows` in rows.cu.
+        unsafe {
+            self.launch(row_kernel(c"add_rows"), [rows, 1], [&hidden, &terms, &(pitch as u32)])
         }
     }
 

@@ -10,12 +10,14 @@ use super::arena::Arena;
 use super::driver::Address;
 use super::ops::Ops;
 use super::tiles::{self, Tile};
-use crate::{Batch, Result, Rope};
+use crate::{Batch, Error, Mrope, Result, Rope, Sequence};
 
 pub struct Chunk {
     pub rows: Range<usize>,
-    /// Each row's place in its sequence.
+    /// Each row's index in its sequence.
     pub positions: Address,
+    /// Each row's place on RoPE's three axes. In text all are its index.
+    pub places: Address,
     /// Where attention's tiles are, and how many.
     pub tiles: (Address, usize),
     /// The same for tiles that each hold all that the chunk has of a sequence.
@@ -25,7 +27,8 @@ pub struct Chunk {
 pub struct Pass {
     pub tokens: usize,
     pub chunks: Vec<Chunk>,
-    pub inv_freq: Address,
+    /// RoPE's, each with its axis.
+    pub frequencies: Address,
     pub attention_factor: f32,
     /// For each block to use as it likes.
     pub scratch: Arena,
@@ -61,20 +64,25 @@ impl Pass {
         let stream = &ops.stream;
         let positions =
             arena.put(stream, sequences.iter().flat_map(|rows| 0..rows.len() as u32))?;
+        let places = arena.put(stream, batch.sequences.iter().flat_map(places))?;
         let first_tile = arena.put(stream, all_tiles.iter().flat_map(Tile::words))?;
         let list = |tiles: Range<usize>| (first_tile + 16 * tiles.start as Address, tiles.len());
         let chunk = |(tiles, runs, rows): (_, _, Range<usize>)| Chunk {
             positions: positions + 4 * rows.start as Address,
+            places: places + 12 * rows.start as Address,
             tiles: list(tiles),
             runs: list(runs),
             rows,
         };
-        let inv_freq = rope.inv_freq.iter().take(ops.shape.rotary_pairs);
+        let axes = axes(batch)?;
+        let frequencies = (0..ops.shape.rotary_pairs).flat_map(|pair| {
+            [rope.inv_freq[pair].to_bits(), axes.map_or(0, |axes| axes[pair] as u32)]
+        });
         let row_bytes = 4 * ops.shape.hidden;
         Ok(Self {
             tokens,
             chunks: cuts.into_iter().map(chunk).collect(),
-            inv_freq: arena.put(stream, inv_freq.map(|frequency| frequency.to_bits()))?,
+            frequencies: arena.put(stream, frequencies)?,
             attention_factor: rope.attention_factor,
             hidden: arena.take(tokens * row_bytes)?,
             scratch: arena,
@@ -89,5 +97,24 @@ impl Pass {
 
     pub fn largest_chunk(&self) -> usize {
         self.chunks[0].rows.len()
+    }
+}
+
+fn mrope(sequence: &Sequence) -> Option<&Mrope> {
+    sequence.images.as_ref()?.mrope.as_ref()
+}
+
+fn places(sequence: &Sequence) -> impl Iterator<Item = u32> {
+    let place = |index| mrope(sequence).map_or([index; 3], |mrope| mrope.positions[index]);
+    (0..sequence.tokens.len()).flat_map(place).map(|position| position as u32)
+}
+
+fn axes(batch: &Batch) -> Result<Option<&Vec<usize>>> {
+    let mut all = batch.sequences.iter().filter_map(mrope).map(|mrope| &mrope.axes);
+    let first = all.next();
+    if all.all(|axes| Some(axes) == first) {
+        Ok(first)
+    } else {
+        Err(Error::Unsupported("sequences with different M-RoPE axes in one batch on CUDA".into()))
     }
 }

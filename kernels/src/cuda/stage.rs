@@ -10,6 +10,8 @@ use crate::{Linear, Network, Result, RmsNorm};
 pub struct Stage {
     pub image: Image,
     pub work: Work,
+    /// The index of the block that is complete after it.
+    pub ends_block: Option<usize>,
 }
 
 /// What a stage computes, and where in its image the weights lie.
@@ -39,7 +41,12 @@ impl Projection {
 
 /// Lays out a network's blocks. Those that can be cut are, into stages of about `stage_bytes`.
 pub fn blocks(network: &Network, shape: &Shape, stage_bytes: usize) -> Vec<Stage> {
-    network.blocks.iter().flat_map(|block| blocks::stages(block, shape, stage_bytes)).collect()
+    let mut stages = Vec::new();
+    for (index, block) in network.blocks.iter().enumerate() {
+        stages.extend(blocks::stages(block, shape, stage_bytes));
+        stages.last_mut().into_iter().for_each(|last| last.ends_block = Some(index));
+    }
+    stages
 }
 
 /// Lays out the head, in slices of at most `most` tokens.
@@ -66,7 +73,7 @@ impl Builder {
     }
 
     pub fn finish(self, work: Work) -> Stage {
-        Stage { image: self.image, work }
+        Stage { image: self.image, work, ends_block: None }
     }
 
     pub fn norm(&mut self, norm: &RmsNorm) -> Norm {

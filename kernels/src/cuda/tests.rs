@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use self::random::{Recipe, SMALL};
 use super::driver::{Address, Stream, call};
 use super::*;
-use crate::{Batch, Cpu, Dtype, MAX_TOP, Scores};
+use crate::{Batch, Cpu, Dtype, Features, Images, MAX_TOP, Mrope, Scores};
 
 /// Around the edges of tiles of 16, 64 and 128.
 const LENGTHS: &[usize] = &[1, 2, 17, 63, 64, 65, 127, 129, 128, 391, 700];
@@ -264,6 +264,30 @@ fn gpu_quantized_weights_match_the_cpu() {
         };
         check(recipe, &recipe.batch(LENGTHS, 5, 10), &[Way::Resident, SLICED]);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_prompts_with_images_match_the_cpu() {
+    let recipe = Recipe { blocks: "amaedm", experts: 3, ..SMALL };
+    let mut batch = recipe.batch(LENGTHS, 3, 3);
+    let mut random = fastrand::Rng::with_seed(3);
+    for sequence in batch.sequences.iter_mut().step_by(2) {
+        let length = sequence.tokens.len();
+        let tokens: Vec<_> =
+            (0..length).filter(|index| index % 400 < 330 && index % 391 != 5).collect();
+        let mut rows =
+            || (0..tokens.len() * recipe.hidden).map(|_| 2.0 * random.f32() - 1.0).collect();
+        let features = Features { embeddings: rows(), deepstack: vec![rows(), rows()] };
+        let positions = (0..length).map(|index| [index / 50, index / 7, index % 7]).collect();
+        let axes = (0..recipe.rotary_pairs).map(|pair| pair % 3).collect();
+        sequence.images = Some(Images {
+            tokens,
+            features,
+            mrope: (length != 64).then_some(Mrope { positions, axes }),
+        });
+    }
+    check(recipe, &batch, &[Way::Resident, SLICED]);
 }
 
 #[test]

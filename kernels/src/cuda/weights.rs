@@ -117,6 +117,13 @@ impl Weights {
         })
     }
 
+    /// Queues the copy of values that are in pageable memory.
+    pub fn send_values(&mut self, work: &Stream, to: Address, values: &[f32]) -> Result<()> {
+        self.staging.send(work, to, 0..4 * values.len(), |start, out| {
+            image::encode(&values[start / 4..][..out.len() / 4], out, f32::to_le_bytes);
+        })
+    }
+
     /// Returns where a stage's weights will be for what is next queued on `work`.
     pub fn acquire(&mut self, index: usize, stage: &Stage, work: &Stream) -> Result<Address> {
         let base = self.bases[index];

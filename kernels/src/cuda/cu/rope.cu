@@ -3,6 +3,11 @@
 
 constexpr int HEAD_LANES = PADDED_DIM / 8;
 
+struct __align__(8) Frequency {
+  float radians;
+  u32 axis;
+};
+
 // The angle is rounded to fp32, as in transformers, and only then reduced, in fp64.
 DEVICE void sine_and_cosine(float angle, float* sine, float* cosine) {
   double turns = angle * 0.15915494309189535;
@@ -27,11 +32,11 @@ DEVICE Eight partners(const Eight& x, int column) {
 }
 
 // One block per token. `bias`, `q_norm` and `k_norm` may be null. If `gated`, each query head in
-// `qkv` is followed by its gate.
+// `qkv` is followed by its gate. A token has a place on three axes, and each frequency follows one.
 KERNEL(ROW_THREADS, 9) split_heads(
     bf16* q, bf16* k, bf16* v, const product_t* qkv, const float* bias,
     const float* q_norm, float q_eps, const float* k_norm, float k_eps,
-    const u32* positions, const float* inv_freq, float attention_factor, int heads, int kv_heads,
+    const uint3* places, const Frequency* frequencies, float attention_factor, int heads, int kv_heads,
     int gated, int norm_after_rope) {
   constexpr int HEADS_AT_ONCE = ROW_THREADS / HEAD_LANES;
   __shared__ __align__(16) float cosines[PADDED_DIM], sines[PADDED_DIM];
@@ -47,7 +52,9 @@ KERNEL(ROW_THREADS, 9) split_heads(
     float sine = 0, cosine = 1;
     if (i < 2 * ROTARY_PAIRS) {
       bool is_first = i < ROTARY_PAIRS;
-      sine_and_cosine(positions[blockIdx.x] * inv_freq[is_first ? i : i - ROTARY_PAIRS], &sine, &cosine);
+      uint3 place = places[blockIdx.x];
+      auto [radians, axis] = frequencies[is_first ? i : i - ROTARY_PAIRS];
+      sine_and_cosine((axis == 0 ? place.x : axis == 1 ? place.y : place.z) * radians, &sine, &cosine);
       sine *= is_first ? -attention_factor : attention_factor;
       cosine *= attention_factor;
     }

@@ -14,12 +14,13 @@ KERNEL(ROW_THREADS) embed(float* hidden, const u32* tokens, const bf16* high, co
   }
 }
 
-KERNEL(ROW_THREADS) add_bias(float* hidden, const float* bias) {
+// With a `pitch` of 0, `terms` is a bias.
+KERNEL(ROW_THREADS) add_rows(float* hidden, const float* terms, int pitch) {
   await_previous_kernel();
   float* row = hidden + (size_t)blockIdx.x * HIDDEN;
   for (int column = threadIdx.x * 8; column < HIDDEN; column += ROW_STEP) {
     Eight x = load(row + column);
-    x += load(bias + column);
+    x += load(terms + (size_t)blockIdx.x * pitch + column);
     store(row + column, x);
   }
 }
