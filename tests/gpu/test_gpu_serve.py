@@ -31,6 +31,9 @@ admin = "127.0.0.1:0"
 sample = 1.0
 device = "cuda"
 gpu_share = 0.5
+
+[admission]
+enabled = false
 """
 
 
@@ -83,13 +86,13 @@ class Proxy:
         )
         assert json.load(urllib.request.urlopen(request))["choices"][0]["finish_reason"]
 
-    def metric(self, name, label=""):
+    def metric(self, name, *labels):
         lines = urllib.request.urlopen(self.admin + "/metrics").read().decode().splitlines()
         chosen = (line for line in lines if line.startswith(f"plumbline_shadow_{name}"))
-        return sum(float(line.split()[-1]) for line in chosen if label in line)
+        return sum(float(line.split()[-1]) for line in chosen if all(x in line for x in labels))
 
-    def checks(self, result):
-        return self.metric("checks_total", f'result="{result}"')
+    def checks(self, result, check="first_token"):
+        return self.metric("checks_total", f'result="{result}"', f'check="{check}"')
 
     def reference_pid(self):
         threads = Path(f"/proc/{self.process.pid}/task").iterdir()
@@ -121,14 +124,14 @@ def test_a_healthy_backend_matches_before_and_after_the_reference_is_killed(star
     assert held_mib(proxy.reference_pid()) == 0
     for _ in range(10):
         proxy.ask()
-    eventually(lambda: proxy.checks("match") == 10)
+    eventually(lambda: proxy.checks("match") == 10 and proxy.checks("match", "answer"))
     assert proxy.metric("first_token_kl_sum") < 1e-4
     assert 0 < held_mib(proxy.reference_pid()) <= 3072
 
     os.kill(proxy.reference_pid(), signal.SIGKILL)
     eventually(lambda: proxy.ask() or proxy.checks("match") > 10)
     assert held_mib(proxy.reference_pid()) > 0
-    assert proxy.checks("mismatch") == 0
+    assert proxy.checks("mismatch") == proxy.checks("mismatch", "answer") == 0
 
 
 def test_a_backend_with_the_wrong_rope_base_mismatches(start, model):
