@@ -5,7 +5,8 @@
 //!
 //! Loading cuts the network into stages (`stage`), decides what the budget allows (`plan`) and
 //! allocates all of it (`weights`). A batch then goes through `engine`, where the
-//! `blocks` and the `head` queue their kernels.
+//! `blocks` and the `head` queue their kernels. Between batches, a vision `tower` may
+//! borrow their memory.
 #![allow(unsafe_code)]
 
 mod arena;
@@ -29,6 +30,7 @@ mod support;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod tower;
 mod usage;
 mod weights;
 
@@ -67,7 +69,7 @@ pub struct Cuda {
     options: CudaOptions,
     gpu: Gpu,
     target: Target,
-    nvrtc: Nvrtc,
+    nvrtc: Arc<Nvrtc>,
     cublas: Arc<CublasLt>,
 }
 
@@ -83,7 +85,7 @@ impl Cuda {
             ));
         }
         let gpu = Gpu::find()?;
-        let nvrtc = Nvrtc::open(gpu.cuda_version)?;
+        let nvrtc = Arc::new(Nvrtc::open(gpu.cuda_version)?);
         let cublas = Arc::new(CublasLt::open(gpu.cuda_version)?);
         Ok(Self { options, target: nvrtc.target_for(gpu.architecture), gpu, nvrtc, cublas })
     }

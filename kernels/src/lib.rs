@@ -46,7 +46,7 @@ pub trait Device: Send + Sync {
     /// Checks the network with [`Network::validate`] and makes it ready to run.
     fn load(&self, network: Network, precision: Precision) -> Result<Box<dyn Model>>;
 
-    /// The same for a vision tower.
+    /// The same for a vision tower. A device with a memory budget has [`Model::load_tower`] instead.
     fn load_tower(&self, _tower: VisionTower, _precision: Precision) -> Result<Box<dyn Encoder>> {
         Err(Error::Unsupported("a vision tower on this device".into()))
     }
@@ -65,6 +65,13 @@ pub trait Model: Send + Sync {
     /// Whether a sequence may have [`Sequence::images`].
     fn takes_images(&self) -> bool {
         false
+    }
+
+    /// Loads a vision tower that works in this model's memory and precision, between its batches.
+    ///
+    /// An image that doesn't fit there is [`Error::Unsupported`]. The memory stays until both are dropped.
+    fn load_tower(&self, _tower: VisionTower) -> Result<Box<dyn Encoder>> {
+        Err(Error::Unsupported("a vision tower beside this model".into()))
     }
 
     /// Starts an empty sequence with a KV cache, for generation.

@@ -173,6 +173,15 @@ impl VisionTower {
     }
 }
 
+impl Patches<'_> {
+    /// The row and column of the patch at `index`, with squares of `merge` a side.
+    pub(crate) fn place(&self, index: usize, merge: usize) -> [usize; 2] {
+        let (square, within, across) =
+            (index / merge.pow(2), index % merge.pow(2), self.columns / merge);
+        [square / across * merge + within / merge, square % across * merge + within % merge]
+    }
+}
+
 impl LayerNorm {
     fn validate(&self, width: usize) -> Result<()> {
         expect("a LayerNorm", &self.weight, &[width])?;

@@ -147,6 +147,7 @@ impl Reference {
         match device.load(Network::clone(network), self.options.precision) {
             Ok(model) => {
                 tracing::info!("scoring on {}", device.name());
+                self.vision.iter_mut().for_each(|vision| vision.join(&*model));
                 self.gpu = Gpu::Loaded(model);
                 Ok(())
             }
@@ -194,7 +195,11 @@ impl Reference {
         let mut placed = Vec::new();
         for (index, request) in requests.iter().enumerate() {
             let gpu = self.uses_gpu() && (request.images.is_empty() || self.model().takes_images());
-            placed.push(self.sequence(request, gpu, |image| seen(index, image)).map(|sequence| {
+            let sequence = self.sequence(request, gpu, |image| seen(index, image));
+            if let Err(error @ Error::Device(kernels::Error::Lost(_))) = sequence {
+                return Err(error);
+            }
+            placed.push(sequence.map(|sequence| {
                 let batch = if gpu { &mut on_gpu } else { &mut on_cpu };
                 batch.sequences.push(sequence);
                 batch.top = batch.top.max(request.top).max(request.answer_top);
@@ -209,6 +214,8 @@ impl Reference {
         let start = Instant::now();
         let from_gpu = run(self.model(), &on_gpu);
         self.gpu_time += start.elapsed();
+        self.gpu_time +=
+            self.vision.as_ref().map_or(Duration::ZERO, |vision| vision.gpu_time.take());
         let (mut from_gpu, mut from_cpu) = (from_gpu?, run(&*self.cpu, &on_cpu)?);
         let results = requests.iter().zip(placed).map(|(request, gpu)| {
             let rows = if gpu? { from_gpu.next() } else { from_cpu.next() };

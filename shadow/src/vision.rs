@@ -1,9 +1,14 @@
 //! From a request's images to what stands in for their tokens.
 
+use std::cell::Cell;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use plumbline_canonicalizer::{Grid, ModelFiles, Placeholder, Prompt};
-use plumbline_kernels::{Device, Encoder, Features, Images, Mrope, Patches, Precision};
+use plumbline_kernels::{
+    self as kernels, Device, Encoder, Features, Images, Model, Mrope, Patches, Precision,
+    VisionTower,
+};
 use safetensors::tensor::TensorView;
 
 use crate::family::Sight;
@@ -33,7 +38,13 @@ impl Embeddings {
 /// A model's image processor and tower.
 pub struct Vision {
     processor: Processor,
-    encoder: Box<dyn Encoder>,
+    tower: VisionTower,
+    cpu: Box<dyn Encoder>,
+    gpu: Option<Box<dyn Encoder>>,
+    /// How long the GPU has worked since this was last taken.
+    pub gpu_time: Cell<Duration>,
+    /// Whether the log has told of an image that the GPU refused.
+    warned: Cell<bool>,
     image_token_id: u32,
     hidden: usize,
     merge_size: usize,
@@ -48,7 +59,7 @@ impl Vision {
         files: &ModelFiles,
         sight: Sight,
         image_token_id: u32,
-        device: &dyn Device,
+        cpu: &dyn Device,
     ) -> Result<Self> {
         let Sight { tower, mrope_axes } = sight;
         Ok(Self {
@@ -59,8 +70,20 @@ impl Vision {
             patch_values: tower.patch_values(),
             side: tower.side(),
             mrope_axes,
-            encoder: device.load_tower(tower, Precision::Exact)?,
+            cpu: cpu.load_tower(tower.clone(), Precision::Exact)?,
+            gpu: None,
+            gpu_time: Cell::default(),
+            warned: Cell::new(false),
+            tower,
         })
+    }
+
+    /// Runs the tower in the memory of a model on the GPU from now on, if that can be done.
+    pub fn join(&mut self, model: &dyn Model) {
+        match model.load_tower(self.tower.clone()) {
+            Ok(encoder) => self.gpu = Some(encoder),
+            Err(error) => tracing::warn!("the vision tower stays on the CPU: {error}"),
+        }
     }
 
     pub fn embed(&self, data_url: &str) -> Result<Embeddings> {
@@ -131,8 +154,7 @@ impl Vision {
                     return Err(disagree());
                 }
                 at_most("an image's number of patches", rows * columns, MAX_PATCHES)?;
-                features =
-                    self.encoder.encode(Patches { values: &pixels.values, rows, columns })?;
+                features = self.run_tower(Patches { values: &pixels.values, rows, columns })?;
             }
             Layout::Tiles { side: tile_side, .. } => {
                 let patch = (self.patch_values / 3).isqrt();
@@ -143,16 +165,31 @@ impl Vision {
                     let values = &self.cut(tile, tile_side, patch);
                     append(
                         &mut features,
-                        self.encoder.encode(Patches {
-                            values,
-                            rows: self.side,
-                            columns: self.side,
-                        })?,
+                        self.run_tower(Patches { values, rows: self.side, columns: self.side })?,
                     );
                 }
             }
         }
         Ok(Embeddings { hidden: self.hidden, features })
+    }
+
+    fn run_tower(&self, patches: Patches) -> kernels::Result<Features> {
+        if let Some(gpu) = &self.gpu {
+            let start = Instant::now();
+            let result = gpu.encode(patches);
+            self.gpu_time.set(self.gpu_time.get() + start.elapsed());
+            match result {
+                Err(error @ (kernels::Error::Unsupported(_) | kernels::Error::OutOfMemory(_))) => {
+                    if !self.warned.replace(true) {
+                        tracing::warn!(
+                            "some images go through the vision tower on the CPU: {error}"
+                        );
+                    }
+                }
+                result => return result,
+            }
+        }
+        self.cpu.encode(patches)
     }
 
     /// Cuts a `[3, tile_side, tile_side]` tile into patches, in the order that a tower takes them.

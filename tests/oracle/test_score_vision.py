@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 from test_score_families import (
+    DEVICE,
     HYBRID,
     HYBRID_MOE,
     SMALL,
@@ -31,11 +32,15 @@ from transformers import (
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE = 1000
+# On a GPU, `exact` keeps 16 bits of each operand.
+EMBEDDING_ERROR = 1e-4 if DEVICE == "cpu" else 5e-4
+# torchvision 0.26, which GPU machines may have, quietly swaps Lanczos for bicubic.
+RESAMPLE = {} if DEVICE == "cpu" else {"resample": Image.Resampling.BICUBIC}
 QWEN_TOWER = {
     "depth": 3,
     "hidden_size": 72,
     "intermediate_size": 100,
-    "num_heads": 2,
+    "num_heads": 3,
     "num_position_embeddings": 49,
     "out_hidden_size": SMALL["hidden_size"],
     "patch_size": 4,
@@ -92,6 +97,11 @@ def assert_row(plumbline, folder, model, row, **inputs):
     return load_file(path)
 
 
+def assert_embeddings(ours, expected):
+    print(f"largest error in embeddings {(ours - expected).abs().max():.1e}")
+    torch.testing.assert_close(ours, expected, atol=EMBEDDING_ERROR, rtol=0)
+
+
 @pytest.mark.parametrize("model_type", QWEN)
 @torch.inference_mode()
 def test_qwen(plumbline, tmp_path, model_type):
@@ -114,7 +124,7 @@ def test_qwen(plumbline, tmp_path, model_type):
         expected[f".deepstack_{index}"] = layer[: len(expected[""])]
     assert len(written) == len(images) * len(expected)
     for suffix, values in expected.items():
-        torch.testing.assert_close(written[f"line_1.image_0{suffix}"], values, atol=1e-4, rtol=0)
+        assert_embeddings(written[f"line_1.image_0{suffix}"], values)
 
 
 @pytest.mark.parametrize(
@@ -124,11 +134,13 @@ def test_qwen(plumbline, tmp_path, model_type):
 @torch.inference_mode()
 def test_tiles(plumbline, tmp_path, model_type, processor, tile, patch, scale):
     """The grids of patches are those of the published models: 26 and 27 a side."""
-    processor = processor(size={"longest_edge": 2 * tile}, max_image_size={"longest_edge": tile})
+    processor = processor(
+        size={"longest_edge": 2 * tile}, max_image_size={"longest_edge": tile}, **RESAMPLE
+    )
     vision = {
         "hidden_size": 72,
         "intermediate_size": 100,
-        "num_attention_heads": 2,
+        "num_attention_heads": 3,
         "num_hidden_layers": 2,
     }
     model = saved(
@@ -146,7 +158,36 @@ def test_tiles(plumbline, tmp_path, model_type, processor, tile, patch, scale):
     written = assert_row(plumbline, tmp_path, model, row, **inputs)
     expected = model.model.get_image_features(**inputs).pooler_output.flatten(0, 1)
     ours = torch.cat([written["line_1.image_0"], written["line_1.image_1"]])
-    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    assert_embeddings(ours, expected)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("vision", "warning"),
+    [
+        ({}, None),
+        ({"num_heads": 2}, "head width 36"),
+        ({"depth": 1, "intermediate_size": 100_000}, "within the GPU memory budget"),
+    ],
+)
+@torch.inference_mode()
+def test_the_cpu_takes_only_what_the_gpu_refuses(plumbline, tmp_path, capfd, vision, warning):
+    processor = Qwen2VLImageProcessor(
+        patch_size=4, size={"shortest_edge": 64, "longest_edge": 9000}
+    )
+    model = saved(
+        tmp_path,
+        processor,
+        "qwen3_5",
+        text_config=SMALL | HYBRID,
+        vision_config=QWEN_TOWER | vision,
+    )
+    images = [picture(150, 70), picture(8, 8), picture(70, 150)]
+    inputs = processor(images, return_tensors="pt")
+    row = row_around(images, (inputs.image_grid_thw.prod(1) // 4).tolist())
+    assert_row(plumbline, tmp_path, model, row, **inputs)
+    warnings = [line for line in capfd.readouterr().err.splitlines() if "vision tower" in line]
+    assert [warning in line for line in warnings] == ([True] if warning else [])
 
 
 def test_images_must_match_their_tokens(plumbline, tmp_path):

@@ -53,11 +53,7 @@ impl CpuEncoder {
         let values = patches.values[range.start * width..range.end * width].to_vec();
         let mut hidden = self.cores.lock().linear(&Matrix { width, values }, &tower.patch_embed);
 
-        let places = range.map(|index| {
-            let (square, within, across) =
-                (index / merge.pow(2), index % merge.pow(2), patches.columns / merge);
-            [square / across * merge + within / merge, square % across * merge + within % merge]
-        });
+        let places = range.map(|index| patches.place(index, merge));
         let mut learned = vec![0.0; hidden.width];
         for (x, [row, column]) in hidden.rows_mut().zip(places.clone()) {
             for (above, vertical) in neighbours(row, patches.rows, side) {

@@ -9,6 +9,7 @@ mod moe;
 
 use std::ops::Range;
 
+pub use self::attention::{ENDLESS, portable_attention};
 use super::driver::Address;
 use super::ops::Ops;
 use super::pass::Pass;

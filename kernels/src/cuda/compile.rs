@@ -22,6 +22,7 @@ const SOURCE: &str = concat!(
     include_str!("cu/delta.cu"),
     include_str!("cu/unpack.cu"),
     include_str!("cu/head.cu"),
+    include_str!("cu/tower.cu"),
     "\0",
 );
 
@@ -60,7 +61,7 @@ impl Target {
     }
 
     pub fn has_hopper_swiglu(self, shape: &Shape) -> bool {
-        self == Self::Native(90) && !shape.exact
+        self == Self::Native(90) && !shape.exact && !shape.tower
     }
 
     pub fn has_hopper_attention(self, shape: &Shape) -> bool {
@@ -103,6 +104,7 @@ impl Nvrtc {
             format!("--gpu-architecture={}", target.name()),
             "--std=c++17".into(),
             format!("-DEXACT={}", u8::from(shape.exact)),
+            format!("-DTOWER={}", u8::from(shape.tower)),
             format!("-DHIDDEN={}", shape.hidden),
             format!("-DHEAD_DIM={}", shape.head_dim.max(1)),
             format!("-DPADDED_DIM={}", shape.padded_dim()),

@@ -11,21 +11,48 @@ use super::pass::Pass;
 use super::plan::{MAX_ROWS, Plan};
 use super::stage::Work;
 use super::tiles;
+use super::tower::Tower;
 use super::weights::Weights;
-use crate::{Batch, Error, Model, Network, Readout, Result, Scores};
+use crate::{Batch, Encoder, Error, Model, Network, Readout, Result, Scores, VisionTower};
 
 pub struct Engine {
     network: Network,
     plan: Plan,
-    /// One batch runs at a time.
-    state: Mutex<State>,
-    context: Arc<Context>,
+    state: Arc<Mutex<State>>,
 }
 
-struct State {
-    ops: Ops,
-    weights: Weights,
+/// What one batch, or one image, has to itself while it runs.
+pub struct State {
+    pub ops: Ops,
+    pub weights: Weights,
     activations: Owned<Address>,
+    activation_bytes: usize,
+    pub context: Arc<Context>,
+}
+
+impl State {
+    /// All the memory for activations. Nothing in it lasts from one turn to the next.
+    pub fn arena(&self) -> Arena {
+        #[cfg(test)]
+        super::tests::poison(&self.ops.stream, self.activations.raw(), self.activation_bytes);
+        Arena::new(self.activations.raw(), self.activation_bytes)
+    }
+}
+
+/// Waits for the GPU to be free, and does `work` on it.
+pub fn take_turn<T>(state: &Mutex<State>, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+    let mut state = state.lock().map_err(|_| panicked())?;
+    state.context.bind()?;
+    let result = work(&mut state);
+    if result.is_err() {
+        // The next batch's copies assume that this work is over.
+        state.ops.stream.drain()?;
+    }
+    result
+}
+
+pub fn panicked() -> Error {
+    Error::Lost("an earlier batch panicked".into())
 }
 
 impl Engine {
@@ -38,7 +65,9 @@ impl Engine {
     ) -> Result<Self> {
         let activations = context.allocate(plan.activations)?;
         let weights = Weights::new(&context, &plan, pinned)?;
-        Ok(Self { network, plan, state: Mutex::new(State { ops, weights, activations }), context })
+        let state =
+            State { ops, weights, activations, activation_bytes: plan.activations, context };
+        Ok(Self { network, plan, state: Arc::new(Mutex::new(state)) })
     }
 
     fn run(
@@ -47,12 +76,10 @@ impl Engine {
         batch: &Batch,
         readouts: &[(usize, &Readout)],
     ) -> Result<Vec<Scores>> {
-        let (State { ops, weights, activations }, plan) = (state, &self.plan);
+        let mut arena = state.arena();
+        let (State { ops, weights, .. }, plan) = (state, &self.plan);
         let tokens: Vec<u32> =
             batch.sequences.iter().flat_map(|sequence| &sequence.tokens).copied().collect();
-        let mut arena = Arena::new(activations.raw(), plan.activations);
-        #[cfg(test)]
-        super::tests::poison(&ops.stream, activations.raw(), plan.activations);
 
         ops.unpacked = arena.take(plan.footprint.unpacked)?;
         let ids = arena.put(&ops.stream, tokens.iter().copied())?;
@@ -136,15 +163,7 @@ impl Model for Engine {
 
         let mut scores = Vec::new().into_iter();
         if !readouts.is_empty() {
-            let mut state =
-                self.state.lock().map_err(|_| Error::Lost("an earlier batch panicked".into()))?;
-            self.context.bind()?;
-            let result = self.run(&mut state, batch, &readouts);
-            if result.is_err() {
-                // The next batch's copies assume that this one's work is over.
-                state.ops.stream.drain()?;
-            }
-            scores = result?.into_iter();
+            scores = take_turn(&self.state, |state| self.run(state, batch, &readouts))?.into_iter();
         }
         Ok(batch
             .sequences
@@ -155,6 +174,10 @@ impl Model for Engine {
 
     fn takes_images(&self) -> bool {
         true
+    }
+
+    fn load_tower(&self, tower: VisionTower) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(Tower::new(tower, self.state.clone())?))
     }
 
     fn max_batch_tokens(&self) -> usize {

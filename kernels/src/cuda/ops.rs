@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Cuda;
 use super::blas::{Blas, Product};
+use super::compile::{Nvrtc, Target};
 use super::driver::{Address, Context, Stream};
 use super::image::{Form, Matrix};
 use super::launch::{Argument, Kernel, Module};
@@ -54,6 +55,8 @@ pub struct Ops {
     pub unpacked: Address,
     blas: Blas,
     module: Module,
+    nvrtc: Arc<Nvrtc>,
+    target: Target,
 }
 
 impl Ops {
@@ -67,7 +70,15 @@ impl Ops {
             unpacked: 0,
             blas: Blas::new(cuda.cublas.clone(), context)?,
             module: Module::load(context, image, cuda.target.overlaps_launches())?,
+            nvrtc: cuda.nvrtc.clone(),
+            target: cuda.target,
         })
+    }
+
+    /// Compiles and loads the kernels again, for other widths.
+    pub fn another_module(&self, context: &Arc<Context>, shape: &Shape) -> Result<Module> {
+        let image = self.nvrtc.compile(self.target, shape)?;
+        Module::load(context, &image, self.target.overlaps_launches())
     }
 
     /// # Safety

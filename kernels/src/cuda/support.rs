@@ -1,6 +1,6 @@
 //! Which networks the CUDA device runs, and the widths that its kernels are compiled for.
 
-use crate::{Attention, Block, Error, GatedDeltaNet, Moe, Network, Precision, Result};
+use crate::{Attention, Block, Error, GatedDeltaNet, Moe, Network, Precision, Result, VisionTower};
 
 /// Kernels move eight elements at a time.
 pub const VECTOR: usize = 8;
@@ -16,6 +16,8 @@ pub struct Shape {
     pub delta_dim: usize,
     pub delta_taps: usize,
     pub has_experts: bool,
+    /// Whether these are a vision tower's widths.
+    pub tower: bool,
 }
 
 impl Shape {
@@ -73,9 +75,7 @@ impl Shape {
 /// Refuses by name whatever the kernels don't implement.
 pub fn supported(network: &Network, precision: Precision) -> Result<Shape> {
     let hidden = network.hidden();
-    require(hidden.is_multiple_of(VECTOR), || {
-        format!("hidden_size {hidden}, which is not a multiple of {VECTOR},")
-    })?;
+    whole_vectors("hidden_size", hidden)?;
     let mut shape = Shape { exact: precision == Precision::Exact, hidden, ..Shape::default() };
     for block in &network.blocks {
         match block {
@@ -91,6 +91,15 @@ pub fn supported(network: &Network, precision: Precision) -> Result<Shape> {
     Ok(shape)
 }
 
+/// The same for a vision tower.
+pub fn supported_tower(tower: &VisionTower, exact: bool) -> Result<Shape> {
+    let (hidden, outputs) = (tower.width(), tower.merger.fc2.weight.shape()[0]);
+    let (head_dim, rotary_pairs) = (hidden / tower.heads, 2 * tower.inv_freq.len());
+    head_width("a vision tower's head width", head_dim)?;
+    whole_vectors("a vision tower's output width", outputs)?;
+    Ok(Shape { exact, hidden, head_dim, rotary_pairs, tower: true, ..Shape::default() })
+}
+
 fn require(holds: bool, otherwise: impl FnOnce() -> String) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Unsupported(format!("{} on CUDA", otherwise()))) }
 }
@@ -101,6 +110,10 @@ fn at_most(name: &str, value: usize, limit: usize) -> Result<()> {
 
 fn head_width(name: &str, width: usize) -> Result<()> {
     at_most(name, width, 256)?;
+    whole_vectors(name, width)
+}
+
+fn whole_vectors(name: &str, width: usize) -> Result<()> {
     require(width.is_multiple_of(VECTOR), || {
         format!("{name} {width}, which is not a multiple of {VECTOR},")
     })

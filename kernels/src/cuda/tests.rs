@@ -2,6 +2,7 @@
 //! one, single out the kernels. On a GPU: `cargo test -p plumbline-kernels -- --ignored gpu_`.
 
 mod random;
+mod tower;
 
 use std::sync::OnceLock;
 
@@ -53,10 +54,13 @@ fn load(network: &Network, precision: Precision, way: Way, tokens: usize) -> Eng
     Engine::new(context, ops, network.clone(), plan, pinned).unwrap()
 }
 
-fn on_cpu(network: &Network, batch: &Batch) -> Vec<Vec<Scores>> {
+fn cpu() -> &'static Cpu {
     static CPU: OnceLock<Cpu> = OnceLock::new();
-    let cpu = CPU.get_or_init(|| Cpu::new(std::thread::available_parallelism().unwrap()).unwrap());
-    cpu.load(network.clone(), Precision::Exact).unwrap().score(batch).unwrap()
+    CPU.get_or_init(|| Cpu::new(std::thread::available_parallelism().unwrap()).unwrap())
+}
+
+fn on_cpu(network: &Network, batch: &Batch) -> Vec<Vec<Scores>> {
+    cpu().load(network.clone(), Precision::Exact).unwrap().score(batch).unwrap()
 }
 
 /// The largest difference in any figure. NaN counts as larger than all.
@@ -380,7 +384,10 @@ fn gpu_kernels_compile_for_every_architecture() {
             let shape =
                 support::supported(&Recipe { blocks: "amde", ..SMALL }.network(), precision)
                     .unwrap();
-            nvrtc.compile(nvrtc.target_for(architecture), &shape).unwrap();
+            let tower = support::supported_tower(&SMALL.tower(3, 1), shape.exact).unwrap();
+            for shape in [shape, tower] {
+                nvrtc.compile(nvrtc.target_for(architecture), &shape).unwrap();
+            }
         }
     }
 }

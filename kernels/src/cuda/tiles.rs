@@ -43,6 +43,15 @@ pub fn tiles(sequences: &[Range<usize>], chunk: &Range<usize>, tile_rows: usize)
     tiles
 }
 
+/// The tiles of a vision tower's chunk. Each stands at the end of the keys, and so sees them all.
+pub fn seeing_all(queries: usize, keys: usize, tile_rows: usize) -> Vec<Tile> {
+    let tile = |row| {
+        let rows = tile_rows.min(queries - row);
+        Tile { row, rows, position: keys - rows, key_row: 0 }
+    };
+    (0..queries).step_by(tile_rows).map(tile).collect()
+}
+
 /// Ranges that cover `rows`. Short gaps are bridged, since each range reads the weights again.
 pub fn covering(mut rows: Vec<usize>) -> Vec<Range<usize>> {
     rows.sort_unstable();

@@ -124,6 +124,11 @@ impl Weights {
         })
     }
 
+    /// Queues the copy of weights that are not part of the plan.
+    pub fn send_image(&mut self, work: &Stream, to: Address, image: &Image) -> Result<()> {
+        self.staging.send(work, to, 0..image.len(), |at, out| image.write(at, out))
+    }
+
     /// Returns where a stage's weights will be for what is next queued on `work`.
     pub fn acquire(&mut self, index: usize, stage: &Stage, work: &Stream) -> Result<Address> {
         let base = self.bases[index];

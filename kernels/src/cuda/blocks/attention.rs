@@ -12,7 +12,7 @@ use crate::cuda::support::Shape;
 use crate::{Attention, Result};
 
 /// Stands for "no window" in the kernels.
-const ENDLESS: usize = 1 << 30;
+pub const ENDLESS: usize = 1 << 30;
 
 struct Weights {
     norm: Norm,
@@ -50,6 +50,13 @@ pub fn stage(mut builder: Builder, block: &Attention) -> Stage {
         norm_after_rope: block.norm_after_rope,
     };
     builder.finish(Work::Mixer(Box::new(weights)))
+}
+
+/// The kernel in attention.cu.
+pub fn portable_attention(shape: &Shape) -> Kernel {
+    let keys = if shape.padded_dim() <= 128 { 64 } else { 32 / shape.planes() };
+    let shared = (64 + 2 * keys) * shape.bytes(shape.padded_dim());
+    Kernel { name: c"attention", threads: 128, shared }
 }
 
 impl Mixer for Weights {
@@ -144,9 +151,7 @@ impl Weights {
         let (Heads { q, k, v }, (tiles, tile_count), shape) = (from, chunk.tiles, ops.shape);
         let items = tile_count * self.heads;
         if !ops.hopper_attention {
-            let keys = if shape.padded_dim() <= 128 { 64 } else { 32 / shape.planes() };
-            let shared = (64 + 2 * keys) * shape.bytes(shape.padded_dim());
-            let kernel = Kernel { name: c"attention", threads: 128, shared };
+            let kernel = portable_attention(&shape);
             // SAFETY: these are the parameters of `attention` in attention.cu.
             return unsafe {
                 ops.launch(

@@ -1,5 +1,6 @@
 // Causal attention on the tensor cores of sm_80 and later, without a score matrix in memory.
 // Under EXACT each product is three: high·high, high·low and low·high.
+// In a TOWER it is not causal: each query sees all the keys that its tile's last one does.
 
 #if !HOPPER_ATTENTION
 
@@ -80,7 +81,11 @@ KERNEL(ATTENTION_THREADS) attention(
         multiply(scores + 8 * key, a, b);
       }
     }
+#if TOWER
+    keep_first(scores, tile.position + tile.rows - block * KEYS);
+#else
     mask(scores, tile.position + first_row, block * KEYS, window);
+#endif
     softmax.weigh(scores, scale);
     softmax.rescale(output);
     u32 weights[KEYS / 16][PLANES][4];

@@ -35,6 +35,13 @@ template <int N> DEVICE void mask(float (&scores)[N], int position, int first_ke
   }
 }
 
+// Hides all but a block's first `keys` keys.
+template <int N> DEVICE void keep_first(float (&scores)[N], int keys) {
+  UNROLL for (int i = 0; i < N; i++) {
+    if (i / 4 * 8 + (int)(threadIdx.x % 4 * 2) + i % 2 >= keys) scores[i] = __uint_as_float(0xff800000u);
+  }
+}
+
 // The running state of a thread's two rows, in base 2.
 struct Softmax {
   // Finite, so that a block in which a row sees nothing gives weights of 0 and not NaN.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 
 use crate::{
-    Attention, Batch, Block, Dtype, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, Readout,
-    RmsNorm, Rope, Scales, Sequence, Tensor,
+    Attention, Batch, Block, Dtype, Expert, GatedDeltaNet, GatedMlp, LayerNorm, Linear, Merger,
+    Moe, Network, Readout, RmsNorm, Rope, Scales, Sequence, Tensor, VisionLayer, VisionTower,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -157,6 +157,19 @@ impl Maker {
         RmsNorm { weight: self.tensor(&[width], 1.0, 0.3), eps: 0.02 * self.random.f32() }
     }
 
+    fn layer_norm(&mut self, width: usize) -> LayerNorm {
+        let RmsNorm { weight, eps } = self.norm(width);
+        LayerNorm { weight, bias: self.tensor(&[width], 0.0, 0.3), eps }
+    }
+
+    fn merger(&mut self, normed: usize, merged: usize) -> Merger {
+        Merger {
+            norm: self.layer_norm(normed),
+            fc1: (self.recipe.rotary_pairs > 0).then(|| self.linear(merged, merged)),
+            fc2: self.linear(self.recipe.hidden, merged),
+        }
+    }
+
     fn linear(&mut self, outputs: usize, inputs: usize) -> Linear {
         Linear {
             weight: self.matrix(outputs, inputs, 1.3 / (inputs as f32).sqrt()),
@@ -215,6 +228,32 @@ impl Recipe {
             },
             norm: maker.norm(self.hidden),
             lm_head,
+        }
+    }
+
+    /// A layer for each block, and a merger after each. With RoPE it is like Qwen's, else like SigLIP.
+    pub fn tower(self, patch_values: usize, merge_size: usize) -> VisionTower {
+        let mut maker = Maker { recipe: self, random: Rng::with_seed(7) };
+        let (width, frequencies) = (self.heads * self.head_dim, self.rotary_pairs / 2);
+        let (merged, depth) = (width * merge_size.pow(2), self.blocks.len());
+        let layer = |_| VisionLayer {
+            norm1: maker.layer_norm(width),
+            qkv: [(); 3].map(|()| maker.linear(width, width)),
+            out_proj: maker.linear(width, width),
+            norm2: maker.layer_norm(width),
+            fc1: maker.linear(self.intermediate, width),
+            fc2: maker.linear(width, self.intermediate),
+        };
+        let frequency = |i| 1e4f32.powf(-(i as f32) / frequencies as f32);
+        VisionTower {
+            layers: (0..depth).map(layer).collect(),
+            patch_embed: maker.linear(width, patch_values),
+            position_embedding: maker.tensor(&[49, width], 0.2, 0.5),
+            inv_freq: (0..frequencies).map(frequency).collect(),
+            heads: self.heads,
+            merge_size,
+            merger: maker.merger(width, merged),
+            deepstack: (0..depth).map(|layer| (layer, maker.merger(merged, merged))).collect(),
         }
     }
 
