@@ -2,8 +2,7 @@
 
 /// The largest error in a difference of two logits that counts as rounding, in nats.
 ///
-/// The defaults are about twice the worst that healthy servers showed; `docs/verdicts.md` has
-/// the measurements.
+/// `docs/verdicts.md` sets the defaults beside what healthy servers showed.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Tolerance(f64);
 

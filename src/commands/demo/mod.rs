@@ -18,7 +18,7 @@ use servers::Servers;
 
 /// Tried in turn until the faulty server loops on one.
 const QUESTIONS: [&str; 3] =
-    ["Who was Albert Einstein?", "What is DNA?", "Explain photosynthesis in two sentences."];
+    ["What is DNA?", "Who was Albert Einstein?", "Explain photosynthesis in two sentences."];
 /// Enough to show a loop for what it is.
 const LOOPING_TOKENS: u32 = 160;
 const ANSWER_TOKENS: u32 = 400;
