@@ -1,11 +1,13 @@
 //! One inference server's entry.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
+use crate::ClientTls;
 use crate::values::{BaseUrl, Secret};
 
 /// One inference server.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Backend {
@@ -16,6 +18,13 @@ pub struct Backend {
     /// When it gets requests.
     #[serde(default)]
     pub role: Role,
+    /// Names what runs there. A canary with a new one starts a new rollout.
+    pub revision: Option<String>,
+    /// Whether the URL stands for many servers, as a Kubernetes Service does.
+    #[serde(default)]
+    pub pool: bool,
+    /// TLS to it.
+    pub tls: Option<ClientTls>,
     /// Which server it is, where that can't be recognised.
     pub dialect: Option<Dialect>,
     /// The name that it serves the model under, if that isn't the name that clients use.
@@ -46,6 +55,9 @@ impl Backend {
             name,
             url: url.parse()?,
             role,
+            revision: None,
+            pool: false,
+            tls: None,
             dialect: None,
             model: None,
             probe_key: None,
@@ -64,7 +76,7 @@ impl Backend {
 }
 
 /// How many bits a backend's weights have.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 pub enum BackendPrecision {
     /// 16 or more.
     #[serde(rename = "bf16", alias = "fp16", alias = "fp32")]
@@ -78,7 +90,7 @@ pub enum BackendPrecision {
 }
 
 /// Sampling settings, each of which may be left to whoever comes next.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "they are the request fields of the same names")]
@@ -93,7 +105,7 @@ pub struct Sampling {
 }
 
 /// When a backend gets requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Role {
@@ -102,10 +114,12 @@ pub enum Role {
     Serve,
     /// For rescues, and while no serving backend is up.
     Fallback,
+    /// For a growing share of the requests, until it is promoted or rolled back.
+    Canary,
 }
 
 /// The inference servers whose differences Plumbline knows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Dialect {
     /// vLLM.

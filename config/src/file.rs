@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{Config, Model, Role};
 
@@ -38,8 +38,14 @@ impl Config {
         }
         if let Some(template) = config.model.as_mut().and_then(|model| model.template.as_mut()) {
             *template = path.parent().unwrap_or(Path::new("")).join(&*template);
+            config.files.push(template.clone());
         }
         Ok(config)
+    }
+
+    /// The other files that it was read from. A change in one calls for a reload.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
     }
 
     /// Checks that the whole can be served.
@@ -88,7 +94,6 @@ impl Config {
                 self.incidents.keep_requests && self.state_dir.is_none(),
                 "incidents.keep_requests has no effect without a state_dir",
             ),
-            (self.rollout.is_some(), "[rollout] has no effect: this version runs no canaries"),
             (
                 self.shadow.url.is_some() && self.model.is_none(),
                 "shadow.url has no effect without a model",

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use cel::{Context, Env, ExecutionError, Program, Value};
 use http::HeaderMap;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::values::{self, Fraction};
@@ -39,7 +40,7 @@ pub struct RequestFacts<'a> {
 }
 
 /// The settings for one request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
     /// Loop detection and rescue.
@@ -48,6 +49,14 @@ pub struct Plan {
     pub canonicalize: CanonicalizeMode,
     /// The chance that the shadow checks it.
     pub sample: f64,
+    backends: Option<Arc<Vec<String>>>,
+}
+
+impl Plan {
+    /// Whether the request may be sent to the backend of this name.
+    pub fn allows(&self, backend: &str) -> bool {
+        self.backends.as_ref().is_none_or(|names| names.iter().any(|name| name == backend))
+    }
 }
 
 impl Config {
@@ -57,6 +66,7 @@ impl Config {
             guard: self.guard,
             canonicalize: self.canonicalize.mode,
             sample: self.shadow.sample.get(),
+            backends: None,
         };
         if !self.rules.is_empty() {
             let context = request.context();
@@ -65,6 +75,12 @@ impl Config {
             }
         }
         plan
+    }
+
+    /// The places in the file of the rules that a request meets.
+    pub fn rules_met(&self, request: &RequestFacts) -> Vec<usize> {
+        let context = request.context();
+        (0..self.rules.len()).filter(|&index| self.rules[index].when.holds(&context)).collect()
     }
 
     /// Whether any request can be sampled for the shadow.
@@ -95,13 +111,14 @@ impl RequestFacts<'_> {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rule {
     /// For the file's readers.
     #[serde(rename = "name")]
     _name: Option<String>,
     when: Condition,
+    backends: Option<Vec<String>>,
     #[serde(default)]
     guard: GuardOverrides,
     #[serde(default)]
@@ -110,27 +127,30 @@ pub(crate) struct Rule {
     shadow: ShadowOverrides,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct GuardOverrides {
     on_loop: Option<OnLoop>,
     #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<String>")]
     max_hold: Option<Duration>,
     nudge: Option<bool>,
     stream_upstream: Option<bool>,
     #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<String>")]
     first_token_timeout: Option<Duration>,
     #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<String>")]
     stall_timeout: Option<Duration>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct CanonicalizeOverrides {
     mode: Option<CanonicalizeMode>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ShadowOverrides {
     sample: Option<Fraction>,
@@ -147,11 +167,13 @@ impl Rule {
         guard.stall_timeout = set.stall_timeout.or(guard.stall_timeout);
         plan.canonicalize = self.canonicalize.mode.unwrap_or(plan.canonicalize);
         plan.sample = self.shadow.sample.map_or(plan.sample, Fraction::get);
+        plan.backends = self.backends.clone().map(Arc::new).or(plan.backends.take());
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 struct Condition(Program);
 
 impl Condition {

@@ -3,14 +3,16 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::backend::Backend;
 use crate::rules::Rule;
 use crate::values::{self, BaseUrl, Fraction, ListenAddress, Secret};
+use crate::{ClientTls, Limits, Rollout, ServerTls, Shutdown};
 
 /// Everything that `plumbline serve` can be told.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Config {
@@ -22,6 +24,14 @@ pub struct Config {
     pub listen: ListenAddress,
     /// Where metrics, health and status are served.
     pub admin: ListenAddress,
+    /// The token for the admin routes that change something.
+    pub admin_token: Option<Secret>,
+    /// TLS on the clients' listener.
+    pub tls: Option<ServerTls>,
+    /// How much the proxy takes in.
+    pub limits: Limits,
+    /// What follows SIGTERM.
+    pub shutdown: Shutdown,
     /// If any are given, a client must present one of them.
     pub client_keys: Vec<Secret>,
     /// The model that the backends serve. Without it: guard and failover only.
@@ -41,7 +51,10 @@ pub struct Config {
     /// What is kept of them.
     pub incidents: Incidents,
     pub(crate) rules: Vec<Rule>,
-    pub(crate) rollout: Option<toml::Table>,
+    /// How a canary earns its promotion.
+    pub rollout: Rollout,
+    #[serde(skip)]
+    pub(crate) files: Vec<PathBuf>,
 }
 
 impl Default for Config {
@@ -61,13 +74,18 @@ impl Default for Config {
             state_dir: None,
             admission: Admission::default(),
             incidents: Incidents::default(),
-            rollout: None,
+            rollout: Rollout::default(),
+            admin_token: None,
+            tls: None,
+            limits: Limits::default(),
+            shutdown: Shutdown::default(),
+            files: Vec::new(),
         }
     }
 }
 
 /// How much the proxy may do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// Everything.
@@ -80,7 +98,7 @@ pub enum Mode {
 }
 
 /// The model that the backends serve.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Model {
@@ -101,7 +119,7 @@ pub struct Model {
 }
 
 /// Loop detection and rescue.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Guard {
@@ -109,6 +127,7 @@ pub struct Guard {
     pub on_loop: OnLoop,
     /// The longest that repeating text waits before it goes out anyway.
     #[serde(deserialize_with = "values::duration")]
+    #[schemars(with = "String")]
     pub max_hold: Duration,
     /// Whether a certain loop is continued once more, with a repetition penalty.
     pub nudge: bool,
@@ -116,9 +135,11 @@ pub struct Guard {
     pub stream_upstream: bool,
     /// How long a stream may take to its first token.
     #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<String>")]
     pub first_token_timeout: Option<Duration>,
     /// How long a stream may be silent after its first token.
     #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<String>")]
     pub stall_timeout: Option<Duration>,
     /// Rescues that each request earns.
     pub retry_budget: Fraction,
@@ -142,7 +163,7 @@ impl Default for Guard {
 }
 
 /// What a loop leads to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnLoop {
     /// Move the answer on suspicion; nudge or end it on certainty.
@@ -156,7 +177,7 @@ pub enum OnLoop {
 }
 
 /// Checking and forcing prompts.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Canonicalize {
@@ -167,7 +188,7 @@ pub struct Canonicalize {
 }
 
 /// When the canonical ids are sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CanonicalizeMode {
     /// Where a model profile or a known fault of the server calls for it.
@@ -182,7 +203,7 @@ pub enum CanonicalizeMode {
 }
 
 /// Comparing backends with the reference.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Shadow {
@@ -192,6 +213,8 @@ pub struct Shadow {
     pub url: Option<BaseUrl>,
     /// The key for that URL.
     pub key: Option<Secret>,
+    /// TLS to that URL.
+    pub tls: Option<ClientTls>,
     /// The longest prompt and answer that is scored. By default 2,048 for a vLLM, else unlimited.
     pub max_tokens: Option<usize>,
     /// How much of an answer is scored.
@@ -206,9 +229,11 @@ pub struct Shadow {
     pub precision: Option<Precision>,
     /// The most GPU memory that it uses, in bytes.
     #[serde(deserialize_with = "values::some_size")]
+    #[schemars(with = "Option<String>")]
     pub gpu_memory: Option<u64>,
     /// The most page-locked host memory that it uses, in bytes.
     #[serde(deserialize_with = "values::some_size")]
+    #[schemars(with = "Option<String>")]
     pub pinned_memory: Option<u64>,
     /// The largest share of the GPU's time that it takes.
     pub gpu_share: Fraction,
@@ -220,6 +245,7 @@ impl Default for Shadow {
             sample: Fraction(0.01),
             url: None,
             key: None,
+            tls: None,
             max_tokens: None,
             max_answer_tokens: 4096,
             probe_share: Fraction(0.05),
@@ -234,7 +260,7 @@ impl Default for Shadow {
 }
 
 /// Examining backends before they get traffic.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Admission {
@@ -242,6 +268,7 @@ pub struct Admission {
     pub enabled: bool,
     /// How long an ejected backend waits for its next exam. Each failure doubles it.
     #[serde(deserialize_with = "values::duration")]
+    #[schemars(with = "String")]
     pub retry: Duration,
     /// Whether `/readyz` fails when the serving backends are ejected for divergence alone.
     pub divergence_fails_readiness: bool,
@@ -254,12 +281,13 @@ impl Default for Admission {
 }
 
 /// What is kept of incidents.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Incidents {
     /// The most that the files take together, in bytes. The oldest make room.
     #[serde(deserialize_with = "values::size")]
+    #[schemars(with = "String")]
     pub max_size: u64,
     /// Whether they hold the user's request, so that `check --request` can replay it.
     pub keep_requests: bool,
@@ -272,7 +300,7 @@ impl Default for Incidents {
 }
 
 /// Where the reference runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Device {
     /// On a GPU if there is one.
@@ -284,7 +312,7 @@ pub enum Device {
 }
 
 /// How precisely the reference computes on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// In bf16.

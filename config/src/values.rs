@@ -8,12 +8,14 @@ use std::time::Duration;
 
 use http::Uri;
 use http::uri::{Authority, Scheme};
+use schemars::JsonSchema;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 /// A server's address. A trailing `/` or `/v1` is dropped, as people copy both from clients.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct BaseUrl {
     scheme: Scheme,
     authority: Authority,
@@ -78,8 +80,9 @@ impl fmt::Display for BaseUrl {
 }
 
 /// Where to listen: `HOST:PORT`, or a port alone for loopback.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(with = "String")]
 pub struct ListenAddress(pub SocketAddr);
 
 impl ListenAddress {
@@ -110,7 +113,7 @@ impl TryFrom<String> for ListenAddress {
 }
 
 /// A number from 0 to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "f64")]
 pub struct Fraction(pub(crate) f64);
 
@@ -134,11 +137,11 @@ impl TryFrom<f64> for Fraction {
 }
 
 /// A key, given as text, `{ env = "NAME" }` or `{ file = "PATH" }`. It never prints.
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
 #[serde(try_from = "SecretSource")]
 pub struct Secret(String);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = r#"expected a key, { env = "NAME" } or { file = "PATH" }"#)]
 enum SecretSource {
     Text(String),
