@@ -5,15 +5,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, EXPECT, HOST};
 use http::request::Parts;
 use http::{HeaderMap, Method, Request, Uri};
-use hyper::body::Incoming;
 use plumbline_config::{Plan, Role};
 
-use crate::backend::{Backend, Profile, SendError, Sender};
+use crate::backend::{Backend, Profile, Received, SendError, Sender};
 use crate::canonical::{self, Canonical};
 use crate::chat::{Asked, ChatRequest};
 use crate::dialect::Ways;
+use crate::rollout::Ticket;
 use crate::shared::Shared;
-use crate::{body, dialect, headers};
+use crate::{dialect, headers};
 
 /// A longer `x-request-id` is not taken into the logs.
 const MAX_ID_BYTES: usize = 128;
@@ -25,6 +25,7 @@ pub struct Exchange {
     pub request: ChatRequest,
     pub asked: Asked,
     pub plan: Plan,
+    pub ticket: Ticket,
     /// What the guard may find repeated in the answer.
     pub prompt_text: plumbline_guard::Prompt,
     /// Set by the canonicalize stage, if this request can be rendered.
@@ -58,6 +59,7 @@ impl Exchange {
             .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
         let prompt_text = plumbline_guard::Prompt::new(text);
         Self {
+            ticket: Ticket::draw(&shared, &plan),
             shared,
             id,
             request,
@@ -98,8 +100,7 @@ impl Exchange {
         // A server that doesn't know an adapter's name may answer with the bare model.
         let judges_name = theirs.adapters.contains(name)
             || theirs.base_names.contains(name)
-            || (!is_listed_adapter
-                && (backend.dialect().checks_names() || backend.index == home.index));
+            || (!is_listed_adapter && (backend.dialect().checks_names() || backend.id == home.id));
         if is_adapter && !judges_name {
             return Err(cannot_move("model"));
         }
@@ -153,7 +154,7 @@ impl Exchange {
         &self,
         backend: &Backend,
         body: &ChatRequest,
-    ) -> Result<http::Response<Incoming>, SendError> {
+    ) -> Result<http::Response<Received>, SendError> {
         let (mut body, mut headers) = (body.clone(), self.headers.clone());
         let earlier = self.note_sending(backend);
         // The earlier request may still be running, and a server may refuse an id that is in use.
@@ -165,18 +166,18 @@ impl Exchange {
                 headers.insert(headers::REQUEST_ID, id);
             }
         }
-        let mut request = Request::new(body::full(body.to_bytes()));
+        let mut request = Request::new(body.to_bytes());
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.uri.clone();
         *request.headers_mut() = headers;
-        backend.forward(request).await
+        backend.forward_whole(request).await
     }
 
     /// Returns how many requests `backend` has had before.
     fn note_sending(&self, backend: &Backend) -> usize {
         let mut sent_to = self.sent_to.lock().unwrap_or_else(PoisonError::into_inner);
-        let earlier = sent_to.iter().filter(|&&index| index == backend.index).count();
-        sent_to.push(backend.index);
+        let earlier = sent_to.iter().filter(|&&index| index == backend.id).count();
+        sent_to.push(backend.id);
         earlier
     }
 }

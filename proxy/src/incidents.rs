@@ -16,7 +16,7 @@ use crate::backend::Backend;
 use crate::exchange::Exchange;
 use crate::queue::Queue;
 use crate::shadow::judge::Judgement;
-use crate::shared::Shared;
+use crate::shared::{Current, Shared};
 
 pub const FORMAT_VERSION: u32 = 1;
 /// What a small file takes on disk.
@@ -113,12 +113,15 @@ impl Incidents {
 }
 
 /// Writes what is filed, for ever. A disk that is full or read-only costs incidents and nothing else.
-pub async fn write_filed(shared: Arc<Shared>) {
-    let Some(path) = shared.incidents.folder.clone() else { return };
-    let mut folder = Folder { path, cap: shared.config.incidents.max_size, files: None };
+pub async fn write_filed(current: Current) {
+    let incidents = Arc::clone(&current.get().incidents);
+    let Some(path) = incidents.folder.clone() else { return };
+    let mut folder = Folder { path, cap: 0, files: None };
     let mut failed_last_time = false;
     loop {
-        let incident = shared.incidents.waiting.next().await;
+        let incident = incidents.waiting.next().await;
+        let shared = current.get();
+        folder.cap = shared.config.incidents.max_size;
         let writing = tokio::task::spawn_blocking(move || (folder.write(incident), folder));
         let Ok((result, returned)) = writing.await else { return };
         folder = returned;

@@ -3,8 +3,8 @@
 
 use prometheus::core::Collector;
 use prometheus::{
-    GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder,
+    Gauge, GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 
 pub struct Metrics {
@@ -33,6 +33,16 @@ pub struct Metrics {
     pub first_token_kl: HistogramVec,
     pub reference_up: IntGauge,
     pub backend_state: IntGaugeVec,
+    pub first_attempts: Counter<2>,
+    pub config_reloads: Counter<1>,
+    pub config_valid: IntGauge,
+    pub refusals: Counter<1>,
+    pub rollout_state: IntGaugeVec,
+    pub rollout_share: Gauge,
+    pub rollout_step: IntGauge,
+    pub rollout_samples: IntGaugeVec,
+    pub rollout_rate: GaugeVec,
+    pub rollout_evidence: GaugeVec,
 }
 
 /// A counter with `N` labels, so that a wrong number of values doesn't compile.
@@ -206,6 +216,67 @@ impl Metrics {
                 IntGauge::new("plumbline_shadow_reference_up", "1 while the reference answers.")?,
             )?,
             backend_state: register(all, IntGaugeVec::new(state, &["backend", "state"])?)?,
+            first_attempts: Counter::new(
+                all,
+                "plumbline_first_attempts_total",
+                ["backend", "outcome"],
+                "What backends made of requests, before any rescue.",
+            )?,
+            config_reloads: Counter::new(
+                all,
+                "plumbline_config_reloads_total",
+                ["result"],
+                "Reloads of the configuration, applied or refused.",
+            )?,
+            config_valid: register(
+                all,
+                IntGauge::new("plumbline_config_valid", "0 while the file on disk is refused.")?,
+            )?,
+            refusals: Counter::new(
+                all,
+                "plumbline_refusals_total",
+                ["limit"],
+                "Requests refused at a limit.",
+            )?,
+            rollout_state: register(
+                all,
+                IntGaugeVec::new(
+                    Opts::new("plumbline_rollout_state", "1 for the state that the rollout is in."),
+                    &["state"],
+                )?,
+            )?,
+            rollout_share: register(
+                all,
+                Gauge::new("plumbline_rollout_share", "The canary's share of the requests.")?,
+            )?,
+            rollout_step: register(
+                all,
+                IntGauge::new("plumbline_rollout_step", "The rollout's step, from 1.")?,
+            )?,
+            rollout_samples: register(
+                all,
+                IntGaugeVec::new(
+                    Opts::new("plumbline_rollout_samples", "First attempts compared."),
+                    &["group"],
+                )?,
+            )?,
+            rollout_rate: register(
+                all,
+                GaugeVec::new(
+                    Opts::new(
+                        "plumbline_rollout_rate",
+                        "The share of first attempts that went wrong.",
+                    ),
+                    &["measure", "group"],
+                )?,
+            )?,
+            rollout_evidence: register(
+                all,
+                GaugeVec::new(
+                    Opts::new("plumbline_rollout_evidence", "How near a decision is, from 0 to 1."),
+                    &["measure", "toward"],
+                )?,
+            )?,
             registry,
         })
     }

@@ -31,6 +31,10 @@ impl<T> Queue<T> {
         fits
     }
 
+    pub fn clear(&self) {
+        self.jobs.lock().unwrap_or_else(PoisonError::into_inner).clear();
+    }
+
     pub async fn next(&self) -> T {
         loop {
             let first = self.jobs.lock().unwrap_or_else(PoisonError::into_inner).pop_front();

@@ -1,38 +1,24 @@
-//! Start-up, the two listeners, and shutdown.
+//! A proxy's life: start-up, its background tasks, and shutdown.
 
-use std::convert::Infallible;
+use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::Request;
-use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use plumbline_config::Config;
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
-use tokio::task::JoinSet;
-use tower::Service;
+use tokio::task::{AbortHandle, JoinSet};
 
-use crate::body::Response;
-use crate::shared::{Error, Shared};
-use crate::{admin, backend, canonical, court, incidents, shadow, stack};
-
-/// Also ends an idle connection, so it is above the 60 s that load balancers keep theirs.
-const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(90);
-/// Within the 30 s that Kubernetes allows by default.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
-const BACKLOG: u32 = 4096;
+use crate::listener::{Listeners, Stop};
+use crate::reload::Reloader;
+use crate::shadow::Shadow;
+use crate::shared::{Current, Error, Shared};
+use crate::{backend, canonical, court, incidents, rollout, shadow};
 
 /// A proxy that holds its ports and is ready to run.
 pub struct Proxy {
-    listener: TcpListener,
-    admin: TcpListener,
-    shared: Arc<Shared>,
+    listeners: Listeners,
+    current: Current,
     program: PathBuf,
 }
 
@@ -42,82 +28,57 @@ impl Proxy {
     /// `program` is the `plumbline` binary, which is run for a supervised reference.
     pub async fn bind(config: Config, program: PathBuf) -> Result<Self, Error> {
         config.validate().map_err(Error::from_cause)?;
-        let (listener, admin) = (listen(config.listen.0)?, listen(config.admin.0)?);
-        Ok(Self { listener, admin, shared: Arc::new(Shared::new(config).await?), program })
+        let listeners = Listeners::open(&config)?;
+        Ok(Self { listeners, current: Current::new(Shared::new(config).await?), program })
     }
 
     /// Where clients connect, and where the admin routes are.
     pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
-        Ok((self.listener.local_addr()?, self.admin.local_addr()?))
+        self.listeners.addresses()
     }
 
-    /// Serves until `shutdown` completes, then gives open streams 25 s to finish.
-    pub async fn run(self, shutdown: impl Future<Output = ()>) {
-        let Self { listener, admin, shared, program } = self;
-        let mut tasks = JoinSet::new();
-        for backend in shared.fleet.all() {
-            tasks.spawn(backend::monitor(Arc::clone(&shared), Arc::clone(backend)));
-            tasks.spawn(court::attend(Arc::clone(&shared), Arc::clone(backend)));
-        }
-        tasks.spawn(canonical::verify_queued(Arc::clone(&shared)));
-        tasks.spawn(shadow::run(Arc::clone(&shared), program));
-        tasks.spawn(incidents::write_filed(Arc::clone(&shared)));
+    /// A handle that changes the configuration while the proxy runs.
+    pub fn reloader(&self) -> Reloader {
+        Reloader::new(self.current.clone())
+    }
 
-        let (draining, _) = watch::channel(());
-        let admin_routes = admin::service(Arc::clone(&shared));
+    /// Serves until `stop` completes, then lets open requests finish.
+    pub async fn run(self, stop: impl Future<Output = Stop>) {
+        let Self { listeners, current, program } = self;
+        let mut tasks = JoinSet::new();
         tokio::select! {
-            () = accept(listener, stack::service(shared), &draining) => {}
-            () = accept(admin, admin_routes, &draining) => {}
-            () = shutdown => {}
-        }
-        draining.send_replace(());
-        if tokio::time::timeout(DRAIN_TIMEOUT, draining.closed()).await.is_err() {
-            tracing::warn!(open = draining.receiver_count(), "cutting connections at shutdown");
+            () = listeners.serve(&current, stop) => {}
+            () = keep_tasks(&mut tasks, &current, program) => {}
         }
         tasks.shutdown().await;
     }
 }
 
-fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
-    let open = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    open().map_err(|error| Error(format!("cannot listen on {address}: {error}")))
-}
-
-/// Serves each connection on a task that holds a receiver of `draining` until it closes.
-async fn accept<S>(listener: TcpListener, service: S, draining: &watch::Sender<()>)
-where
-    S: Service<Request<Incoming>, Response = Response, Error = Infallible> + Clone + Send + 'static,
-    S::Future: Send,
-{
+/// Starts the background tasks, and those that each reload calls for. It never returns.
+async fn keep_tasks(tasks: &mut JoinSet<()>, current: &Current, program: PathBuf) {
+    tasks.spawn(canonical::verify_queued(Arc::clone(&current.get().verifier)));
+    tasks.spawn(incidents::write_filed(current.clone()));
+    tasks.spawn(rollout::run(current.clone()));
+    let mut watched = HashSet::new();
+    let mut running: Option<(Arc<Shadow>, AbortHandle)> = None;
     loop {
-        let socket = match listener.accept().await {
-            Ok((socket, _)) => socket,
-            Err(error) => {
-                // Usually out of file descriptors, which closing connections will mend.
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(250)).await;
-                continue;
-            }
-        };
-        let _ = socket.set_nodelay(true);
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_READ_TIMEOUT)
-            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(service.clone()))
-            .with_upgrades();
-        let mut draining = draining.subscribe();
-        tokio::spawn(async move {
-            tokio::pin!(connection);
-            tokio::select! {
-                _ = connection.as_mut() => return,
-                _ = draining.changed() => connection.as_mut().graceful_shutdown(),
-            }
-            let _ = connection.await;
+        let shared = current.get();
+        // A backend's tasks end by themselves once it has left the configuration.
+        let ids: HashSet<usize> = shared.fleet.all().iter().map(|backend| backend.id).collect();
+        for &id in ids.difference(&watched) {
+            tasks.spawn(backend::monitor(current.clone(), id));
+            tasks.spawn(court::attend(current.clone(), id));
+        }
+        watched = ids;
+        if let Some((old, task)) = running.take_if(|(old, _)| !Arc::ptr_eq(old, &shared.shadow)) {
+            task.abort();
+            old.close();
+        }
+        running.get_or_insert_with(|| {
+            let work = shadow::run(Arc::clone(&shared), current.clone(), program.clone());
+            (Arc::clone(&shared.shadow), tasks.spawn(work))
         });
+        current.replaced(&shared).await;
+        while tasks.try_join_next().is_some() {}
     }
 }

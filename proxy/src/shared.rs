@@ -1,12 +1,18 @@
 //! What all requests and background tasks of one proxy have in common.
 
-use plumbline_config::{Config, Mode};
+use std::sync::Arc;
 
-use crate::backend::{self, Backend, Fleet, HttpClient};
+use arc_swap::ArcSwap;
+use plumbline_config::{Config, Mode};
+use tokio::sync::Notify;
+
+use crate::backend::{self, Backend, Fleet};
 use crate::canonical::{Model, Verifier};
 use crate::failover::RetryBudget;
 use crate::incidents::Incidents;
+use crate::listener::Lifecycle;
 use crate::metrics::Metrics;
+use crate::rollout::Rollout;
 use crate::shadow::Shadow;
 
 /// Why the proxy or a check could not start.
@@ -20,37 +26,97 @@ impl Error {
     }
 }
 
+/// The latest [`Shared`].
+#[derive(Clone)]
+pub struct Current(Arc<(ArcSwap<Shared>, Notify)>);
+
+impl Current {
+    pub fn new(shared: Shared) -> Self {
+        shared.rollout.adopt(&shared);
+        Self(Arc::new((ArcSwap::from_pointee(shared), Notify::new())))
+    }
+
+    pub fn get(&self) -> Arc<Shared> {
+        self.0.0.load_full()
+    }
+
+    pub fn set(&self, shared: Shared) {
+        shared.rollout.adopt(&shared);
+        self.0.0.store(Arc::new(shared));
+        self.0.1.notify_waiters();
+    }
+
+    /// Returns once `shared` is no longer the latest.
+    pub async fn replaced(&self, shared: &Arc<Shared>) {
+        let notified = self.0.1.notified();
+        if Arc::ptr_eq(shared, &self.get()) {
+            notified.await;
+        }
+    }
+
+    /// A backend as it is configured now. `None` once a reload has removed it.
+    pub fn backend(&self, id: usize) -> Option<(Arc<Shared>, Arc<Backend>)> {
+        let shared = self.get();
+        let backend = Arc::clone(shared.fleet.all().iter().find(|backend| backend.id == id)?);
+        Some((shared, backend))
+    }
+}
+
+/// One configuration, with all that serves it. What is in an `Arc` can outlive a reload.
 pub struct Shared {
     pub config: Config,
     pub fleet: Fleet,
-    pub model: Option<Model>,
-    pub metrics: Metrics,
-    pub budget: RetryBudget,
-    pub verifier: Verifier,
-    pub shadow: Shadow,
-    pub incidents: Incidents,
+    pub model: Option<Arc<Model>>,
+    pub metrics: Arc<Metrics>,
+    pub budget: Arc<RetryBudget>,
+    pub verifier: Arc<Verifier>,
+    pub shadow: Arc<Shadow>,
+    pub incidents: Arc<Incidents>,
+    pub rollout: Arc<Rollout>,
+    pub lifecycle: Arc<Lifecycle>,
 }
 
 impl Shared {
     /// Loads the model's tokenizer files, and contacts no backend.
     pub async fn new(config: Config) -> Result<Self, Error> {
-        let model = match config.model.clone().filter(|_| config.mode != Mode::Bypass) {
-            Some(model) => {
-                let loading = tokio::task::spawn_blocking(move || Model::load(&model));
-                let loaded = loading.await.map_err(Error::from_cause)?;
-                Some(loaded.map_err(|error| Error::from_cause(&*error))?)
-            }
-            None => None,
-        };
-        let client = HttpClient::new().map_err(Error::from_cause)?;
+        let model = load_model(&config, None).await?;
+        let metrics = Metrics::new().map_err(Error::from_cause)?;
+        metrics.config_valid.set(1);
         Ok(Self {
-            fleet: Fleet::new(&config, &client).ok_or(Error("no backend serves".into()))?,
-            metrics: Metrics::new().map_err(Error::from_cause)?,
-            budget: RetryBudget::new(&config.guard),
-            verifier: Verifier::new(),
-            shadow: Shadow::new(&config, client, model.is_some()),
-            incidents: Incidents::new(&config),
+            fleet: Fleet::new(&config, None)?,
+            metrics: Arc::new(metrics),
+            budget: Arc::new(RetryBudget::new(&config.guard)),
+            verifier: Arc::new(Verifier::new()),
+            shadow: Arc::new(Shadow::new(&config)?),
+            incidents: Arc::new(Incidents::new(&config)),
+            rollout: Arc::new(Rollout::new(&config)),
+            lifecycle: Arc::default(),
             model,
+            config,
+        })
+    }
+
+    /// What takes over at a reload. It keeps all that the new configuration leaves as it was.
+    pub async fn successor(&self, config: Config) -> Result<Self, Error> {
+        let budget = |config: &Config| (config.guard.retry_budget, config.guard.retry_burst);
+        Ok(Self {
+            model: load_model(&config, self.model.clone()).await?,
+            fleet: Fleet::new(&config, Some(&self.fleet))?,
+            metrics: Arc::clone(&self.metrics),
+            budget: if budget(&config) == budget(&self.config) {
+                Arc::clone(&self.budget)
+            } else {
+                Arc::new(RetryBudget::new(&config.guard))
+            },
+            verifier: Arc::clone(&self.verifier),
+            shadow: if Shadow::is_same(&self.config, &config) {
+                Arc::clone(&self.shadow)
+            } else {
+                Arc::new(Shadow::new(&config)?)
+            },
+            incidents: Arc::clone(&self.incidents),
+            rollout: Arc::clone(&self.rollout),
+            lifecycle: Arc::clone(&self.lifecycle),
             config,
         })
     }
@@ -80,4 +146,16 @@ impl Shared {
     pub fn model_revision(&self) -> Option<&str> {
         self.model.as_ref()?.revision.as_deref()
     }
+}
+
+async fn load_model(
+    config: &Config,
+    loaded: Option<Arc<Model>>,
+) -> Result<Option<Arc<Model>>, Error> {
+    let Some(model) = config.model.clone().filter(|_| config.mode != Mode::Bypass) else {
+        return Ok(None);
+    };
+    let loading = tokio::task::spawn_blocking(move || Model::load(model, loaded));
+    let model = loading.await.map_err(Error::from_cause)?;
+    model.map(Some).map_err(|error| Error::from_cause(&*error))
 }

@@ -8,15 +8,20 @@
 mod tiny_model;
 
 mod any_failure;
+mod apis;
+mod audio;
 mod broken_backends;
 mod credentials;
+mod edge;
 mod enforcing;
 mod field_failures;
 mod loops;
 mod moving;
 mod operating;
 mod relay;
+mod rollout;
 mod seams;
 mod streaming_upstream;
 mod support;
+mod telemetry;
 mod verdicts;

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::future::{Ready, ready};
-use std::sync::Arc;
 
 use http::{HeaderValue, Request, StatusCode};
 use hyper::body::Incoming;
@@ -14,13 +13,13 @@ use crate::backend::{Backend, State};
 use crate::body::{JSON, Response, reply};
 use crate::court;
 use crate::dialect::Ways;
-use crate::shared::Shared;
+use crate::shared::{Current, Shared};
 
 const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
 const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
 
 pub fn service(
-    shared: Arc<Shared>,
+    current: Current,
 ) -> impl Service<
     Request<Incoming>,
     Response = Response,
@@ -28,8 +27,12 @@ pub fn service(
     Future = Ready<Result<Response, Infallible>>,
 > + Clone {
     tower::service_fn(move |request: Request<Incoming>| {
+        let shared = current.get();
         ready(Ok(match request.uri().path() {
             "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
+            "/readyz" if shared.lifecycle.is_stopping() => {
+                reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "stopping\n")
+            }
             "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
             "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
             "/metrics" => reply(StatusCode::OK, METRICS, metrics(&shared)),

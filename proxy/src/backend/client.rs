@@ -8,18 +8,21 @@ use http::header::CONTENT_TYPE;
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method, Request, StatusCode, Version};
 use http_body_util::{BodyExt, Limited};
-use hyper::body::Incoming;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
-use plumbline_config::BaseUrl;
+use plumbline_config::{BaseUrl, ClientTls};
 use rustls::{ClientConfig, RootCertStore};
 use rustls_platform_verifier::BuilderVerifierExt;
 use serde_json::Value;
 
 use crate::body::{self, ApiError, Body};
 use crate::headers;
+use crate::shared::Error;
+
+/// The body of a server's response.
+pub type Received = hyper::body::Incoming;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// The servers close an idle connection after 5 s. Reusing one at that moment would cut a request.
@@ -76,14 +79,15 @@ impl Reply {
 pub struct HttpClient(Client<HttpsConnector<HttpConnector>, Body>);
 
 impl HttpClient {
-    pub fn new() -> Result<Self, rustls::Error> {
+    pub fn new(_tls: Option<&ClientTls>) -> Result<Self, Error> {
         #[expect(
             deprecated,
             reason = "lacks post-quantum key exchange, but builds anywhere in seconds"
         )]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let tls = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(Error::from_cause)?;
         // A bare container has no trust store, and plain HTTP must still work there.
         let tls = (tls.clone().with_platform_verifier())
             .unwrap_or_else(|_| tls.with_root_certificates(RootCertStore::empty()));
@@ -108,7 +112,7 @@ impl HttpClient {
         &self,
         server: &BaseUrl,
         mut request: Request<Body>,
-    ) -> Result<http::Response<Incoming>, SendError> {
+    ) -> Result<http::Response<Received>, SendError> {
         let path = request.uri().path_and_query().map_or("/", PathAndQuery::as_str);
         *request.uri_mut() =
             server.join(path).map_err(|error| SendError::Cut(error.to_string()))?;
@@ -149,7 +153,7 @@ impl HttpClient {
     }
 }
 
-pub async fn read_all(body: Incoming, limit: usize) -> Result<Bytes, SendError> {
+pub async fn read_all(body: Received, limit: usize) -> Result<Bytes, SendError> {
     let collected = Limited::new(body, limit).collect().await;
     Ok(collected.map_err(|error| SendError::Cut(describe(&*error)))?.to_bytes())
 }

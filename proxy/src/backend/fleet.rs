@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use plumbline_config::{Config, Mode, Role};
+use plumbline_config::{Config, Mode, Plan, Role};
 
-use super::{Backend, HttpClient, State};
+use super::{Backend, State};
+use crate::rollout::Ticket;
+use crate::shared::Error;
 
 pub struct Fleet {
     backends: Vec<Arc<Backend>>,
@@ -15,15 +17,17 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// `None` if no backend serves.
-    pub fn new(config: &Config, client: &HttpClient) -> Option<Self> {
-        let backends: Vec<_> = (config.backends.iter().cloned().enumerate())
-            .map(|(index, config)| Arc::new(Backend::new(index, config, client.clone())))
-            .collect();
-        let home = Arc::clone(backends.iter().find(|backend| backend.config.role == Role::Serve)?);
+    /// `before` is the fleet that it replaces at a reload.
+    pub fn new(config: &Config, before: Option<&Self>) -> Result<Self, Error> {
+        let before = before.map(Self::all).unwrap_or_default();
+        let backends = config.backends.iter().map(|entry| Backend::new(entry.clone(), before));
+        let backends =
+            backends.map(|backend| backend.map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
+        let home = backends.iter().find(|backend| backend.config.role == Role::Serve);
+        let home = Arc::clone(home.ok_or(Error("no backend serves".into()))?);
         let has_admission = config.admission.enabled && config.mode == Mode::Guard;
         let divergence_fails_readiness = config.admission.divergence_fails_readiness;
-        Some(Self { backends, home, has_admission, divergence_fails_readiness })
+        Ok(Self { backends, home, has_admission, divergence_fails_readiness })
     }
 
     pub fn all(&self) -> &[Arc<Backend>] {
@@ -39,11 +43,33 @@ impl Fleet {
         self.serving().min_by_key(|backend| self.rank(backend)).unwrap_or(&self.home)
     }
 
-    /// Every backend, best first. None is left out: the last that can serve still gets requests.
-    pub fn by_preference(&self) -> Vec<Arc<Backend>> {
+    /// The one backend for a request that is only observed, and so never moves to a fallback.
+    pub fn for_observing(&self, plan: &Plan) -> Arc<Backend> {
+        let allowed = self.backends.iter().filter(|backend| plan.allows(backend.name()));
+        let best =
+            allowed.min_by_key(|backend| (backend.config.role != Role::Serve, self.rank(backend)));
+        Arc::clone(best.unwrap_or(&self.home))
+    }
+
+    /// The backends to try for a new request, in order.
+    pub fn for_request(&self, plan: &Plan, _ticket: &Ticket) -> Vec<Arc<Backend>> {
+        self.for_rescue(plan)
+    }
+
+    /// The backends that the plan allows, best first. None is left out for its state: the last
+    /// that can serve still gets requests.
+    pub fn for_rescue(&self, plan: &Plan) -> Vec<Arc<Backend>> {
         let mut backends = self.backends.clone();
+        backends.retain(|backend| plan.allows(backend.name()));
         backends.sort_by_cached_key(|backend| self.rank(backend));
         backends
+    }
+
+    /// The backend that a request counts as meant for, given the first that it is sent to. They
+    /// differ if a fallback stands in for a serving backend that the plan allows.
+    pub fn meant_for<'a>(&'a self, first: &'a Arc<Backend>, plan: &Plan) -> &'a Arc<Backend> {
+        let stood_in_for = self.serving().find(|backend| plan.allows(backend.name()));
+        stood_in_for.filter(|_| first.config.role == Role::Fallback).unwrap_or(first)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -62,7 +88,8 @@ impl Fleet {
     pub fn share_of(&self, backend: &Backend) -> f64 {
         let tier = |backend: &Backend| {
             let (standing, is_fallback, _) = self.rank(backend);
-            (standing, is_fallback.then_some(backend.index))
+            let place = self.backends.iter().position(|other| other.id == backend.id);
+            (standing, place.filter(|_| is_fallback))
         };
         let best = self.backends.iter().map(|other| tier(other)).min();
         let peers = self.backends.iter().filter(|other| Some(tier(other)) == best).count();

@@ -12,9 +12,11 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
+use plumbline_config::Mode;
+
 use super::{Backend, SendError, Sender, profile};
 use crate::court;
-use crate::shared::Shared;
+use crate::shared::Current;
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 const INTERVAL_WHILE_UP: Duration = Duration::from_secs(2);
@@ -95,11 +97,21 @@ impl Backend {
     }
 }
 
-/// Keeps one backend's state and profile current, for ever.
-pub async fn monitor(shared: Arc<Shared>, backend: Arc<Backend>) {
+/// Keeps one backend's state and profile current, until a reload removes it.
+pub async fn monitor(current: Current, id: usize) {
     let mut failed_last_time = false;
     let mut reprobe_at = None;
-    loop {
+    let mut probed_with = None;
+    while let Some((shared, backend)) = current.backend(id) {
+        // What the probes find depends on these, which a reload can change.
+        let model = shared.model.as_ref().map(|model| Arc::as_ptr(model).addr());
+        let (entry, is_bypassed) = (&backend.config, shared.config.mode == Mode::Bypass);
+        let keys = (entry.probe_key.clone(), entry.api_key.clone());
+        let setting = Some((model, is_bypassed, entry.dialect, entry.model.clone(), keys));
+        if probed_with != setting {
+            probed_with = setting;
+            reprobe_at = Some(tokio::time::Instant::now());
+        }
         let result = backend.check().await;
         let was_up = matches!(backend.state(), State::Healthy | State::Ejected);
         match &result {

@@ -3,6 +3,7 @@
 mod client;
 mod fleet;
 mod health;
+pub mod pool;
 mod profile;
 
 use std::ops::Deref;
@@ -11,11 +12,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use http::{HeaderMap, Request};
-use hyper::body::Incoming;
 use plumbline_config::Dialect;
 use tokio::sync::{Notify, watch};
 
-pub use client::{HttpClient, Reply, SendError, describe, read_all};
+pub use client::{HttpClient, Received, Reply, SendError, describe, read_all};
 pub use fleet::Fleet;
 pub use health::{State, monitor};
 pub use profile::{Prober, Profile, identify};
@@ -24,15 +24,21 @@ use crate::body::Body;
 use crate::chat::{self, ChatRequest};
 use crate::court::Record;
 use crate::headers;
+use crate::shared::Error;
 
 /// For a prompt that the backend has just seen, and so most likely has in its cache.
 const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Backend {
     pub config: plumbline_config::Backend,
-    /// Its place in the configuration.
-    pub index: usize,
     client: HttpClient,
+    life: Arc<Life>,
+}
+
+/// What is known of one server. It lasts through reloads that keep its name, URL and revision.
+pub struct Life {
+    /// No other backend of this process has had it.
+    pub id: usize,
     state: watch::Sender<State>,
     /// Asks the monitor to look again now.
     recheck: Notify,
@@ -40,6 +46,30 @@ pub struct Backend {
     tally: Mutex<Tally>,
     record: Mutex<Record>,
     in_flight: AtomicUsize,
+}
+
+impl Life {
+    fn new(config: &plumbline_config::Backend) -> Self {
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
+        let profile = Profile { dialect: config.dialect, ..Profile::default() };
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            state: watch::Sender::new(State::Probing),
+            recheck: Notify::new(),
+            profile: Mutex::new(Arc::new(profile)),
+            tally: Mutex::default(),
+            record: Mutex::default(),
+            in_flight: AtomicUsize::new(0),
+        }
+    }
+}
+
+impl Deref for Backend {
+    type Target = Life;
+
+    fn deref(&self) -> &Life {
+        &self.life
+    }
 }
 
 /// The counts that `/status` shows.
@@ -69,19 +99,14 @@ pub enum Sender<'a> {
 }
 
 impl Backend {
-    fn new(index: usize, config: plumbline_config::Backend, client: HttpClient) -> Self {
-        let profile = Profile { dialect: config.dialect, ..Profile::default() };
-        Self {
-            config,
-            index,
-            client,
-            state: watch::Sender::new(State::Probing),
-            recheck: Notify::new(),
-            profile: Mutex::new(Arc::new(profile)),
-            tally: Mutex::default(),
-            record: Mutex::default(),
-            in_flight: AtomicUsize::new(0),
-        }
+    /// `before` are the backends of the configuration that this one replaces.
+    fn new(config: plumbline_config::Backend, before: &[Arc<Self>]) -> Result<Self, Error> {
+        let same = before.iter().find(|old| {
+            (old.name(), &old.config.url, &old.config.revision)
+                == (config.name(), &config.url, &config.revision)
+        });
+        let life = same.map_or_else(|| Arc::new(Life::new(&config)), |old| Arc::clone(&old.life));
+        Ok(Self { client: HttpClient::new(config.tls.as_ref())?, life, config })
     }
 
     pub fn name(&self) -> &str {
@@ -123,7 +148,7 @@ impl Backend {
     pub async fn forward(
         &self,
         mut request: Request<Body>,
-    ) -> Result<http::Response<Incoming>, SendError> {
+    ) -> Result<http::Response<Received>, SendError> {
         if let Some(key) = &self.config.api_key {
             headers::set_key(request.headers_mut(), key.expose());
         }
@@ -146,6 +171,7 @@ impl Backend {
             Sender::Probe => (HeaderMap::new(), self.config.probe_key.as_ref().or(api_key)),
             Sender::Client(headers) => (headers.clone(), api_key),
         };
+        self.mark_own_call(&mut headers);
         // A server may refuse an id that is still in use.
         headers.remove(headers::REQUEST_ID);
         if let Some(key) = key {

@@ -26,13 +26,32 @@ pub struct Model {
     pub sampling: Sampling,
     /// The commit of a Hugging Face model.
     pub revision: Option<String>,
+    recipe: Recipe,
+}
+
+/// All that the operator says about a model.
+#[derive(PartialEq)]
+struct Recipe {
+    config: plumbline_config::Model,
+    template: Option<String>,
+    profile: Option<Vec<u8>>,
 }
 
 impl Model {
-    pub fn load(config: &plumbline_config::Model) -> Result<Self, BoxError> {
+    /// Gives `loaded` back if it came from the same settings and files.
+    pub fn load(
+        config: plumbline_config::Model,
+        loaded: Option<Arc<Self>>,
+    ) -> Result<Arc<Self>, BoxError> {
+        let profile = config.profile.as_ref().and_then(|path| std::fs::read(path).ok());
+        let recipe = Recipe { template: config.template_text()?, profile, config };
+        if let Some(loaded) = loaded.filter(|loaded| loaded.recipe == recipe) {
+            return Ok(loaded);
+        }
+        let config = &recipe.config;
         let files = ModelFiles::open_at(&config.source, config.revision.as_deref())?;
         let settings = Settings {
-            template: config.template_text()?,
+            template: recipe.template.clone(),
             template_kwargs: config.template_kwargs.clone(),
             profile: config.profile.clone(),
         };
@@ -53,13 +72,14 @@ impl Model {
         let folder = files.get("tokenizer.json")?.and_then(|file| Some(file.parent()?.to_owned()));
         let snapshot = folder
             .filter(|folder| folder.parent().is_some_and(|above| above.ends_with("snapshots")));
-        Ok(Self {
+        Ok(Arc::new(Self {
             sampling,
             revision: snapshot.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned())),
             has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
             canonicalizer: Arc::new(canonicalizer),
             turns: Arc::new(Semaphore::new(cores * JOBS_PER_CORE)),
-        })
+            recipe,
+        }))
     }
 
     pub async fn render(&self, request: &ChatRequest) -> Result<Prompt, String> {

@@ -52,11 +52,12 @@ impl Verifier {
 }
 
 /// Works through the queue, for ever.
-pub async fn verify_queued(shared: Arc<Shared>) {
-    let Some(model) = &shared.model else { return };
+pub async fn verify_queued(verifier: Arc<Verifier>) {
     let mut ration = Ration { seen: HashSet::new(), full_at: Instant::now() };
     loop {
-        let job = shared.verifier.0.next().await;
+        let job = verifier.0.next().await;
+        let shared = &job.exchange.shared;
+        let Some(model) = &shared.model else { continue };
         if let Err(reason) = verify(model, &job, &mut ration).await {
             shared.metrics.prompts_skipped.count([reason]);
         }
@@ -190,7 +191,7 @@ impl Ration {
         let asked = &job.exchange.asked;
         let is_new = self
             .seen
-            .insert((job.backend.index, [asked.tools > 0, asked.media > 0, asked.split_text]));
+            .insert((job.backend.id, [asked.tools > 0, asked.media > 0, asked.split_text]));
         let now = Instant::now();
         let is_affordable = self.full_at < now + READ_BACK_INTERVAL * READ_BACK_BURST;
         if is_affordable {

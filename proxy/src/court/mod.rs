@@ -27,7 +27,7 @@ use crate::exchange::Exchange;
 use crate::incidents::Incident;
 use crate::shadow::judge::Judgement;
 use crate::shadow::{self, Part};
-use crate::shared::Shared;
+use crate::shared::{Current, Shared};
 use exam::Grade;
 use record::Charge;
 
@@ -102,10 +102,11 @@ pub async fn admit(shared: &Shared, backend: &Backend) {
     }
 }
 
-/// Holds one backend's later exams, one at a time, for ever.
-pub async fn attend(shared: Arc<Shared>, backend: Arc<Backend>) {
+/// Holds one backend's later exams, one at a time, until a reload removes it.
+pub async fn attend(current: Current, id: usize) {
     loop {
         tokio::time::sleep(TICK).await;
+        let Some((shared, backend)) = current.backend(id) else { return };
         match backend.state() {
             State::Healthy => match next_hearing(&shared, &backend) {
                 Some(Some(charge)) => confirm(&shared, &backend, charge).await,
@@ -189,7 +190,7 @@ async fn confirm(shared: &Shared, backend: &Backend, charge: Charge) {
             .fleet
             .all()
             .iter()
-            .filter(|peer| peer.index != backend.index && peer.state() == State::Healthy)
+            .filter(|peer| peer.id != backend.id && peer.state() == State::Healthy)
     };
     if grade == Grade::Diverges {
         // Only a peer's grade can show whether it is the reference that is wrong.

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use plumbline_config::Guard;
 use tokio::time::Instant;
 
 use super::Cause;
+use crate::backend::Received;
 use crate::chat::Event;
 use crate::sse::Splitter;
 
 pub struct Events {
-    body: Incoming,
+    body: Received,
     splitter: Splitter,
     /// How long we have waited for it since its last token. Time spent on a slow client or on a
     /// rescue is not the backend's.
@@ -38,7 +38,7 @@ pub enum Next {
 }
 
 impl Events {
-    pub fn new(body: Incoming, sent_at: Instant, guard: &Guard) -> Self {
+    pub fn new(body: Received, sent_at: Instant, guard: &Guard) -> Self {
         Self {
             body,
             splitter: Splitter::default(),

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use super::lookout::Loop;
 use super::{Cause, Remedy};
 use crate::backend::{Backend, State};
-use crate::chat::Delta;
+use crate::chat::{Delta, Finish};
 use crate::court;
 use crate::exchange::Exchange;
 use crate::incidents::Incident;
+use crate::rollout::FirstAttempt;
 use crate::shadow::Part;
 
 /// No answer tries more often than this for one choice, however many backends there are.
@@ -38,6 +39,8 @@ pub struct Ledger {
     origin: Arc<Backend>,
     /// The backend that the request was first meant for.
     first_tried: Arc<Backend>,
+    /// What that backend made of it. `None` until it has finished or gone wrong.
+    first_attempt: Option<FirstAttempt>,
     /// Backends that broke or refused this request, and aren't asked again.
     failed: Vec<usize>,
     attempts: usize,
@@ -62,6 +65,7 @@ impl Ledger {
             exchange,
             first_tried: Arc::clone(&origin),
             origin,
+            first_attempt: None,
             failed: Vec::new(),
             attempts: 0,
             paid: false,
@@ -79,19 +83,18 @@ impl Ledger {
 
     /// Where a rescue from `current` may go, best first.
     pub fn candidates(&self, current: &Backend, remedy: Remedy) -> Vec<Arc<Backend>> {
-        let mut backends = self.exchange.shared.fleet.by_preference();
+        let mut backends = self.exchange.shared.fleet.for_rescue(&self.exchange.plan);
         backends.retain(|backend| {
-            let is_usable = if backend.index == current.index {
+            let is_usable = if backend.id == current.id {
                 remedy == Remedy::Nudge
             } else {
                 backend.state() != State::Ejected
             };
-            is_usable && !self.failed.contains(&backend.index)
+            is_usable && !self.failed.contains(&backend.id)
         });
         // The origin may be the one at fault.
-        backends.sort_by_key(|backend| {
-            (backend.state() == State::Down, backend.index == self.origin.index)
-        });
+        backends
+            .sort_by_key(|backend| (backend.state() == State::Down, backend.id == self.origin.id));
         backends
     }
 
@@ -125,16 +128,14 @@ impl Ledger {
     }
 
     pub fn backend_failed(&mut self, backend: &Backend, cause: Cause) {
-        if self.failed.contains(&backend.index) {
+        if self.failed.contains(&backend.id) {
             return;
         }
-        self.failed.push(backend.index);
+        self.failed.push(backend.id);
+        self.mark_first(backend, |attempt| attempt.failed = true);
         self.exchange.shared.metrics.backend_failures.count([backend.name(), cause.name()]);
         backend.tally().failures += 1;
-        if cause == Cause::Down
-            && backend.index != self.origin.index
-            && std::mem::take(&mut self.paid)
-        {
+        if cause == Cause::Down && backend.id != self.origin.id && std::mem::take(&mut self.paid) {
             self.exchange.shared.budget.refund();
         }
     }
@@ -152,6 +153,7 @@ impl Ledger {
         if found.level == Level::Certain {
             loops.count([name, kind, level]);
         }
+        self.mark_first(backend, |attempt| attempt.looped = true);
         court::suspect(&self.exchange.shared, backend);
         self.note(json!({"loop": kind, "level": level, "backend": name, "choice": found.choice, "onset": found.onset}));
         let request_id = &self.exchange.id;
@@ -220,10 +222,23 @@ impl Ledger {
 
     /// Keeps a delta for the shadow, with whether it raised an alarm.
     pub fn heard(&mut self, part: usize, delta: &Delta, looped: bool) {
+        if let Some(finish) = delta.finish.filter(|_| !self.handed_over) {
+            self.mark_first(&Arc::clone(&self.origin), |attempt| {
+                attempt.hit_length |= finish == Finish::Length;
+                attempt.looped |= finish == Finish::Repetition;
+                attempt.failed |= finish == Finish::Abort;
+            });
+        }
         if let Some(part) = self.parts.get_mut(part) {
             part.answer.hear(delta);
             part.looped |= looped;
             part.was_heard = true;
+        }
+    }
+
+    fn mark_first(&mut self, backend: &Backend, mark: impl FnOnce(&mut FirstAttempt)) {
+        if backend.id == self.first_tried.id && !self.handed_over {
+            mark(self.first_attempt.get_or_insert_default());
         }
     }
 
@@ -256,6 +271,12 @@ impl Ledger {
         };
         shared.metrics.answers.count([origin.name(), label]);
         origin.tally().answers += 1;
+        // An answer that was refused or abandoned before anything was seen says nothing.
+        let ran_to_end = outcome == Outcome::Complete && origin.id == self.first_tried.id;
+        if let Some(attempt) = self.first_attempt.or(ran_to_end.then(FirstAttempt::default)) {
+            shared.metrics.first_attempts.count([self.first_tried.name(), attempt.name()]);
+            exchange.ticket.first_attempt(attempt);
+        }
         if matches!(outcome, Outcome::Ended | Outcome::Failed) {
             tracing::warn!(
                 request_id = exchange.id,

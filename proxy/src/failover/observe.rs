@@ -6,13 +6,12 @@ use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
 
 use super::ledger::{Ledger, Outcome};
 use super::lookout::Lookout;
 use super::open::{self, Opened};
 use super::{Cause, whole};
-use crate::backend::Lease;
+use crate::backend::{Lease, Received};
 use crate::body::{self, Response};
 use crate::chat::{Event, Payload};
 use crate::exchange::Exchange;
@@ -21,7 +20,7 @@ use crate::sse::Splitter;
 use crate::stack::passthrough;
 
 pub async fn answer(exchange: Arc<Exchange>) -> Response {
-    let backend = Arc::clone(exchange.shared.fleet.least_busy());
+    let backend = exchange.shared.fleet.for_observing(&exchange.plan);
     let mut ledger = Ledger::new(Arc::clone(&exchange), Arc::clone(&backend));
     let Opened { lease, mut response, .. } =
         match open::send(&exchange, &backend, &exchange.request, None).await {
@@ -61,7 +60,7 @@ pub async fn answer(exchange: Arc<Exchange>) -> Response {
 }
 
 struct Tap {
-    body: Incoming,
+    body: Received,
     copy: Copy,
     lookout: Lookout,
     ledger: Ledger,

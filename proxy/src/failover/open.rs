@@ -3,14 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::body::Incoming;
-use plumbline_config::Role;
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::Cause;
 use super::ledger::{Ledger, Outcome};
-use crate::backend::{Backend, Lease, SendError, State};
+use crate::backend::{Backend, Lease, Received, SendError, State};
 use crate::body::Response;
 use crate::chat::ChatRequest;
 use crate::exchange::Exchange;
@@ -22,7 +20,7 @@ const ADMISSION_WAIT: Duration = Duration::from_secs(1);
 /// A response whose head has arrived.
 pub struct Opened {
     pub lease: Lease,
-    pub response: http::Response<Incoming>,
+    pub response: http::Response<Received>,
     pub sent_at: Instant,
 }
 
@@ -33,12 +31,12 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
         let admitted = fleet.least_busy().reaches(|state| state != State::Probing);
         let _ = tokio::time::timeout(ADMISSION_WAIT, admitted).await;
     }
-    let backends = fleet.by_preference();
-    let first_choice = backends.first().filter(|first| first.config.role == Role::Serve);
+    let backends = fleet.for_request(&exchange.plan, &exchange.ticket);
+    let first = backends.first().unwrap_or(fleet.home());
+    let meant_for = fleet.meant_for(first, &exchange.plan);
     // A fallback is first only while no serving backend is up and admitted.
-    let mut left = first_choice.is_none().then(|| (Arc::clone(fleet.home()), Cause::Down));
-    let mut ledger =
-        Ledger::new(Arc::clone(&exchange), Arc::clone(first_choice.unwrap_or(fleet.home())));
+    let mut left = (meant_for.id != first.id).then(|| (Arc::clone(meant_for), Cause::Down));
+    let mut ledger = Ledger::new(Arc::clone(&exchange), Arc::clone(meant_for));
     let mut last_cause = Cause::Down;
     let mut server_error = None;
 
@@ -63,7 +61,7 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
                 Cause::Error
             }
             Ok(opened) => {
-                if let Some((from, cause)) = left.filter(|(from, _)| from.index != backend.index) {
+                if let Some((from, cause)) = left.filter(|(from, _)| from.id != backend.id) {
                     ledger.took_over(&from, &backend, cause, "restart", None);
                 }
                 ledger.began_on(&backend);

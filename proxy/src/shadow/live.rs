@@ -20,8 +20,9 @@ const STEERING: [&str; 5] =
 /// How much of an answer a peer is asked for, to see whether it comes out clean.
 const REPLAY_TOKENS: u64 = 512;
 
-pub(super) async fn judge_sample(model: &Model, sample: Sample) {
+pub(super) async fn judge_sample(sample: Sample) {
     let Sample { exchange, parts, is_random, .. } = &sample;
+    let Some(model) = &exchange.shared.model else { return };
     for (number, part) in parts.iter().enumerate() {
         let is_calibrated = *is_random && number == 0;
         let judged = judge_part(model, &sample, part, number == 0).await;

@@ -25,8 +25,8 @@ pub use supervisor::run_once;
 use crate::backend::HttpClient;
 use crate::exchange::Exchange;
 use crate::queue::Queue;
-use crate::shared::Shared;
-use reference::Reference;
+use crate::shared::{Current, Error, Shared};
+use reference::{Reference, Standing};
 
 /// Samples being judged at once, which a reference on a GPU scores as one batch.
 const JUDGES: usize = 8;
@@ -46,9 +46,24 @@ struct Sample {
 }
 
 impl Shadow {
-    pub fn new(config: &Config, client: HttpClient, has_model: bool) -> Self {
-        let is_on = has_model && config.samples() && config.mode != Mode::Bypass;
-        Self { samples: Queue::new(), reference: Reference::new(config, client, is_on) }
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let client = HttpClient::new(config.shadow.tls.as_ref())?;
+        Ok(Self { samples: Queue::new(), reference: Reference::new(config, client, is_on(config)) })
+    }
+
+    /// Whether two configurations mean the same reference, which then needs no restart.
+    pub fn is_same(old: &Config, new: &Config) -> bool {
+        let (a, b) = (&old.shadow, &new.shadow);
+        is_on(old) == is_on(new)
+            && (&a.url, &a.key, &a.tls, a.max_tokens) == (&b.url, &b.key, &b.tls, b.max_tokens)
+            && supervisor::arguments(old) == supervisor::arguments(new)
+    }
+
+    /// Ends its work, once a reload has replaced it.
+    pub fn close(&self) {
+        self.reference.standing.send_replace(Standing::Off);
+        // Each sample keeps its configuration alive, and that keeps this queue alive.
+        self.samples.clear();
     }
 
     /// Queues an exchange if chance picks it, or if it looped or moved.
@@ -65,21 +80,25 @@ impl Shadow {
     }
 }
 
+fn is_on(config: &Config) -> bool {
+    config.model.is_some() && config.samples() && config.mode != Mode::Bypass
+}
+
 /// Looks after the reference and works through the samples, for ever.
-pub async fn run(shared: Arc<Shared>, program: impl AsRef<Path>) {
-    let (Some(model), shadow) = (&shared.model, &shared.shadow) else { return };
+pub async fn run(shared: Arc<Shared>, current: Current, program: impl AsRef<Path>) {
+    let shadow = &shared.shadow;
     if !shadow.reference.is_on() {
         return;
     }
     let keep_up = async {
         match &shared.config.shadow.url {
             Some(url) => shadow.reference.watch(url).await,
-            None => supervisor::supervise(&shared, program.as_ref()).await,
+            None => supervisor::supervise(&shared, &current, program.as_ref()).await,
         }
     };
     let judges = (0..JUDGES).map(|_| async {
         loop {
-            live::judge_sample(model, shadow.samples.next().await).await;
+            live::judge_sample(shadow.samples.next().await).await;
         }
     });
     tokio::join!(keep_up, join_all(judges));

@@ -3,31 +3,31 @@
 use std::io;
 use std::path::Path;
 use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::select_all;
 use plumbline_config::{Config, Device, Precision};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::Instant;
 
 use super::reference::{Endpoint, Standing};
-use crate::backend::State;
-use crate::shared::Shared;
+use crate::backend::{Backend, State};
+use crate::shared::{Current, Shared};
 
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// The exit code with which the reference says why it can't run. Trying again soon won't help.
 const CANNOT_RUN: i32 = 2;
 
-pub async fn supervise(shared: &Shared, program: &Path) {
+pub async fn supervise(shared: &Shared, current: &Current, program: &Path) {
     let standing = &shared.shadow.reference.standing;
     // A server claims its share of the GPU as it starts, and would find our memory missing.
-    let backends = shared.fleet.serving();
-    select_all(backends.map(|backend| {
-        Box::pin(backend.reaches(|state| matches!(state, State::Healthy | State::Ejected)))
-    }))
-    .await;
+    let is_up = |backend: &Arc<Backend>| matches!(backend.state(), State::Healthy | State::Ejected);
+    while !current.get().fleet.serving().any(is_up) {
+        tokio::time::sleep(LOOK_INTERVAL).await;
+    }
 
     let mut backoff = FIRST_BACKOFF;
     loop {
@@ -71,7 +71,7 @@ pub async fn run_once(shared: &Shared, program: &Path) -> io::Result<ExitStatus>
     child.wait().await
 }
 
-fn arguments(config: &Config) -> Vec<String> {
+pub(super) fn arguments(config: &Config) -> Vec<String> {
     let (shadow, model) = (&config.shadow, config.model.as_ref());
     let device = match shadow.device {
         Device::Auto => "auto",

@@ -1,31 +1,28 @@
 //! Checks the client's key, if the operator listed any. Otherwise the backends decide.
 
-use std::sync::Arc;
-
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, Request, StatusCode};
+use http::{HeaderMap, StatusCode};
 use hyper::body::Incoming;
 use subtle::ConstantTimeEq;
 
-use super::Stage;
+use super::{Arrival, Stage};
 use crate::body::{ApiError, Response};
 use crate::headers::API_KEY;
-use crate::shared::Shared;
 
 #[derive(Clone)]
-pub struct Access(pub Arc<Shared>);
+pub struct Access;
 
-impl Stage<Request<Incoming>> for Access {
-    type Out = Request<Incoming>;
+impl Stage<Arrival<Incoming>> for Access {
+    type Out = Arrival<Incoming>;
 
-    async fn run(&self, request: Request<Incoming>) -> Result<Self::Out, Response> {
-        let keys = &self.0.config.client_keys;
+    async fn run(&self, arrival: Arrival<Incoming>) -> Result<Self::Out, Response> {
+        let (keys, request) = (&arrival.shared.config.client_keys, &arrival.request);
         let listed =
             |given: &[u8]| keys.iter().any(|key| key.expose().as_bytes().ct_eq(given).into());
         // The servers leave `/health` open too: the orchestrator that polls it has no key.
         let is_open = keys.is_empty() || request.uri().path() == "/health";
         if is_open || presented_key(request.headers()).is_some_and(listed) {
-            return Ok(request);
+            return Ok(arrival);
         }
         let message = "the API key is missing or wrong";
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response())

@@ -8,7 +8,7 @@ use http_body::Body as _;
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
 
-use super::Stage;
+use super::{Arrival, Stage};
 use crate::body::{ApiError, Response};
 
 /// About a hundred photographs in base64.
@@ -18,13 +18,14 @@ const BODY_READ_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Clone)]
 pub struct Limits;
 
-impl Stage<Request<Incoming>> for Limits {
-    type Out = Request<Bytes>;
+impl Stage<Arrival<Incoming>> for Limits {
+    type Out = Arrival<Bytes>;
 
-    async fn run(&self, request: Request<Incoming>) -> Result<Self::Out, Response> {
+    async fn run(&self, arrival: Arrival<Incoming>) -> Result<Self::Out, Response> {
+        let Arrival { shared, request, at } = arrival;
         let (head, body) = request.into_parts();
         let bytes = read(body).await.map_err(ApiError::into_response)?;
-        Ok(Request::from_parts(head, bytes))
+        Ok(Arrival { shared, request: Request::from_parts(head, bytes), at })
     }
 }
 

@@ -14,43 +14,65 @@ mod stage;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use futures_util::future::Either;
+use futures_util::FutureExt;
 use http::{Method, Request};
 use hyper::body::Incoming;
 use plumbline_config::Mode;
+use tokio::time::Instant;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
+pub use policy::explain;
 pub use stage::Stage;
 
+use crate::backend::pool;
 use crate::body::{self, Response};
 use crate::canonical::Canonicalize;
 use crate::failover;
-use crate::shared::Shared;
+use crate::shared::{Current, Shared};
 use stage::StageLayer;
 
+/// A request, with the configuration that it keeps to its end.
+pub struct Arrival<B> {
+    pub shared: Arc<Shared>,
+    pub request: Request<B>,
+    /// When its head had been read.
+    pub at: Instant,
+}
+
 pub fn service(
-    shared: Arc<Shared>,
+    current: Current,
 ) -> impl Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send> + Clone
 {
-    let chat = ServiceBuilder::new()
+    let guarded = ServiceBuilder::new()
         .layer(StageLayer(limits::Limits))
-        .layer(StageLayer(policy::Policy(Arc::clone(&shared))))
+        .layer(StageLayer(policy::Policy))
         .layer(StageLayer(Canonicalize))
         .service_fn(|exchange| async { Ok(failover::answer(exchange).await) });
 
-    ServiceBuilder::new().layer(StageLayer(access::Access(Arc::clone(&shared)))).service_fn(
-        move |request: Request<Incoming>| {
-            let is_chat = is_chat(&request);
-            shared.metrics.requests.count([if is_chat { "chat" } else { "other" }]);
-            if is_chat && shared.config.mode != Mode::Bypass {
-                return Either::Left(chat.clone().oneshot(request));
+    ServiceBuilder::new()
+        .map_request(move |request| Arrival { shared: current.get(), request, at: Instant::now() })
+        .layer(StageLayer(access::Access))
+        .service_fn(move |arrival: Arrival<Incoming>| {
+            let Arrival { shared, request, .. } = &arrival;
+            let is_from_pool = pool::is_from_pool(shared, request);
+            if !is_from_pool {
+                let is_chat = is_chat(request);
+                shared.metrics.requests.count([if is_chat { "chat" } else { "other" }]);
+                if is_chat && shared.config.mode != Mode::Bypass {
+                    return guarded.clone().oneshot(arrival).left_future();
+                }
             }
-            let shared = Arc::clone(&shared);
-            Either::Right(async move {
-                Ok(passthrough::forward(&shared, request.map(body::boxed)).await)
-            })
-        },
-    )
+            Box::pin(relay(arrival, is_from_pool)).right_future()
+        })
+}
+
+async fn relay(arrival: Arrival<Incoming>, is_from_pool: bool) -> Result<Response, Infallible> {
+    let (shared, request) = (&arrival.shared, arrival.request.map(body::boxed));
+    Ok(if is_from_pool {
+        pool::receive(shared, request).await
+    } else {
+        passthrough::forward(shared, request).await
+    })
 }
 
 fn is_chat<B>(request: &Request<B>) -> bool {

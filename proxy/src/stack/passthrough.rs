@@ -5,11 +5,10 @@ use std::sync::Arc;
 use http::header::{CONNECTION, HOST, UPGRADE};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use crate::backend::Lease;
+use crate::backend::{Lease, Received};
 use crate::body::{self, Body, Response};
 use crate::headers;
 use crate::shared::Shared;
@@ -41,7 +40,7 @@ pub async fn forward(shared: &Shared, mut request: Request<Body>) -> Response {
 }
 
 /// Hands a backend's response to the client. The backend counts as busy until it has been read.
-pub fn relay(mut response: http::Response<Incoming>, lease: Lease) -> Response {
+pub fn relay(mut response: http::Response<Received>, lease: Lease) -> Response {
     headers::remove_hop_by_hop(response.headers_mut());
     response.map(|incoming| {
         body::boxed(incoming.map_frame(move |frame| {

@@ -1,17 +1,20 @@
 //! `plumbline serve`: the proxy, from a file, from flags, or from both.
 
+mod watch;
+
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use plumbline_config::{Backend, Config, ListenAddress, Role};
-use plumbline_proxy::Proxy;
+use plumbline_proxy::{Proxy, Stop};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Outcome;
+use watch::Snapshot;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Args {
-    /// A configuration file; the other flags override it
+    /// A configuration file, reloaded on change and on SIGHUP; the other flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where clients connect [default: 127.0.0.1:8080]
@@ -30,17 +33,22 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
-    let config = args.into_config()?;
+    // Taken first, so that a change made while we start is not missed.
+    let snapshot = Snapshot::of(args.config.clone());
+    let config = args.config()?;
+    let snapshot = snapshot.with_others(config.files());
     let program = std::env::current_exe().context("cannot find the plumbline binary")?;
     tokio::runtime::Runtime::new()?.block_on(async {
+        let hangups = signal(SignalKind::hangup())?;
         let warnings = config.warnings();
         let proxy = Proxy::bind(config, program).await?;
         let stopping = interrupted()?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let (listen, admin) = proxy.addresses()?;
         tracing::info!("listening on http://{listen}, admin on http://{admin}");
+        tokio::spawn(watch::reload(args, snapshot, hangups, proxy.reloader()));
         let first = async {
-            stopping.await;
+            let stop = stopping.await;
             tracing::info!("finishing open requests; interrupt again to cut them");
             if let Ok(again) = interrupted() {
                 tokio::spawn(async {
@@ -48,6 +56,7 @@ pub fn run(args: Args) -> Result<Outcome> {
                     std::process::exit(0);
                 });
             }
+            stop
         };
         proxy.run(first).await;
         Ok(Outcome::Fine)
@@ -55,23 +64,23 @@ pub fn run(args: Args) -> Result<Outcome> {
 }
 
 /// Completes on SIGINT or SIGTERM.
-pub fn interrupted() -> Result<impl Future<Output = ()>> {
+pub fn interrupted() -> Result<impl Future<Output = Stop>> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     Ok(async move {
         tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
+            _ = interrupt.recv() => Stop::Now,
+            _ = terminate.recv() => Stop::AfterNotice,
         }
     })
 }
 
 impl Args {
-    fn into_config(self) -> Result<Config> {
+    fn config(&self) -> Result<Config> {
         let mut config = self.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
         config.listen = self.listen.unwrap_or(config.listen);
         config.admin = self.admin.unwrap_or(config.admin);
-        if let Some(source) = self.model {
+        if let Some(source) = self.model.clone() {
             config.model.get_or_insert_default().source = source;
         }
         if !self.backend.is_empty() {

@@ -4,17 +4,19 @@ use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
 use super::{CHAT, Live, Reply, Running, comes_true, send, wait_until};
 
 pub struct Proxy {
-    child: Child,
+    pub child: Child,
     pub url: String,
     pub admin: String,
     log: Arc<Mutex<String>>,
-    _folder: TempDir,
+    /// Holds its `plumbline.toml`.
+    pub folder: TempDir,
 }
 
 pub fn plumbline() -> Command {
@@ -70,7 +72,7 @@ impl Proxy {
         });
         std::thread::spawn(move || lines.for_each(|line| keep(&line)));
         let (url, admin) = addresses.unwrap_or_else(|| panic!("{}", log.lock().unwrap()));
-        Self { child, url, admin, log, _folder: folder }
+        Self { child, url, admin, log, folder }
     }
 
     pub fn chat(&self, request: Value) -> Reply {
@@ -119,6 +121,25 @@ impl Proxy {
     pub fn expect(&self, name: &str, labels: &[&str], value: u64) {
         comes_true(|| self.metric(name, labels) >= value);
         assert_eq!(self.metric(name, labels), value, "{name} {labels:?}");
+    }
+
+    /// Replaces its file, and waits until that has been applied or refused.
+    pub fn reload(&self, config: &str) {
+        let before = self.metric("config_reloads_total", &[]);
+        let draft = self.folder.path().join("draft");
+        std::fs::write(&draft, config).unwrap();
+        std::fs::rename(draft, self.folder.path().join("plumbline.toml")).unwrap();
+        self.signal(Signal::HUP);
+        wait_until("the file is read", || self.metric("config_reloads_total", &[]) > before);
+    }
+
+    /// Its file as it stands.
+    pub fn config(&self) -> String {
+        std::fs::read_to_string(self.folder.path().join("plumbline.toml")).unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
     pub fn log(&self) -> String {

@@ -4,14 +4,13 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use bytes::Bytes;
-use hyper::body::Incoming;
 use plumbline_config::OnLoop;
 use plumbline_guard::Channel;
 use tokio::time::Instant;
 
 use super::hold::Hold;
 use super::seam::{Diverged, Seam};
-use crate::backend::Lease;
+use crate::backend::{Lease, Received};
 use crate::chat::{Chunk, Event, Finish, Payload, Usage};
 use crate::exchange::Exchange;
 use crate::failover::Cause;
@@ -72,7 +71,7 @@ pub struct Leg {
 }
 
 impl Leg {
-    pub fn first(exchange: &Exchange, lease: Lease, body: Incoming, sent_at: Instant) -> Self {
+    pub fn first(exchange: &Exchange, lease: Lease, body: Received, sent_at: Instant) -> Self {
         let guard = &exchange.plan.guard;
         let holds = matches!(guard.on_loop, OnLoop::Failover | OnLoop::Stop);
         Self {

@@ -6,14 +6,13 @@ use bytes::Bytes;
 use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
-use hyper::body::Incoming;
 use plumbline_guard::Level;
 use serde_json::Value;
 use tokio::time::Instant;
 
 use super::MAX_RESPONSE_BYTES;
 use super::reading::Reading;
-use crate::backend::{self, Lease};
+use crate::backend::{self, Lease, Received};
 use crate::body::{self, Response};
 use crate::chat::{Completion, Finish, Payload, Silence, Usage};
 use crate::exchange::Exchange;
@@ -33,7 +32,7 @@ pub struct Draft {
 }
 
 enum Source {
-    Unread(Incoming),
+    Unread(Received),
     /// As the backend sent it.
     Whole(Bytes),
     /// Being put together from a stream, so that it can be dropped early.
@@ -104,7 +103,7 @@ impl Draft {
         }
     }
 
-    async fn read_whole(&mut self, ledger: &mut Ledger, body: Incoming) -> Source {
+    async fn read_whole(&mut self, ledger: &mut Ledger, body: Received) -> Source {
         let Ok(bytes) = backend::read_all(body, MAX_RESPONSE_BYTES).await else {
             return Source::Broken(Cause::Cut);
         };

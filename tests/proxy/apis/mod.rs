@@ -1,0 +1,1 @@
+//! Completions, responses and messages.

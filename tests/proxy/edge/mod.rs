@@ -1,0 +1,1 @@
+//! TLS, HTTP/2, limits and shutdown.

@@ -1,0 +1,1 @@
+//! Canaries, and the commands of an operator.
