@@ -10,6 +10,7 @@ mod moe;
 use std::ops::Range;
 
 pub use self::attention::{ENDLESS, portable_attention};
+pub use self::delta::DELTA_STEP;
 use super::driver::Address;
 use super::ops::Ops;
 use super::pass::Pass;

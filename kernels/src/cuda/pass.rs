@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use super::arena::Arena;
+use super::blocks::DELTA_STEP;
 use super::driver::Address;
 use super::ops::Ops;
 use super::tiles::{self, Tile};
@@ -20,6 +21,8 @@ pub struct Chunk {
     pub places: Address,
     /// Where attention's tiles are, and how many.
     pub tiles: (Address, usize),
+    /// The same for the delta rule's steps.
+    pub steps: (Address, usize),
     /// The same for tiles that each hold all that the chunk has of a sequence.
     pub runs: (Address, usize),
 }
@@ -58,7 +61,7 @@ impl Pass {
         };
         let queries = if ops.hopper_attention { 128 } else { 64 };
         let cuts: Vec<_> = tiles::chunks(0..tokens, max_rows)
-            .map(|rows| (add_tiles(&rows, queries), add_tiles(&rows, max_rows), rows))
+            .map(|rows| ([queries, DELTA_STEP, max_rows].map(|size| add_tiles(&rows, size)), rows))
             .collect();
 
         let stream = &ops.stream;
@@ -67,10 +70,11 @@ impl Pass {
         let places = arena.put(stream, batch.sequences.iter().flat_map(places))?;
         let first_tile = arena.put(stream, all_tiles.iter().flat_map(Tile::words))?;
         let list = |tiles: Range<usize>| (first_tile + 16 * tiles.start as Address, tiles.len());
-        let chunk = |(tiles, runs, rows): (_, _, Range<usize>)| Chunk {
+        let chunk = |([tiles, steps, runs], rows): ([_; 3], Range<usize>)| Chunk {
             positions: positions + 4 * rows.start as Address,
             places: places + 12 * rows.start as Address,
             tiles: list(tiles),
+            steps: list(steps),
             runs: list(runs),
             rows,
         };

@@ -40,8 +40,8 @@ impl Footprint {
         let unpacked = stages.iter().map(|stage| stage.image.unpacked).max().unwrap_or(0);
         // Also the alignment of every buffer, and RoPE's frequencies.
         needs.fixed += unpacked + (16 << 10);
-        // Also the residual stream, the token, its positions and at worst two tiles.
-        needs.per_token += 4 * shape.hidden + 52;
+        // Also the residual stream, the token, its positions and at worst three tiles.
+        needs.per_token += 4 * shape.hidden + 68;
         Self { unpacked, needs }
     }
 

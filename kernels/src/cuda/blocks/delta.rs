@@ -10,11 +10,12 @@ use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
 use crate::cuda::support::{Shape, VECTOR};
 use crate::{GatedDeltaNet, Result};
 
-/// These mirror delta.cu.
+/// These mirror delta_rows.cu and delta.cu.
 const CONVOLVED_ROWS: usize = 8;
+pub const DELTA_STEP: usize = 32;
 const STATE_COLUMNS: usize = 32;
 
-/// Mirrors `DeltaLayout` in delta.cu.
+/// Mirrors `DeltaLayout` in delta_rows.cu.
 #[repr(C)]
 struct Layout {
     key_heads: u32,
@@ -66,6 +67,21 @@ pub fn stage(mut builder: Builder, block: &GatedDeltaNet) -> Stage {
     builder.finish(Work::Mixer(Box::new(weights)))
 }
 
+fn steps_kernel(shape: &Shape) -> Kernel {
+    Kernel {
+        name: c"delta_steps",
+        threads: 128,
+        shared: 2 * DELTA_STEP * shape.bytes(shape.delta_dim),
+    }
+}
+
+fn rule_kernel(shape: &Shape) -> Kernel {
+    // Mirrors `SharedStep` in delta.cu.
+    let stage =
+        DELTA_STEP * (shape.bytes(2 * shape.delta_dim + STATE_COLUMNS + 2 * DELTA_STEP) + 8);
+    Kernel { name: c"delta_rule", threads: 192, shared: stage * (99 * 1024 / stage).min(4) }
+}
+
 impl Weights {
     fn value_heads(&self) -> usize {
         self.layout.value_heads as usize
@@ -88,10 +104,11 @@ impl Weights {
         )
     }
 
-    fn row_bytes(&self, shape: &Shape) -> [usize; 4] {
+    fn row_bytes(&self, shape: &Shape) -> [usize; 5] {
         [
             shape.bytes(shape.hidden),
-            4 * self.mixed_width(shape),
+            shape.bytes(self.mixed_width(shape)),
+            shape.bytes(2 * DELTA_STEP * self.value_heads()),
             8 * self.value_heads(),
             shape.bytes(self.out.matrix.inputs),
         ]
@@ -111,7 +128,7 @@ impl Mixer for Weights {
         let mut states = arena.take_each(1, [state; 2])?;
         let earlier = arena.take(look_back + pass.largest_chunk() * self.product_bytes(&shape))?;
         let products = earlier + look_back as Address;
-        let [normed, mixed, rates, gated] =
+        let [normed, mixed, mixing, rates, gated] =
             arena.take_each(pass.largest_chunk(), self.row_bytes(&shape))?;
         let [conv, a_log, dt_bias, out_norm] =
             [self.conv, self.a_log, self.dt_bias, self.out_norm.weight]
@@ -119,12 +136,12 @@ impl Mixer for Weights {
         let value_width = self.value_heads() * shape.delta_dim;
 
         for chunk in &pass.chunks {
-            let (hidden, rows, (runs, run_count)) =
-                (pass.hidden(chunk.rows.start), chunk.rows.len(), chunk.runs);
+            let (hidden, rows) = (pass.hidden(chunk.rows.start), chunk.rows.len());
+            let ((steps, step_count), (runs, run_count)) = (chunk.steps, chunk.runs);
             let normed = ops.operand(normed);
             ops.rms_norm(normed, hidden, 0, rows, self.norm, base)?;
             ops.multiply(Output::Products(products), normed, rows, &self.inputs.matrix, base)?;
-            // SAFETY: these are the parameters of the three kernels in delta.cu.
+            // SAFETY: these are the parameters of the kernels in delta_rows.cu and delta.cu.
             unsafe {
                 ops.launch(
                     row_kernel(c"convolve"),
@@ -142,13 +159,23 @@ impl Mixer for Weights {
                     ],
                 )?;
                 ops.launch(
-                    Kernel {
-                        name: c"delta_rule",
-                        threads: 256,
-                        shared: 2 * 16 * 4 * (2 * shape.delta_dim + STATE_COLUMNS + 4),
-                    },
+                    steps_kernel(&shape),
+                    [step_count, layout.key_heads as usize],
+                    [&mixing, &rates, &mixed, &steps, layout],
+                )?;
+                ops.launch(
+                    rule_kernel(&shape),
                     [value_width / STATE_COLUMNS, run_count],
-                    [&mixed, &rates, &runs, &(rows as u32), &states[0], &states[1], layout],
+                    [
+                        &mixed,
+                        &mixing,
+                        &rates,
+                        &runs,
+                        &(rows as u32),
+                        &states[0],
+                        &states[1],
+                        layout,
+                    ],
                 )?;
                 ops.launch(
                     row_kernel(c"gate_outputs"),

@@ -18,7 +18,9 @@ template <int PENDING> DEVICE void await_fetches() {
 }
 
 // Where a 16-byte chunk lies in a tile. The swizzle keeps ldmatrix off bank conflicts.
-template <int CHUNKS> DEVICE u32 swizzled(int row, int chunk) { return (row * CHUNKS + (chunk ^ (row & 7))) * 16; }
+template <int CHUNKS> DEVICE u32 swizzled(int row, int chunk) {
+  return (row * CHUNKS + (chunk ^ (CHUNKS == 4 ? row >> 1 & 3 : row & 7))) * 16;
+}
 
 // Four 8 × 8 matrices. Each lane gives the address of one row.
 template <bool TRANSPOSED> DEVICE void load_fragments(u32 (&r)[4], u32 address) {

@@ -1,7 +1,6 @@
 // What both attention kernels share: the unit of work, and the online softmax.
 //
-// A warp owns 16 queries. Scores and outputs stay in the tensor cores' accumulator layout: element
-// i of a thread lies in row `lane / 4 + 8 * (i / 2 % 2)` and column `i / 4 * 8 + lane % 4 * 2 + i % 2`.
+// A warp owns 16 queries. Scores and outputs stay in the layout of sums that tile.cu describes.
 
 // Consecutive queries of one sequence. Mirrors `Tile` in tiles.rs.
 struct __align__(16) Tile {
