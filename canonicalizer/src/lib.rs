@@ -36,5 +36,6 @@ pub use clock::LocalTime;
 pub use error::Error;
 pub use files::ModelFiles;
 pub use prompt::{Grid, Placeholder, Prompt};
+pub use request::image_urls;
 pub use tokenizer::Tokenizer;
 pub use vision::{Cut, ImageSettings, data_url_bytes};

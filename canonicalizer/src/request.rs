@@ -101,6 +101,14 @@ impl Request {
     }
 }
 
+/// The URLs of a chat request's images, in the order of [`Prompt::placeholders`].
+///
+/// An image that has none is left out, so there may be fewer than [`Prompt::media`] counts.
+pub fn image_urls(request_json: &str) -> std::result::Result<Vec<String>, Error> {
+    let request = Request::parse(request_json, &Dict::default(), false)?;
+    Ok(request.images().flatten().map(str::to_owned).collect())
+}
+
 fn variables(body: &Value, defaults: &Dict, as_is: bool) -> Result<Dict> {
     let mut variables = Dict::of([("tools", Value::None), ("documents", Value::None)])?;
     let no_kwargs = Dict::default();

@@ -9,13 +9,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use plumbline_canonicalizer::{Canonicalizer, Settings};
+use plumbline_canonicalizer::{Canonicalizer, Settings, image_urls};
 use plumbline_kernels::MAX_TOP;
 use plumbline_shadow::{Embeddings, write_embeddings};
 use plumbline_verdict::protocol::{PositionScores, ScoreRequest, TokenScore};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Outcome;
 use super::reference::ModelArgs;
@@ -45,7 +45,7 @@ pub struct Args {
 #[serde(expecting = "a chat request or {\"token_ids\": [...]}")]
 struct Row {
     token_ids: Option<Vec<u32>>,
-    messages: Option<Vec<Value>>,
+    messages: Option<IgnoredAny>,
     /// Data URLs, beside `token_ids`.
     #[serde(default)]
     images: Vec<String>,
@@ -155,9 +155,11 @@ fn request<'a>(
     let (token_ids, media, images) = match row.token_ids {
         Some(ids) => (ids, row.placeholders.len(), row.images),
         None => {
-            let messages = row.messages.context("expected `messages` or `token_ids`")?;
+            ensure!(row.messages.is_some(), "expected `messages` or `token_ids`");
             let prompt = canonicalizer()?.canonicalize(line)?;
-            (prompt.token_ids, prompt.media, images(&messages))
+            let mut images = image_urls(line)?;
+            images.retain(|url| url.starts_with("data:"));
+            (prompt.token_ids, prompt.media, images)
         }
     };
     ensure!(
@@ -173,17 +175,4 @@ fn request<'a>(
         images,
         ..ScoreRequest::default()
     })
-}
-
-/// The data URLs of the images in a chat, in OpenAI's spelling or in transformers'.
-fn images(messages: &[Value]) -> Vec<String> {
-    let parts = messages.iter().filter_map(|message| message["content"].as_array()).flatten();
-    let urls = parts.filter_map(|part| {
-        let places = [&part["image_url"]["url"], &part["image_url"], &part["image"], &part["url"]];
-        places
-            .into_iter()
-            .find_map(Value::as_str)
-            .filter(|_| part["type"].as_str().is_some_and(|kind| kind.contains("image")))
-    });
-    urls.filter(|url| url.starts_with("data:")).map(str::to_owned).collect()
 }

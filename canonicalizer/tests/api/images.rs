@@ -1,6 +1,6 @@
 //! Placeholders. Expected counts are those of transformers' processors.
 
-use plumbline_canonicalizer::Placeholder;
+use plumbline_canonicalizer::{Placeholder, image_urls};
 use serde_json::{Value, json};
 
 use crate::model::{self, Model, ask, assert_fails, image_at, image_of, png, text};
@@ -28,6 +28,21 @@ fn idefics3() -> Model {
 
 fn expanded_text(model: &Model, ids: &[u32]) -> String {
     model.load().tokenizer().decode(ids, false).unwrap()
+}
+
+#[test]
+fn urls_are_listed_in_order_in_every_spelling() {
+    let content = json!([
+        {"type": "image_url", "image_url": {"url": "a"}},
+        {"type": "text", "text": "and", "image_url": "not an image"},
+        {"type": "image_url", "image_url": "b"},
+        {"type": "video_url", "video_url": {"url": "not an image"}},
+        {"type": "input_image", "image_url": "c"},
+        {"type": "image", "image": "d"},
+        {"type": "image_embeds", "image_embeds": "not a URL"},
+        {"type": "image", "url": "e"},
+    ]);
+    assert_eq!(image_urls(&ask(content).to_string()).unwrap(), ["a", "b", "c", "d", "e"]);
 }
 
 #[test]
