@@ -39,8 +39,13 @@ def checkpoint(tmp_path):
         for name, weight in model.named_parameters():
             if weight.ndim > 1:
                 weight.data.normal_(std=1.2 * weight.shape[-1] ** -0.5)
+            elif name.endswith("A_log"):
+                # From heads that remember the whole prompt to heads that forget at once.
+                weight.data.copy_(torch.linspace(-7, 2, len(weight)))
             else:
-                weight.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.3)
+                # Most of Qwen3.5's norms add 1 to their weights.
+                adds_one = model_type == "qwen3_5_text" and "linear_attn" not in name
+                weight.data.normal_(mean=float("norm" in name and not adds_one), std=0.3)
         model.save_pretrained(tmp_path / "model")
         return tmp_path / "model"
 

@@ -12,6 +12,7 @@ MODELS = {
     "qwen2": {"head_dim": 64},
     "llama": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 3},
     "mistral": {"sliding_window": 700},
+    "qwen3_5_text": {"head_dim": 256},
 }
 
 
