@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const CHAT: &str = "/v1/chat/completions";
+const KEY_VARIABLE: &str = "PLUMBLINE_REFERENCE_KEY";
 
 struct Server {
     child: Child,
@@ -23,7 +24,7 @@ struct Server {
 
 fn command() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_plumbline"));
-    command.args(["reference", "--device", "cpu", "--threads", "1"]);
+    command.args(["reference", "--device", "cpu", "--threads", "1"]).env_remove(KEY_VARIABLE);
     command
 }
 
@@ -38,21 +39,32 @@ fn request(changes: Value) -> Value {
 
 impl Server {
     fn start(flags: &[&str]) -> Self {
+        Self::start_with(&mut command(), flags)
+    }
+
+    fn start_with(command: &mut Command, flags: &[&str]) -> Self {
         let model = tiny_model::write();
-        let mut command = command();
         command.args(["--listen", "127.0.0.1:0", "--model"]).arg(model.path()).args(flags);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
         Self { child, address: line.strip_prefix("listening on http://").unwrap().into(), model }
     }
 
-    /// HTTP/1.0, so that the reply has no framing to undo.
     fn send(&self, method: &str, path: &str, length: usize, body: &str) -> TcpStream {
+        self.send_with(method, path, &format!("Content-Length: {length}"), body)
+    }
+
+    /// HTTP/1.0, so that the reply has no framing to undo.
+    fn send_with(&self, method: &str, path: &str, header: &str, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream.set_read_timeout(Some(Duration::from_secs(50))).unwrap();
-        let request = format!("{method} {path} HTTP/1.0\r\nContent-Length: {length}\r\n\r\n{body}");
+        let request = format!("{method} {path} HTTP/1.0\r\n{header}\r\n\r\n{body}");
         stream.write_all(request.as_bytes()).unwrap();
         stream
+    }
+
+    fn status_for(&self, authorization: &str, method: &str, path: &str) -> u16 {
+        reply(self.send_with(method, path, &format!("Authorization: {authorization}"), "")).0
     }
 
     fn open(&self, path: &str, body: &Value) -> TcpStream {
@@ -125,8 +137,67 @@ fn a_busy_port_is_reported_before_the_model_is_looked_for() {
 }
 
 #[test]
+fn a_key_closes_every_route_but_health() {
+    let server = Server::start_with(command().env(KEY_VARIABLE, "s3cret"), &[]);
+    assert_eq!(reply(server.send("GET", "/health", 0, "")).0, 200);
+    for (method, path, with_key) in [
+        ("GET", "/v1/models", 200),
+        ("POST", SCORE_PATH, 400),
+        ("POST", CHAT, 400),
+        ("GET", "/health/", 404),
+    ] {
+        assert_eq!(reply(server.send(method, path, 0, "")).0, 401, "{path}");
+        for wrong in ["Bearer", "Bearer s3cre", "Bearer s3crets", "Basic s3cret", "s3cret"] {
+            assert_eq!(server.status_for(wrong, method, path), 401, "{wrong} at {path}");
+        }
+        for right in ["Bearer s3cret", "bearer  s3cret"] {
+            assert_eq!(server.status_for(right, method, path), with_key, "{right} at {path}");
+        }
+    }
+}
+
+#[test]
+fn a_key_file_wins_over_the_environment_whatever_its_editor_added() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "\u{feff}in-file\r\n\r\n").unwrap();
+    let flags = ["--key-file", file.path().to_str().unwrap()];
+    let server = Server::start_with(command().env(KEY_VARIABLE, "in-env"), &flags);
+    assert_eq!(server.status_for("Bearer in-file", "GET", "/v1/models"), 200);
+    assert_eq!(server.status_for("Bearer in-env", "GET", "/v1/models"), 401);
+}
+
+#[test]
+fn an_unusable_key_stops_the_start_and_is_not_shown() {
+    for key in ["", "\n", "s3cret\nsecond", "s3cret and more", &"s3cret".repeat(1000)] {
+        let flags = ["--model", "/no/such/model", "--listen", "127.0.0.1:0"];
+        let output = command().args(flags).env(KEY_VARIABLE, key).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(2));
+        assert!(stderr.contains(KEY_VARIABLE) && !stderr.contains("s3cret"), "{stderr}");
+    }
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn every_working_thread_can_be_kept_to_idle_cores() {
+    const SCHED_IDLE: &str = "5";
+    let server = Server::start(&["--when-idle"]);
+    let threads = std::fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap();
+    let policies = threads.map(|thread| {
+        let stat = std::fs::read_to_string(thread.unwrap().path().join("stat")).unwrap();
+        stat.split(' ').nth(40).unwrap().to_owned()
+    });
+    let policies: Vec<_> = policies.collect();
+    assert!(
+        policies.len() > 1 && policies.iter().all(|policy| policy == SCHED_IDLE),
+        "{policies:?}"
+    );
+}
+
+#[test]
 fn a_supervised_server_ends_with_its_stdin_having_printed_nothing_more() {
-    let mut server = Server::start(&["--supervised"]);
+    let mut server =
+        Server::start_with(command().env(KEY_VARIABLE, "not-its-own"), &["--supervised"]);
     server.choice(json!({}));
     drop(server.child.stdin.take());
     assert!(server.child.wait().unwrap().success());

@@ -14,6 +14,7 @@ mod cpu;
 mod cuda;
 mod error;
 mod network;
+mod os;
 mod tensor;
 mod vision;
 
@@ -24,6 +25,7 @@ pub use error::{Error, Result};
 pub use network::{
     Attention, Block, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, RmsNorm, Rope,
 };
+pub use os::{map_weights, run_when_idle};
 pub use tensor::{Dtype, Scales, Storage, Tensor};
 pub use vision::{
     Encoder, Features, Images, LayerNorm, Merger, Mrope, Patches, VisionLayer, VisionTower,

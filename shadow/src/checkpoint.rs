@@ -6,9 +6,8 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::Mmap;
 use plumbline_canonicalizer::ModelFiles;
-use plumbline_kernels::{Dtype, Storage, Tensor};
+use plumbline_kernels::{Dtype, Storage, Tensor, map_weights};
 use safetensors::tensor::TensorInfo;
 use safetensors::{SafeTensorError, SafeTensors};
 
@@ -156,15 +155,12 @@ fn bad(name: &str, reason: impl Display) -> Error {
     Error::Checkpoint(format!("the checkpoint's {name} {reason}"))
 }
 
-#[expect(unsafe_code)]
 fn map_into(tensors: &mut HashMap<String, Stored>, path: &Path) -> std::result::Result<(), String> {
-    let file = File::open(path).map_err(|error| error.to_string())?;
-    // SAFETY: the map is read-only, and any bytes are valid weights. Only another process rewriting
-    // the file in place could change them; downloads and editors replace a file instead.
-    let map = unsafe { Mmap::map(&file) }.map_err(|error| error.to_string())?;
+    let storage = File::open(path).and_then(|file| map_weights(&file));
+    let storage = storage.map_err(|error| error.to_string())?;
+    let bytes = (*storage).as_ref();
     let (header, metadata) =
-        SafeTensors::read_metadata(&map).map_err(|error| diagnose(&map, error))?;
-    let storage: Storage = Arc::new(map);
+        SafeTensors::read_metadata(bytes).map_err(|error| diagnose(bytes, error))?;
     for (name, info) in metadata.tensors() {
         let offset = size_of::<u64>() + header + info.data_offsets.0;
         tensors.insert(name, Stored { storage: Arc::clone(&storage), offset, info: info.clone() });

@@ -24,6 +24,6 @@ mod vision;
 pub use bytesize::ByteSize;
 pub use error::{Error, Result};
 pub use reference::{DeviceChoice, Options, Reference};
-pub use server::{ServerOptions, serve};
+pub use server::{BadKey, Key, ServerOptions, serve};
 pub use supervised::follow_supervisor;
 pub use vision::{Embeddings, write_embeddings};

@@ -1,6 +1,7 @@
 //! The reference server: the scoring protocol, and enough of vLLM's API to stand in for a backend.
 
 mod chat;
+mod key;
 mod reply;
 mod request;
 mod wire;
@@ -29,6 +30,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::scoring::Limits;
 use crate::{Error, Reference, Result};
 use chat::Chat;
+pub use key::{BadKey, Key};
 use reply::{Refusal, Reply};
 use worker::Worker;
 
@@ -36,6 +38,8 @@ use worker::Worker;
 const MAX_CONNECTIONS: usize = 900;
 /// Requests being read, queued or served, for scoring and for chat each. One more gets a 503.
 const MAX_REQUESTS: usize = 128;
+/// A request's line and headers together. Past it, the answer is a 431.
+const MAX_HEAD_BYTES: usize = 64 << 10;
 /// The longest context takes under 1 MiB as ids, and seldom more as text.
 const MAX_CHAT_BYTES: usize = 8 << 20;
 /// A request for scores may also hold images.
@@ -54,10 +58,13 @@ pub struct ServerOptions {
     pub gpu_share: f64,
     /// Whether to leave the GPU untouched until the first prompt arrives.
     pub defer_gpu: bool,
+    /// What every request but those for `/health` must present as its bearer key.
+    pub key: Option<Key>,
 }
 
 struct Server {
     model_name: String,
+    key: Option<Key>,
     created: u64,
     limits: Limits,
     worker: Worker,
@@ -96,6 +103,7 @@ pub fn serve(
     let (worker, failure) = Worker::start(reference, options.gpu_share).map_err(Error::Server)?;
     let server = Arc::new(Server {
         model_name: options.model_name,
+        key: options.key,
         created: wire::now(),
         limits,
         worker,
@@ -146,7 +154,9 @@ async fn accept(listener: tokio::net::TcpListener, server: Arc<Server>) {
                 Ok::<_, Infallible>(server.route(request).await.unwrap_or_else(Refusal::reply))
             });
             let mut http = http1::Builder::new();
-            http.timer(TokioTimer::new()).header_read_timeout(CLIENT_TIMEOUT);
+            http.timer(TokioTimer::new())
+                .header_read_timeout(CLIENT_TIMEOUT)
+                .max_buf_size(MAX_HEAD_BYTES);
             if let Err(error) = http.serve_connection(TokioIo::new(stream), service).await {
                 tracing::debug!("a connection ended: {error}");
             }
@@ -158,6 +168,11 @@ async fn accept(listener: tokio::net::TcpListener, server: Arc<Server>) {
 impl Server {
     async fn route(&self, request: Request<Incoming>) -> reply::Result<Reply> {
         let (head, body) = request.into_parts();
+        // The orchestrator that polls `/health` has no key.
+        let key = self.key.as_ref().filter(|_| head.uri.path() != "/health");
+        if key.is_some_and(|key| !key.is_in(&head.headers)) {
+            return Err(Refusal::new(StatusCode::UNAUTHORIZED, "the key is missing or wrong"));
+        }
         match (head.method, head.uri.path()) {
             (Method::GET | Method::HEAD, "/health") => Ok(reply::empty()),
             (Method::GET, "/v1/models") => Ok(self.models()),
