@@ -35,14 +35,9 @@ impl From<Fault> for Error {
 
 impl Request {
     pub fn parse(json: &str, defaults: &Dict, as_is: bool) -> Result<Self> {
-        let mut reader = Reader { loader: Loader::default(), media: Vec::new(), as_is };
+        let mut reader = Reader::new(as_is);
         let body = reader.loader.load(json)?;
-        body.dict().map_err(|_| fault!("it is {}, not a JSON object", body.type_name()))?;
-        let messages =
-            body.field("messages").and_then(Value::as_list).filter(|all| !all.is_empty());
-        let messages = messages.ok_or_else(|| fault!("`messages` must be a list of messages"))?;
-        let messages =
-            messages.iter().map(|message| reader.message(message)).collect::<Result<_>>()?;
+        let messages = reader.messages(&body)?;
 
         let mut variables = variables(&body, defaults, as_is)?;
         let setting = |name| body.field(name).or(variables.get(name)).filter(|v| !v.is_none());
@@ -79,10 +74,7 @@ impl Request {
     }
 
     pub fn images(&self) -> impl Iterator<Item = Option<&str>> {
-        self.media.iter().filter_map(|item| match item {
-            Media::Image(url) => Some(url.as_deref()),
-            Media::Other => None,
-        })
+        images(&self.media)
     }
 
     /// The prompt in which each image is still its one `placeholder` token.
@@ -105,8 +97,17 @@ impl Request {
 ///
 /// An image that has none is left out, so there may be fewer than [`Prompt::media`] counts.
 pub fn image_urls(request_json: &str) -> std::result::Result<Vec<String>, Error> {
-    let request = Request::parse(request_json, &Dict::default(), false)?;
-    Ok(request.images().flatten().map(str::to_owned).collect())
+    let mut reader = Reader::new(false);
+    let body = reader.loader.load(request_json)?;
+    reader.messages(&body)?;
+    Ok(images(&reader.media).flatten().map(str::to_owned).collect())
+}
+
+fn images(media: &[Media]) -> impl Iterator<Item = Option<&str>> {
+    media.iter().filter_map(|item| match item {
+        Media::Image(url) => Some(url.as_deref()),
+        Media::Other => None,
+    })
 }
 
 fn variables(body: &Value, defaults: &Dict, as_is: bool) -> Result<Dict> {
@@ -156,6 +157,18 @@ struct Reader {
 }
 
 impl Reader {
+    fn new(as_is: bool) -> Self {
+        Self { loader: Loader::default(), media: Vec::new(), as_is }
+    }
+
+    fn messages(&mut self, body: &Value) -> Result<Vec<Value>> {
+        body.dict().map_err(|_| fault!("it is {}, not a JSON object", body.type_name()))?;
+        let messages =
+            body.field("messages").and_then(Value::as_list).filter(|all| !all.is_empty());
+        let messages = messages.ok_or_else(|| fault!("`messages` must be a list of messages"))?;
+        messages.iter().map(|message| self.message(message)).collect()
+    }
+
     fn message(&mut self, message: &Value) -> Result<Value> {
         message.dict().map_err(|_| fault!("a message must be an object"))?;
         let message = map_list(message, "content", |part| self.part(part))?;
