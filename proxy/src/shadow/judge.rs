@@ -1,10 +1,9 @@
 //! Has the reference score one answer. Live samples, probes and `check` all come through here.
 
-use plumbline_canonicalizer::Prompt;
+use plumbline_canonicalizer::{Prompt, image_urls};
 use plumbline_config::BackendPrecision;
 use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores};
 use plumbline_verdict::{AnswerEvidence, Candidate, Divergence, Reading, Sampler, Tolerance};
-use serde_json::Value;
 
 use super::answer::Answer;
 use super::probe::{FirstToken, PromptUsed, Skip};
@@ -149,7 +148,7 @@ pub async fn judge(shared: &Shared, model: &Model, case: Case<'_>) -> Result<Jud
         answer_ids: tokens.as_ref().map(|tokens| tokens.ids.clone()).unwrap_or_default(),
         answer_top: ANSWER_TOP,
         temperature: (!sampler.is_greedy()).then_some(sampler.temperature as f32),
-        images: images(request),
+        images: if prompt.media > 0 { images(request) } else { Vec::new() },
     };
     let mut scores = shared.shadow.reference.score(&reference, &request).await?;
     let first_token = compare(listed, &scores);
@@ -216,15 +215,7 @@ fn compare(listed: &[(u32, f64)], scores: &Scores) -> Option<Comparison> {
     (!candidates.is_empty()).then_some(Comparison { candidates, divergence })
 }
 
-/// The URLs of a request's images, in order.
-pub fn images(request: &ChatRequest) -> Vec<String> {
-    let has_any =
-        request.raw("messages").is_some_and(|raw| memchr::memmem::find(raw, b"image").is_some());
-    let messages: Vec<Value> =
-        has_any.then(|| request.get("messages")).flatten().unwrap_or_default();
-    let parts = messages.iter().filter_map(|message| message["content"].as_array()).flatten();
-    let url = |part: &Value| {
-        Some(part["image_url"]["url"].as_str().or(part["image_url"].as_str())?.to_owned())
-    };
-    parts.filter_map(url).collect()
+/// If they can't be read there are none, and the reference refuses the prompt's image tokens.
+fn images(request: &ChatRequest) -> Vec<String> {
+    image_urls(&String::from_utf8_lossy(&request.to_bytes())).unwrap_or_default()
 }

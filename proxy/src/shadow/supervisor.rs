@@ -94,5 +94,9 @@ pub(super) fn arguments(config: &Config) -> Vec<String> {
     ];
     let options =
         options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
-    ["reference", "--supervised"].map(str::to_owned).into_iter().chain(options).collect()
+    ["reference", "--supervised", "--when-idle"]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(options)
+        .collect()
 }
