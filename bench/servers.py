@@ -130,16 +130,14 @@ def real_server(
     naming = "--served-model-name" if kind == "vllm" else "--alias"
     cache = Path(os.environ.get("PLUMBLINE_CACHE") or Path.home() / ".cache/plumbline-dev")
     with ExitStack() as stack:
-        port = stack.enter_context(_reserved_port())
+        port = stack.enter_context(reserved_port())
         # The script converts the weights anew for each port, and leaves them behind.
         for leftover in (f"llamacpp-{port}.gguf", f"llamacpp-{port}.gguf.tmp"):
             stack.callback((cache / leftover).unlink, missing_ok=True)
         script = data / "bin/real-backend"
-        server = stack.enter_context(
-            _running([script, kind, model, str(port), naming, name, *args])
-        )
+        server = stack.enter_context(running([script, kind, model, str(port), naming, name, *args]))
         server.url = f"http://127.0.0.1:{port}"
-        server.wait_for(lambda: _is_healthy(server.url), START_SECONDS)
+        server.wait_for(lambda: is_healthy(server.url), START_SECONDS)
         yield server
 
 
@@ -149,7 +147,7 @@ def reference(
 ) -> Iterator[Server]:
     """`plumbline reference`, ready to answer for `model` under `name`."""
     flags = [f"--model={model}", f"--served-model-name={name}", "--listen=127.0.0.1:0"]
-    with _running([binary, "reference", *flags, *args]) as server:
+    with running([binary, "reference", *flags, *args]) as server:
         ready = re.compile(r"^listening on (\S+)\n", re.MULTILINE)
         server.url = server.wait_for(lambda: ready.search(server.log()), START_SECONDS)[1]
         yield server
@@ -162,7 +160,7 @@ def serve(binary: Path, config: str, *, probed: bool = True) -> Iterator[Proxy]:
         file.write(config)
         file.flush()
         flags = [f"--config={file.name}", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]
-        with _running([binary, "serve", *flags]) as server:
+        with running([binary, "serve", *flags]) as server:
             ready = re.compile(r"listening on (\S+), admin on (\S+)\s")
             url, admin = server.wait_for(lambda: ready.search(server.log()), START_SECONDS).groups()
             proxy = Proxy(server.process, server.log_file, url, admin)
@@ -199,16 +197,16 @@ def post(url: str, body: Json) -> Json:
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def _is_healthy(url: str) -> bool:
+def is_healthy(url: str, path: str = "/health") -> bool:
     try:
-        get(f"{url}/health")
+        get(url + path)
     except OSError:
         return False
     return True
 
 
 @contextmanager
-def _reserved_port() -> Iterator[int]:
+def reserved_port() -> Iterator[int]:
     """A port that the kernel gives to nobody else during the minute that a server takes to bind."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
@@ -218,7 +216,7 @@ def _reserved_port() -> Iterator[int]:
 
 
 @contextmanager
-def _running(command: Sequence[str | Path]) -> Iterator[Server]:
+def running(command: Sequence[str | Path]) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         # vLLM takes half a minute to import, in each of its processes: keep the bytecode, and
         # let the engine's process be its own worker.

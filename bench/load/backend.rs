@@ -1,0 +1,119 @@
+//! A server that costs next to nothing, with vLLM's shapes on the wire.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{Request, Response};
+use http_body::Frame;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::net::TcpSocket;
+use tokio::time::{Instant, sleep_until};
+use tower::BoxError;
+
+use crate::{MODEL, words};
+
+type Body = UnsyncBoxBody<Bytes, Infallible>;
+
+/// The routers rewrite requests, but keep these fields.
+#[derive(Deserialize)]
+struct Asked {
+    max_tokens: usize,
+    #[serde(default)]
+    stream: bool,
+    /// The microseconds between two chunks.
+    user: Option<String>,
+    kv_transfer_params: Option<Forced>,
+}
+
+#[derive(Deserialize)]
+struct Forced {
+    prompt_token_ids: Vec<u32>,
+}
+
+pub async fn serve() -> Result<(), BoxError> {
+    let socket = TcpSocket::new_v4()?;
+    socket.bind(([127, 0, 0, 1], 0).into())?;
+    let listener = socket.listen(4096)?;
+    println!("listening on {}", listener.local_addr()?.port());
+    loop {
+        let (socket, _) = listener.accept().await?;
+        socket.set_nodelay(true)?;
+        tokio::spawn(
+            http1::Builder::new().serve_connection(TokioIo::new(socket), service_fn(answer)),
+        );
+    }
+}
+
+async fn answer(request: Request<Incoming>) -> Result<Response<Body>, BoxError> {
+    let (head, body) = request.into_parts();
+    let body = body.collect().await?.to_bytes();
+    let response = Response::builder().header("server", "uvicorn").header("vary", "Origin");
+    let (status, json) = match head.uri.path() {
+        "/v1/chat/completions" => match serde_json::from_slice::<Asked>(&body)? {
+            asked if asked.stream => {
+                let response = response.header(CONTENT_TYPE, "text/event-stream; charset=utf-8");
+                let gap = Duration::from_micros(asked.user.unwrap_or_default().parse()?);
+                return Ok(response.body(stream(asked.max_tokens, gap))?);
+            }
+            asked => (200, whole(&asked)),
+        },
+        "/health" => (200, String::new()),
+        "/v1/models" => {
+            let model = json!({"id": MODEL, "object": "model", "owned_by": "vllm"});
+            (200, json!({"object": "list", "data": [model]}).to_string())
+        }
+        _ => (404, json!({"detail": "Not Found"}).to_string()),
+    };
+    let response = response.status(status).header(CONTENT_TYPE, "application/json");
+    Ok(response.body(Full::from(json).boxed_unsync())?)
+}
+
+fn opening(object: &str) -> String {
+    let id = fastrand::u64(..);
+    format!(
+        r#"{{"id":"chatcmpl-{id:016x}","object":"{object}","created":1798209895,"model":"{MODEL}""#
+    )
+}
+
+fn whole(asked: &Asked) -> String {
+    let (opening, count) = (opening("chat.completion"), asked.max_tokens);
+    let text = words(fastrand::u64(..)).take(count).collect::<Vec<_>>().join(" ");
+    let prompt =
+        asked.kv_transfer_params.as_ref().map_or(200, |forced| forced.prompt_token_ids.len());
+    let total = prompt + count;
+    format!(
+        r#"{opening},"choices":[{{"index":0,"message":{{"role":"assistant","content":"{text}","refusal":null,"annotations":null,"audio":null,"function_call":null,"reasoning":null}},"logprobs":null,"finish_reason":"length","stop_reason":null,"token_ids":null}}],"service_tier":null,"usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{count},"prompt_tokens_details":null}},"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":null}}"#
+    )
+}
+
+fn stream(count: usize, gap: Duration) -> Body {
+    let opening = opening("chat.completion.chunk");
+    let event = move |delta: &str, finish: &str| {
+        let choice = format!(
+            r#"{{"index":0,"delta":{{{delta}}},"logprobs":null,"finish_reason":{finish},"token_ids":null}}"#
+        );
+        Ok(Frame::data(Bytes::from(format!("data: {opening},\"choices\":[{choice}]}}\n\n"))))
+    };
+    let frames = async_stream::stream! {
+        let mut due = Instant::now();
+        yield event(r#""role":"assistant","content":"""#, "null");
+        for (left, word) in (0..count).rev().zip(words(fastrand::u64(..))) {
+            yield event(&format!(r#""content":" {word}""#), if left == 0 { r#""length""# } else { "null" });
+            if left > 0 && !gap.is_zero() {
+                due += gap;
+                sleep_until(due).await;
+            }
+        }
+        yield Ok(Frame::data(Bytes::from_static(b"data: [DONE]\n\n")));
+    };
+    StreamBody::new(frames).boxed_unsync()
+}

@@ -1,0 +1,123 @@
+//! Clients that each keep one connection, check every answer, and time it.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::Request;
+use http::header::{CONTENT_TYPE, HOST};
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use memchr::memmem;
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tower::BoxError;
+
+use crate::{MODEL, words};
+
+static OPEN: AtomicUsize = AtomicUsize::new(0);
+static MOST_OPEN: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub port: u16,
+    pub clients: u32,
+    pub each: u32,
+    pub words: u32,
+    /// `None` for answers that aren't streamed.
+    pub gap: Option<Duration>,
+    pub prompt_bytes: usize,
+}
+
+#[derive(Default)]
+struct Times {
+    /// From sending a request to its first word.
+    first: Vec<Duration>,
+    between: Vec<Duration>,
+}
+
+pub async fn run(load: Load) -> Result<Value, BoxError> {
+    let mut prompt = String::new();
+    for word in words(1).take(load.prompt_bytes) {
+        prompt.extend([word, " "]);
+    }
+    prompt.truncate(load.prompt_bytes);
+    let request = json!({
+        "model": MODEL,
+        "messages": [{"role": "user", "content": prompt}],
+        "max_tokens": load.words,
+        "stream": load.gap.is_some(),
+        "user": load.gap.unwrap_or_default().as_micros().to_string(),
+    });
+    let body = Bytes::from(request.to_string());
+    let mut clients = JoinSet::new();
+    for number in 0..load.clients {
+        clients.spawn(client(load, number, body.clone()));
+    }
+    let mut all = Times::default();
+    for times in clients.join_all().await {
+        let times = times?;
+        all.first.extend(times.first);
+        all.between.extend(times.between);
+    }
+    Ok(json!({
+        "first_us": percentiles(all.first),
+        "between_us": percentiles(all.between),
+        "most_open": MOST_OPEN.load(Ordering::Relaxed),
+    }))
+}
+
+async fn client(load: Load, number: u32, body: Bytes) -> Result<Times, BoxError> {
+    // Starts are spread over half an answer's length: all streams overlap, and don't beat in step.
+    sleep(load.gap.unwrap_or_default() * load.words / 2 * number / load.clients).await;
+    let socket = TcpStream::connect(("127.0.0.1", load.port)).await?;
+    socket.set_nodelay(true)?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
+    tokio::spawn(connection);
+    let word = memmem::Finder::new(r#""content":" "#);
+    let mut times = Times::default();
+    for _ in 0..load.each {
+        let request = Request::post("/v1/chat/completions")
+            .header(HOST, "127.0.0.1")
+            .header(CONTENT_TYPE, "application/json")
+            .body(Full::new(body.clone()))?;
+        sender.ready().await?;
+        let mut last = Instant::now();
+        let mut response = sender.send_request(request).await?;
+        if !response.status().is_success() {
+            return Err(format!("a request got {}", response.status()).into());
+        }
+        if load.gap.is_none() {
+            let answer = response.into_body().collect().await?.to_bytes();
+            memmem::find(&answer, br#""finish_reason":"length""#).ok_or("an answer has no end")?;
+            times.first.push(last.elapsed());
+            continue;
+        }
+        MOST_OPEN.fetch_max(OPEN.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Relaxed);
+        let (mut unread, mut seen) = (Vec::new(), 0);
+        while let Some(frame) = response.frame().await {
+            unread.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
+            let (now, lines) = (Instant::now(), memchr::memrchr(b'\n', &unread).unwrap_or(0));
+            for _ in word.find_iter(&unread[..lines]) {
+                let list = if seen == 0 { &mut times.first } else { &mut times.between };
+                list.push(now - std::mem::replace(&mut last, now));
+                seen += 1;
+            }
+            unread.drain(..lines);
+        }
+        OPEN.fetch_sub(1, Ordering::Relaxed);
+        if seen != load.words {
+            return Err(format!("a stream had {seen} of its {} words", load.words).into());
+        }
+    }
+    Ok(times)
+}
+
+/// The median and the 99th percentile, in microseconds.
+fn percentiles(mut times: Vec<Duration>) -> [Option<f64>; 2] {
+    times.sort_unstable();
+    [50, 99].map(|percent| Some(times.get(times.len() * percent / 100)?.as_secs_f64() * 1e6))
+}

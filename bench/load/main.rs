@@ -1,0 +1,49 @@
+//! Both ends of the proxy benchmark, on loopback. `bench/proxy.py` drives it.
+//!
+//! ```text
+//! load backend                                 prints its port, and answers as vLLM does
+//! load PORT CLIENTS EACH WORDS GAP_US BYTES    prints what the clients saw, as JSON
+//! ```
+//!
+//! Each of CLIENTS sends EACH requests with a prompt of BYTES, for answers of WORDS words. Those
+//! are streamed GAP_US apart, or come whole if GAP_US is `whole`.
+
+mod backend;
+mod clients;
+
+use std::time::Duration;
+
+use tower::BoxError;
+
+const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<(), BoxError> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let [port, clients, each, words, gap, bytes] = args.as_slice() else {
+        return match args == ["backend"] {
+            true => backend::serve().await,
+            false => Err("usage: load backend | load PORT CLIENTS EACH WORDS GAP_US BYTES".into()),
+        };
+    };
+    let load = clients::Load {
+        port: port.parse()?,
+        clients: clients.parse()?,
+        each: each.parse()?,
+        words: words.parse()?,
+        gap: (gap != "whole").then(|| gap.parse()).transpose()?.map(Duration::from_micros),
+        prompt_bytes: bytes.parse()?,
+    };
+    println!("{}", clients::run(load).await?);
+    Ok(())
+}
+
+/// English words in random order, which the guard has to read and finds no loop in.
+fn words(seed: u64) -> impl Iterator<Item = &'static str> {
+    static WORDS: std::sync::LazyLock<Vec<&str>> = std::sync::LazyLock::new(|| {
+        let text = include_str!("../rescue-prompts.txt");
+        text.split(|c: char| !c.is_ascii_alphabetic()).filter(|word| !word.is_empty()).collect()
+    });
+    let mut random = fastrand::Rng::with_seed(seed);
+    std::iter::repeat_with(move || WORDS[random.usize(..WORDS.len())])
+}

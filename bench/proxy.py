@@ -1,0 +1,216 @@
+"""What the proxy costs, beside nginx, vllm-router and SMG in one run. Needs Linux and nginx.
+
+    cargo build --release --workspace --bins --example load
+    python bench/proxy.py target/release [peers] [scale] [shadow]
+
+The proxies run on one core, and the backend and the clients on another. CPU time is the
+kernel's count for a proxy's processes, and memory is the sum of their resident peaks.
+"""
+
+import argparse
+import json
+import re
+import resource
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import median
+
+import peers
+from servers import MODEL, Json, Proxy, Server, running, table
+
+
+@dataclass(frozen=True)
+class Load:
+    clients: int
+    each: int
+    words: int
+    gap_us: int | None
+    prompt_bytes: int = 850  # With its other fields, a request has 1 KB.
+
+    @property
+    def units(self) -> int:
+        """Its chunks, or its requests if they aren't streamed."""
+        return self.clients * self.each * (1 if self.gap_us is None else self.words)
+
+
+STREAMS = Load(clients=200, each=1, words=240, gap_us=25_000)
+REQUESTS = Load(clients=32, each=800, words=32, gap_us=None)
+# Many short answers, so that the first token has a 99th percentile.
+SHORT_STREAMS = Load(clients=200, each=5, words=40, gap_us=25_000)
+
+
+@dataclass
+class Bench:
+    folder: Path
+    backend: Server
+    rounds: int
+
+    @contextmanager
+    def start(self, starter: peers.Starter) -> Iterator[Server]:
+        with ExitStack() as stack:
+            with peers.on_core(peers.PROXY_CORE):
+                proxy = stack.enter_context(starter(self.backend))
+            self.run(proxy, Load(clients=8, each=20, words=8, gap_us=0))
+            yield proxy
+
+    def plumbline(self, settings: str = "") -> peers.Starter:
+        return peers.plumbline(self.folder / "plumbline", settings)
+
+    def run(self, server: Server, load: Load, children: bool = True) -> Json:
+        """What the clients saw, with the server's CPU microseconds for each unit of the load."""
+        pids = family(server.process.pid) if children else [server.process.pid]
+        gap = "whole" if load.gap_us is None else load.gap_us
+        port = server.url.rpartition(":")[2]
+        args = [port, load.clients, load.each, load.words, gap, load.prompt_bytes]
+        before = cpu_seconds(pids)
+        with peers.on_core(peers.LOAD_CORE):
+            output = subprocess.check_output([self.folder / "examples/load", *map(str, args)])
+        seen: Json = json.loads(output)
+        return seen | {"cpu_us": (cpu_seconds(pids) - before) * 1e6 / load.units}
+
+
+def family(pid: int) -> list[int]:
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for file in lists for child in file.read_text().split()]
+    return [pid, *(member for child in children for member in family(child))]
+
+
+def cpu_seconds(pids: list[int]) -> float:
+    # The id that clock_getcpuclockid gives. It counts nanoseconds, where /proc counts ticks.
+    return sum(time.clock_gettime((~pid << 3) | 2) for pid in pids)
+
+
+def peak_mib(server: Server) -> float:
+    pages = (Path(f"/proc/{pid}/status").read_text() for pid in family(server.process.pid))
+    return sum(int(page.partition("VmHWM:")[2].split()[0]) for page in pages) / 1024
+
+
+def added_delay(runs: list[Json], direct: list[Json]) -> list[str]:
+    """The median and 99th percentile over a direct connection's, in ms: first token, then gaps."""
+
+    def at(runs: list[Json], key: str, place: int) -> float:
+        return float(median(run[key][place] for run in runs))
+
+    places = [(key, place) for key in ("first_us", "between_us") for place in (0, 1)]
+    return [f"{(at(runs, *place) - at(direct, *place)) / 1000:+.2f}" for place in places]
+
+
+DELAYS = ["first token p50", "p99", "between chunks p50", "p99"]
+
+
+def show(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+def beside_peers(bench: Bench) -> None:
+    starters = {"nginx": peers.nginx, "Plumbline": bench.plumbline()}
+    starters |= {"vllm-router": peers.vllm_router, "SMG": peers.smg}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(bench.start(one)) for name, one in starters.items()}
+        runs: dict[tuple[str, Load], list[Json]] = {}
+        # They take turns, so that the machine's moods fall on all alike.
+        for _ in range(bench.rounds):
+            runs.setdefault(("direct", SHORT_STREAMS), []).append(
+                bench.run(bench.backend, SHORT_STREAMS)
+            )
+            for load in (STREAMS, REQUESTS, SHORT_STREAMS):
+                for name, server in servers.items():
+                    runs.setdefault((name, load), []).append(bench.run(server, load))
+
+        def cost(name: str, load: Load) -> str:
+            ours, theirs = (median(r["cpu_us"] for r in runs[n, load]) for n in (name, "nginx"))
+            return f"{ours:.1f} ({ours / theirs:.2f}×)"
+
+        rows = [
+            [name, cost(name, STREAMS), cost(name, REQUESTS), f"{peak_mib(server):.0f}"]
+            + added_delay(runs[name, SHORT_STREAMS], runs["direct", SHORT_STREAMS])
+            for name, server in servers.items()
+        ]
+    show(["", "CPU µs per chunk", "per request", "peak MiB", *DELAYS], rows)
+
+
+def at_ten_times(bench: Bench) -> None:
+    body = Load(clients=1, each=100, words=32, gap_us=None, prompt_bytes=1_000_000)
+    answer = Load(clients=10, each=4, words=10_000, gap_us=0)
+    streams = Load(clients=1_000, each=1, words=20, gap_us=1_000_000)
+    cases = {
+        "1 and 10 MB bodies": (body, replace(body, prompt_bytes=10_000_000)),
+        "10,000 and 100,000 chunks": (answer, replace(answer, words=100_000)),
+        "1,000 and 10,000 streams": (streams, replace(streams, clients=10_000)),
+    }
+    rows = []
+    for name, loads in cases.items():
+        cpu, memory = [], []
+        for load in loads:
+            with bench.start(bench.plumbline()) as proxy:
+                seen = bench.run(proxy, load)
+                if load.gap_us and seen["most_open"] < load.clients:
+                    raise RuntimeError(f"only {seen['most_open']} streams were open at once")
+                cpu.append(seen["cpu_us"] * load.units / 1e6)
+                memory.append(peak_mib(proxy))
+        rows.append([name, grown(cpu, ".2f"), grown(memory, ".0f")])
+    show(["", "CPU seconds", "peak MiB"], rows)
+
+
+def grown(pair: list[float], form: str) -> str:
+    return f"{pair[0]:{form}} and {pair[1]:{form}} ({pair[1] / pair[0]:.1f}×)"
+
+
+def with_a_model(bench: Bench) -> None:
+    """The reference shares the proxy's one core, and has more work than it can do."""
+    # The backend's words are random, so the reference would have it ejected.
+    model = table("model", source=MODEL) + table("admission", enabled=False)
+    enforce = model + table("canonicalize", mode="enforce")
+    cases = {
+        "no model": "",
+        "canonicalizing, `auto`": model + table("shadow", sample=0),
+        "canonicalizing, `enforce`": enforce + table("shadow", sample=0),
+        "`enforce` and a busy shadow": enforce
+        + table("shadow", sample=1, eject=False, device="cpu"),
+    }
+    direct = [bench.run(bench.backend, SHORT_STREAMS) for _ in range(bench.rounds)]
+    rows = []
+    for name, settings in cases.items():
+        with bench.start(bench.plumbline(settings)) as proxy:
+            assert isinstance(proxy, Proxy)
+            proxy.wait_for(lambda: proxy.status()["reference"] != "starting")
+            bench.run(proxy, replace(SHORT_STREAMS, each=1))
+            reference = family(proxy.process.pid)[1:]
+            began, before = time.monotonic(), cpu_seconds(reference)
+            runs = [bench.run(proxy, SHORT_STREAMS, children=False) for _ in range(bench.rounds)]
+            share = (cpu_seconds(reference) - before) / (time.monotonic() - began)
+            if "enforce" in settings and not proxy.metrics().total(ENFORCED):
+                raise RuntimeError("no prompt was enforced")
+        rows.append([name, *added_delay(runs, direct), f"{share:.0%}"])
+    show(["", *DELAYS, "the reference's share of the core"], rows)
+
+
+ENFORCED = "plumbline_prompts_enforced_total"
+PARTS = {"peers": beside_peers, "scale": at_ten_times, "shadow": with_a_model}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where cargo put the binaries")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default, all")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with ExitStack() as stack:
+        with peers.on_core(peers.LOAD_CORE):
+            backend = stack.enter_context(running([args.folder / "examples/load", "backend"]))
+        port = backend.wait_for(lambda: re.search(r"listening on (\d+)\n", backend.log()))[1]
+        backend.url = f"http://127.0.0.1:{port}"
+        for part in args.parts or PARTS:
+            PARTS[part](Bench(args.folder, backend, args.rounds))
+
+
+if __name__ == "__main__":
+    main()
