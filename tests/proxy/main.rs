@@ -19,6 +19,7 @@ mod loops;
 mod moving;
 mod operating;
 mod relay;
+mod reloading;
 mod rollout;
 mod seams;
 mod streaming_upstream;

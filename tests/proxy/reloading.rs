@@ -1,0 +1,143 @@
+//! The configuration changes under a running proxy.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use serde_json::json;
+
+use crate::support::*;
+
+fn entry(name: &str, backend: &Running) -> String {
+    format!("[[backends]]\nname = '{name}'\nurl = '{}'\n", backend.url())
+}
+
+fn mode(proxy: &Proxy) -> String {
+    proxy.admin("/status").json()["mode"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn modes_switch_by_reload_and_each_does_what_it_says() {
+    let (a, b) = (StandIn::new(Vllm).says(looping()).start(), StandIn::new(Vllm).start());
+    let proxy = Proxy::before(&[&a, &b], "mode = 'bypass'");
+    let file = proxy.config();
+    for (mode, is_rescued, loops) in
+        [("observe", false, 1), ("guard", true, 2), ("bypass", false, 2)]
+    {
+        proxy.reload(&file.replace("bypass", mode));
+        let answer = proxy.chat(streamed(json!({}))).stream();
+        assert_eq!(answer.content() == STORY, is_rescued, "{mode}");
+        proxy.expect("loops_total", &["level=suspect"], loops);
+    }
+}
+
+#[test]
+fn an_open_stream_outlives_its_backends_removal_and_is_still_rescued() {
+    let a = StandIn::new(Vllm).says(Script::of(STORY).fails_after(5, Fault::Stall)).start();
+    let (b, c) = (StandIn::new(Vllm).start(), StandIn::new(Vllm).start());
+    let proxy = Proxy::before(&[&a, &b], "");
+    let mut live = proxy.begin(streamed(json!({})));
+    live.until("The");
+    proxy.reload(&entry("c", &c));
+    wait_until("the new backend is in", || proxy.states() == ["healthy"]);
+    assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
+    assert_eq!(c.calls().len(), 1);
+
+    a.crash();
+    assert_eq!((live.finish().stream().content(), b.calls().len()), (STORY, 1));
+}
+
+#[test]
+fn a_bad_file_changes_nothing_until_it_is_mended() {
+    let a = StandIn::new(Vllm).start();
+    let proxy = Proxy::before(&[&a], "");
+    let good = proxy.config();
+    let no_model = format!("mode = 'observe'\n{good}\n[model]\nsource = '/no/such/folder'");
+    for bad in
+        [&format!("mode = 'observe'\nnudge = 1\n{good}"), "mode = 'observe'", "[[", &no_model]
+    {
+        proxy.reload(bad);
+        assert_eq!(
+            (proxy.metric("config_valid", &[]), mode(&proxy).as_str()),
+            (0, "guard"),
+            "{bad}"
+        );
+        assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
+    }
+    proxy.logged("no/such/folder");
+    proxy.reload(&format!("\u{feff}mode = 'observe'\n{good}").replace('\n', "\r\n"));
+    assert_eq!((proxy.metric("config_valid", &[]), mode(&proxy).as_str()), (1, "observe"));
+}
+
+#[test]
+fn a_config_maps_symlink_swap_is_noticed_without_a_signal() {
+    let a = StandIn::new(Vllm).start();
+    let mount = tempfile::tempdir().unwrap();
+    let publish = |version: &str, mode: &str| {
+        let folder = mount.path().join(version);
+        fs::create_dir(&folder).unwrap();
+        fs::write(folder.join("f.toml"), format!("mode = '{mode}'\n{}", entry("a", &a))).unwrap();
+        symlink(version, mount.path().join("..data_tmp")).unwrap();
+        fs::rename(mount.path().join("..data_tmp"), mount.path().join("..data")).unwrap();
+    };
+    publish("..1", "observe");
+    let file = mount.path().join("f.toml");
+    symlink("..data/f.toml", &file).unwrap();
+    let proxy = Proxy::start("", &["--config", file.to_str().unwrap()]);
+    for (version, wanted) in [("..2", "guard"), ("..3", "bypass")] {
+        publish(version, wanted);
+        wait_until(wanted, || mode(&proxy) == wanted);
+    }
+    proxy.expect("config_reloads_total", &[], 2);
+}
+
+#[test]
+fn a_rotated_key_file_takes_effect_and_the_backend_stays_admitted() {
+    let a = StandIn::new(Vllm).start();
+    let folder = tempfile::tempdir().unwrap();
+    let key = folder.path().join("key");
+    fs::write(&key, "old\n").unwrap();
+    let secret = format!("{{ file = '{}' }}", key.display());
+    let file = format!("client_keys = [{secret}]\n{}probe_key = {secret}", entry("a", &a));
+    let proxy = Proxy::start(&file, &[]);
+    wait_until("it is admitted", || proxy.states() == ["healthy"]);
+    let status = |key| proxy.chat_with(&[("authorization", key)], whole(json!({}))).status;
+    assert_eq!((status("Bearer old"), status("Bearer new")), (200, 401));
+
+    fs::write(&key, "new\n").unwrap();
+    wait_until("the new key opens", || status("Bearer new") == 200);
+    assert_eq!((status("Bearer old"), proxy.metric("exams_total", &[])), (401, 1));
+}
+
+#[test]
+fn a_model_added_by_reload_is_probed_for_and_then_enforced() {
+    let a = StandIn::new(Trtllm).start();
+    let proxy = Proxy::before(&[&a], "canonicalize.mode = 'enforce'");
+    let model = Model::chatml();
+    proxy.reload(&format!("{}\n{}", model.config(), proxy.config()));
+    wait_until("ids are sent", || {
+        assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
+        a.last_call().is_forced
+    });
+}
+
+#[test]
+fn a_rule_keeps_a_tenant_off_a_backend_for_rescues_too() {
+    let a = StandIn::new(Vllm).says(Script::of(STORY).fails_after(5, Fault::Cut)).start();
+    let b = StandIn::new(Vllm).start();
+    let proxy = Proxy::before(&[&a, &b], "");
+    let rule = |team: &str, backend: &str| {
+        format!("[[rules]]\nwhen = 'headers[\"x-team\"] == \"{team}\"'\nbackends = ['{backend}']\n")
+    };
+    proxy.reload(&(proxy.config() + &rule("private", "a") + &rule("spare", "b")));
+    let ask = |team| proxy.chat_with(&[("x-team", team)], streamed(json!({}))).stream();
+
+    assert!(ask("private").error.is_some());
+    assert_eq!(b.calls().len(), 0);
+    let answer = ask("spare");
+    assert_eq!((answer.content(), answer.rescued.as_deref(), a.calls().len()), (STORY, None, 1));
+    assert_eq!(ask("other").content(), STORY);
+
+    a.crash();
+    assert_eq!(proxy.chat_with(&[("x-team", "private")], whole(json!({}))).status, 502);
+    assert_eq!(b.calls().len(), 2);
+}
