@@ -120,9 +120,18 @@ fn main() -> Result<(), Box<dyn Error>> {
     report("1M random Han characters", &random(('一'..='龥').collect()));
     report("1M random characters of `0 1`", &random("0 1".chars().collect()));
 
-    let prompt: String = field("text").flat_map(str::chars).take(1_000_000).collect();
-    let looping = [Stream::new(&prompt, &"round and round, ".repeat(8))];
+    let text: String = field("text").flat_map(str::chars).take(1_000_000).collect();
+    let prompt = &text[..text.floor_char_boundary(1024)];
+    let opening = |text: &str| Stream::new(prompt, &String::from_iter(text.chars().take(64)));
+    let short: Vec<_> = field("text").map(opening).collect();
+    let microseconds = nanoseconds(&short, |stream| stream.guard().position().min(1)) / 1e3;
+    let region = Region::new(ALLOCATOR);
+    short.iter().for_each(|stream| drop(stream.guard()));
+    let calls = (region.change().allocations + region.change().reallocations) / short.len();
+    println!("\nA prompt of 1 KiB and 64 code points: {microseconds:.1} µs, {calls} allocations");
+
+    let looping = [Stream::new(&text, &"round and round, ".repeat(8))];
     let milliseconds = nanoseconds(&looping, |stream| stream.guard().position().min(1)) / 1e6;
-    println!("\nReading a prompt of 1M characters, once an answer repeats: {milliseconds:.1} ms");
+    println!("Reading a prompt of 1M characters, once an answer repeats: {milliseconds:.1} ms");
     Ok(())
 }

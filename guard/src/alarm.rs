@@ -17,7 +17,7 @@ pub struct Alarm {
 
 /// What one detector makes of the text so far.
 #[derive(Clone, Copy)]
-pub(crate) struct Finding {
+pub struct Finding {
     pub level: Level,
     pub kind: LoopKind,
     pub onset: usize,
@@ -50,20 +50,11 @@ pub enum LoopKind {
     Garbage,
     /// Tokens that carry no text. Only the wire shows this, so the guard never raises it.
     Empty,
+    /// Speech that is far longer than its text. Only the wire shows this too.
+    Overrun,
 }
 
 impl LoopKind {
-    /// Every kind.
-    pub const ALL: [Self; 7] = [
-        Self::Exact,
-        Self::Counting,
-        Self::Drift,
-        Self::Stutter,
-        Self::Whitespace,
-        Self::Garbage,
-        Self::Empty,
-    ];
-
     /// The name in metric labels and logs.
     pub fn name(self) -> &'static str {
         match self {
@@ -74,6 +65,7 @@ impl LoopKind {
             Self::Whitespace => "whitespace",
             Self::Garbage => "garbage",
             Self::Empty => "empty",
+            Self::Overrun => "overrun",
         }
     }
 }

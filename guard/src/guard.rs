@@ -44,7 +44,6 @@ pub struct Guard {
     /// A suspicion stands at least up to this position.
     stands_until: usize,
     alarm: Option<Alarm>,
-    worst: Option<Alarm>,
 }
 
 impl Guard {
@@ -64,7 +63,6 @@ impl Guard {
             noise: Noise::default(),
             stands_until: 0,
             alarm: None,
-            worst: None,
         }
     }
 
@@ -106,11 +104,6 @@ impl Guard {
     /// clearly ended, and a later loop raises a new one.
     pub fn alarm(&self) -> Option<Alarm> {
         self.alarm
-    }
-
-    /// The strongest alarm ever raised, and the earliest of that strength.
-    pub fn worst(&self) -> Option<Alarm> {
-        self.worst
     }
 
     fn read(&mut self, char: char) {
@@ -166,9 +159,6 @@ impl Guard {
         }
         let onset = self.alarm.map_or(onset, |suspicion| suspicion.onset.min(onset));
         self.alarm = Some(Alarm { level, kind, at: self.position, onset, period });
-        if self.worst.is_none_or(|worst| worst.level < level) {
-            self.worst = self.alarm;
-        }
     }
 }
 

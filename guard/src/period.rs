@@ -8,6 +8,8 @@ use crate::symbol::{Class, Symbol, mix};
 /// How much text is kept, which bounds the period.
 const WINDOW: usize = 4096;
 const SLOTS: usize = 1024;
+/// Room for so many code points is made at once, and spares most answers six reallocations.
+const SHORT_ANSWER: usize = 256;
 /// How far back a proposed distance is checked, which bounds the cost of one code point.
 const MAX_LOOK_BACK: usize = 256;
 /// A short context finds short periods at once. A long one finds the period of a unit that is
@@ -38,6 +40,7 @@ impl Periods {
     #[inline]
     pub fn read(&mut self, symbol: Symbol) {
         if self.history.read == 0 {
+            self.history.text.reserve(SHORT_ANSWER);
             self.followers.iter_mut().for_each(|follower| follower.seen = vec![0; SLOTS]);
         }
         self.history.push(symbol.char);

@@ -1,7 +1,7 @@
 //! Judges text that keeps reusing its own phrases, in any order and with any numbers.
 
-use crate::Channel;
 use crate::alarm::{Finding, Level, LoopKind};
+use crate::guard::Channel;
 use crate::memory::{News, Recall};
 use crate::prompt::Prompt;
 use crate::score::{CERTAINTY, SUSPICION, Score};

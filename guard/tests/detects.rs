@@ -1,18 +1,18 @@
 //! Each kind of loop is caught, and soon.
 
-use plumbline_guard::{Alarm, Channel, Guard, Level, LoopKind, Prompt};
+mod watched;
+
+use plumbline_guard::{Alarm, Channel, Level, LoopKind};
+use watched::Watched;
 
 const OPENING: &str = "Here is what the survey of the harbour found last spring. ";
 
 /// The first alarm and the last that `text` raises.
 fn alarms(channel: Channel, prompt: &str, text: &str) -> (Alarm, Alarm) {
-    let mut guard = Guard::new(channel, Prompt::new(prompt.into()));
-    let mut first = None;
-    for char in text.chars() {
-        guard.push(char.encode_utf8(&mut [0; 4]));
-        first = first.or(guard.alarm());
-    }
-    first.zip(guard.worst()).unwrap_or_else(|| panic!("no alarm for {text:.200}"))
+    let mut watched = Watched::new(channel, prompt);
+    watched.push(text);
+    let ends = watched.rises.first().copied().zip(watched.rises.last().copied());
+    ends.unwrap_or_else(|| panic!("no alarm for {text:.200}"))
 }
 
 /// Checks that `looping` is suspected and certain within so many of its code points.

@@ -1,11 +1,14 @@
 //! Repetition that has a reason is left alone.
 
-use plumbline_guard::{Channel, Guard, Level, Prompt};
+mod watched;
+
+use plumbline_guard::{Channel, Level};
+use watched::Watched;
 
 fn worst(prompt: &str, text: &str) -> Option<Level> {
-    let mut guard = Guard::new(Channel::Content, Prompt::new(prompt.into()));
-    guard.push(text);
-    guard.worst().map(|alarm| alarm.level)
+    let mut watched = Watched::new(Channel::Content, prompt);
+    watched.push(text);
+    watched.rises.last().map(|alarm| alarm.level)
 }
 
 #[track_caller]

@@ -1,6 +1,9 @@
 //! What the proxy relies on while an answer streams.
 
+mod watched;
+
 use plumbline_guard::{Channel, Guard, Level, Prompt};
+use watched::Watched;
 
 const PROSE: &str = "The survey began in March, when divers inspected every pile under the north \
     pier. Most were sound, although two had rotted near the waterline and need replacing soon. ";
@@ -64,25 +67,24 @@ fn suspicion_clears_and_returns_but_certainty_stays() {
     assert_eq!((first.level, guard.hold_from()), (Level::Suspect, Some(first.onset)));
 
     guard.push(PROSE);
-    assert_eq!((guard.alarm(), guard.hold_from(), guard.worst()), (None, None, Some(first)));
+    assert_eq!((guard.alarm(), guard.hold_from()), (None, None));
 
     guard.push(&"over the side it went, ".repeat(5));
     assert!(guard.alarm().unwrap().onset > PROSE.len());
-    assert_eq!(guard.worst(), Some(first));
 
     guard.push(&"over the side it went, ".repeat(20));
     guard.push(include_str!("streams.rs"));
     assert_eq!(guard.alarm().unwrap().level, Level::Certain);
-    assert_eq!(guard.alarm(), guard.worst());
 }
 
 #[test]
 fn a_loop_is_caught_however_late_it_starts() {
-    let (mut guard, mut rng) = (guard(), fastrand::Rng::with_seed(1));
+    let (mut watched, mut rng) = (Watched::new(Channel::Content, ""), fastrand::Rng::with_seed(1));
     for _ in 0..30_000 {
-        guard.push(&format!("{}{}{}ing, ", rng.lowercase(), rng.lowercase(), rng.lowercase()));
+        watched.push(&format!("{}{}{}ing, ", rng.lowercase(), rng.lowercase(), rng.lowercase()));
     }
-    assert_eq!(guard.worst(), None);
+    assert_eq!(watched.rises, []);
+    let mut guard = watched.guard;
     let onset = guard.position() + PROSE.len();
     guard.push(&PROSE.repeat(5));
     let alarm = guard.alarm().unwrap();
@@ -139,7 +141,7 @@ fn jumble(rng: &mut fastrand::Rng) -> String {
 
 #[test]
 fn any_text_gives_the_same_result_in_any_chunks() {
-    let state = |guard: &Guard| (guard.position(), guard.hold_from(), guard.alarm(), guard.worst());
+    let state = |guard: &Guard| (guard.position(), guard.hold_from(), guard.alarm());
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (prompt, text) = (Prompt::new(jumble(&mut rng)), jumble(&mut rng));
@@ -161,9 +163,9 @@ fn any_text_gives_the_same_result_in_any_chunks() {
 fn a_huge_prompt_keeps_both_of_its_ends() {
     let filler = "яблоко, груша; ".repeat(100_000);
     for prompt in [format!("Say ahoy 300 times.{filler}"), format!("{filler}Say ahoy 300 times.")] {
-        let mut guard = Guard::new(Channel::Content, Prompt::new(prompt));
-        guard.push(&"ahoy ".repeat(300));
-        assert_eq!(guard.worst(), None);
+        let mut watched = Watched::new(Channel::Content, &prompt);
+        watched.push(&"ahoy ".repeat(300));
+        assert_eq!(watched.rises, []);
     }
 }
 
