@@ -160,7 +160,8 @@ def serve(binary: Path, config: str, *, probed: bool = True) -> Iterator[Proxy]:
         file.write(config)
         file.flush()
         flags = [f"--config={file.name}", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]
-        with running([binary, "serve", *flags]) as server:
+        # After SIGTERM it would wait for load balancers to notice.
+        with running([binary, "serve", *flags], signal.SIGINT) as server:
             ready = re.compile(r"listening on (\S+), admin on (\S+)\s")
             url, admin = server.wait_for(lambda: ready.search(server.log()), START_SECONDS).groups()
             proxy = Proxy(server.process, server.log_file, url, admin)
@@ -216,7 +217,7 @@ def reserved_port() -> Iterator[int]:
 
 
 @contextmanager
-def running(command: Sequence[str | Path]) -> Iterator[Server]:
+def running(command: Sequence[str | Path], stop: int = signal.SIGTERM) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         # vLLM takes half a minute to import, in each of its processes: keep the bytecode, and
         # let the engine's process be its own worker.
@@ -235,7 +236,7 @@ def running(command: Sequence[str | Path]) -> Iterator[Server]:
             yield server
         finally:
             try:
-                process.terminate()
+                process.send_signal(stop)
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(STOP_SECONDS)
             finally:

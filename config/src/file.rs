@@ -69,6 +69,9 @@ impl Config {
             if backend.tolerance.is_some_and(|nats| !(nats > 0.0 && nats.is_finite())) {
                 return fail(format!("the tolerance of backend `{name}` must be a number above 0"));
             }
+            if let Some(tls) = &backend.tls {
+                tls.validate("backends.tls", Some(&backend.url)).map_err(Error)?;
+            }
             if backend.api_key.is_some() && self.client_keys.is_empty() {
                 return fail(format!(
                     "backend `{name}` has an api_key, which would let anyone in: \
@@ -76,6 +79,10 @@ impl Config {
                 ));
             }
         }
+        if let Some(tls) = &self.shadow.tls {
+            tls.validate("shadow.tls", self.shadow.url.as_ref()).map_err(Error)?;
+        }
+        self.limits.validate().map_err(Error)?;
         if self.listen == self.admin && self.listen.0.port() != 0 {
             return fail(format!("listen and admin are both {}", self.listen.0));
         }

@@ -25,6 +25,8 @@ mod shadow;
 mod shared;
 mod sse;
 mod stack;
+mod tls;
+mod wakes;
 
 pub use check::check;
 pub use listener::Stop;

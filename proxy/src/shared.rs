@@ -10,10 +10,11 @@ use crate::backend::{self, Backend, Fleet};
 use crate::canonical::{Model, Verifier};
 use crate::failover::RetryBudget;
 use crate::incidents::Incidents;
-use crate::listener::Lifecycle;
+use crate::listener::{Budget, Lifecycle};
 use crate::metrics::Metrics;
 use crate::rollout::Rollout;
 use crate::shadow::Shadow;
+use crate::tls::Acceptor;
 
 /// Why the proxy or a check could not start.
 #[derive(Debug, thiserror::Error)]
@@ -74,6 +75,8 @@ pub struct Shared {
     pub incidents: Arc<Incidents>,
     pub rollout: Arc<Rollout>,
     pub lifecycle: Arc<Lifecycle>,
+    pub buffered: Arc<Budget>,
+    pub tls: Option<Acceptor>,
 }
 
 impl Shared {
@@ -91,6 +94,8 @@ impl Shared {
             incidents: Arc::new(Incidents::new(&config)),
             rollout: Arc::new(Rollout::new(&config)),
             lifecycle: Arc::default(),
+            buffered: Arc::default(),
+            tls: Acceptor::of(&config, None)?,
             model,
             config,
         })
@@ -117,6 +122,8 @@ impl Shared {
             incidents: Arc::clone(&self.incidents),
             rollout: Arc::clone(&self.rollout),
             lifecycle: Arc::clone(&self.lifecycle),
+            buffered: Arc::clone(&self.buffered),
+            tls: Acceptor::of(&config, self.tls.as_ref())?,
             config,
         })
     }

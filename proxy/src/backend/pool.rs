@@ -11,6 +11,7 @@ use http::header::CONNECTION;
 use http::{HeaderName, HeaderValue, Request, StatusCode};
 use http_body_util::BodyExt;
 
+use super::client::NewConnection;
 use super::{Backend, Received, SendError};
 use crate::body::{self, ApiError, Body, Response};
 use crate::shared::Shared;
@@ -40,6 +41,7 @@ impl Backend {
             if !response.headers().contains_key(ORIGIN) {
                 return Ok(response);
             }
+            request.extensions_mut().insert(NewConnection);
         }
         Err(SendError::Refused("the pool has no other ready pod".into()))
     }

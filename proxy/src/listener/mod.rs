@@ -1,47 +1,92 @@
-//! The two listeners, and how they stop.
+//! The two listeners: who is let in, over what, for how long, and how it all ends.
+//!
+//! ```text
+//! accept → a seat, or a 503 → TLS → HTTP/1.1 or HTTP/2 → the stack
+//! ```
+//!
+//! A connection is one task with one coarse timer. A request that isn't kept waiting sets none.
+
+mod budget;
+mod connection;
+mod intake;
+mod lifecycle;
+mod limit;
+mod patience;
+mod seats;
+mod socket;
+mod streams;
+mod watchdog;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::Request;
 use hyper::body::Incoming;
-use hyper::server::conn::http1;
-use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use plumbline_config::Config;
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::watch;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
 use tower::Service;
+
+pub use budget::Budget;
+pub use lifecycle::{Lifecycle, Stop};
+pub use limit::Limit;
+pub use patience::Patience;
 
 use crate::body::Response;
 use crate::shared::{Current, Error};
 use crate::{admin, stack};
+use lifecycle::Phase;
+use seats::Seats;
 
-/// Also ends an idle connection, so it is above the 60 s that load balancers keep theirs.
-const HEADER_READ_TIMEOUT: Duration = Duration::from_secs(90);
 const BACKLOG: u32 = 4096;
+/// For probes, scrapers and operators. They are apart from the clients', and so always free.
+const ADMIN_SEATS: usize = 128;
+/// Connections past the limit that are being told so. Any more wait in the kernel's backlog.
+const MAX_REFUSALS_AT_ONCE: usize = 32;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// At shutdown, for a request that is on its way, or an admin response that is.
+const GRACE: Duration = Duration::from_secs(1);
 
-/// How a proxy is asked to stop. Either way, open requests get time to finish.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Stop {
-    /// Accept nothing more, as for a person at a terminal.
-    Now,
-    /// Fail readiness first, and go on accepting until the load balancers have noticed.
-    AfterNotice,
+/// What answers a listener's requests.
+trait Routes:
+    Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+    + Clone
+    + Send
+    + 'static
+{
 }
 
-/// The listeners' state, which outlives reloads.
-#[derive(Default)]
-pub struct Lifecycle {
-    is_stopping: AtomicBool,
+impl<S> Routes for S where
+    S: Service<Request<Incoming>, Response = Response, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static
+{
 }
 
-impl Lifecycle {
-    pub fn is_stopping(&self) -> bool {
-        self.is_stopping.load(Ordering::Relaxed)
+/// What the connections of one listener share.
+struct Door {
+    current: Current,
+    seats: Arc<Seats>,
+    is_admin: bool,
+}
+
+impl Door {
+    /// From this phase on it accepts no connection, and closes each that has no request open.
+    fn closes_at(&self) -> Phase {
+        if self.is_admin { Phase::Drained } else { Phase::Draining }
+    }
+
+    fn capacity(&self) -> usize {
+        if self.is_admin { ADMIN_SEATS } else { self.current.get().config.limits.connections }
+    }
+
+    fn count(&self, limit: Limit) {
+        limit.count(&self.current.get());
     }
 }
 
@@ -61,18 +106,33 @@ impl Listeners {
 
     /// Returns after `stop`, once open requests have finished or run out of time.
     pub async fn serve(self, current: &Current, stop: impl Future<Output = Stop>) {
-        let (draining, _) = watch::channel(());
-        tokio::select! {
-            () = accept(self.clients, stack::service(current.clone()), &draining) => {}
-            () = accept(self.admin, admin::service(current.clone()), &draining) => {}
-            _ = stop => {}
+        let door = |seats, is_admin| {
+            Arc::new(Door { current: current.clone(), seats: Arc::new(seats), is_admin })
+        };
+        let front = door(Seats::within_file_limit(current.get().config.limits.connections), false);
+        let back = door(Seats::default(), true);
+        let phase = current.get().lifecycle.phase.clone();
+        let accepting =
+            tokio::spawn(accept(self.clients, stack::service(current.clone()), Arc::clone(&front)));
+        tokio::spawn(accept(self.admin, admin::service(current.clone()), Arc::clone(&back)));
+
+        let stop = stop.await;
+        let shutdown = current.get().config.shutdown;
+        if stop == Stop::AfterNotice {
+            phase.send_replace(Phase::Leaving);
+            sleep(shutdown.delay).await;
         }
-        let shared = current.get();
-        shared.lifecycle.is_stopping.store(true, Ordering::Relaxed);
-        draining.send_replace(());
-        if tokio::time::timeout(shared.config.shutdown.deadline, draining.closed()).await.is_err() {
-            tracing::warn!(open = draining.receiver_count(), "cutting connections at shutdown");
+        phase.send_replace(Phase::Draining);
+        let draining = async {
+            let _ = accepting.await;
+            front.seats.emptied().await;
+        };
+        if timeout(shutdown.timeout, draining).await.is_err() {
+            let open = front.seats.taken();
+            tracing::warn!(open, "shutdown.timeout has passed; cutting what is still open");
         }
+        phase.send_replace(Phase::Drained);
+        let _ = timeout(GRACE, back.seats.emptied()).await;
     }
 }
 
@@ -86,36 +146,44 @@ fn listen(address: SocketAddr) -> Result<TcpListener, Error> {
     open().map_err(|error| Error(format!("cannot listen on {address}: {error}")))
 }
 
-/// Serves each connection on a task that holds a receiver of `draining` until it closes.
-async fn accept<S>(listener: TcpListener, service: S, draining: &watch::Sender<()>)
-where
-    S: Service<Request<Incoming>, Response = Response, Error = Infallible> + Clone + Send + 'static,
-    S::Future: Send,
-{
+async fn accept(listener: TcpListener, routes: impl Routes, door: Arc<Door>) {
+    let mut phase = door.current.get().lifecycle.phase.subscribe();
+    let refusals = Arc::new(Semaphore::new(MAX_REFUSALS_AT_ONCE));
     loop {
-        let socket = match listener.accept().await {
-            Ok((socket, _)) => socket,
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            _ = phase.wait_for(|&phase| phase >= door.closes_at()) => break,
+        };
+        match accepted {
+            Ok((socket, _)) => admit(socket, routes.clone(), &door, &refusals).await,
+            Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 // Usually out of file descriptors, which closing connections will mend.
                 tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(250)).await;
-                continue;
+                sleep(Duration::from_millis(250)).await;
             }
-        };
-        let _ = socket.set_nodelay(true);
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(HEADER_READ_TIMEOUT)
-            .serve_connection(TokioIo::new(socket), TowerToHyperService::new(service.clone()))
-            .with_upgrades();
-        let mut draining = draining.subscribe();
-        tokio::spawn(async move {
-            tokio::pin!(connection);
-            tokio::select! {
-                _ = connection.as_mut() => return,
-                _ = draining.changed() => connection.as_mut().graceful_shutdown(),
-            }
-            let _ = connection.await;
-        });
+        }
+    }
+    // Closing the listener would reset those that the kernel has already accepted.
+    while let Some(Ok((socket, _))) = tokio::task::unconstrained(listener.accept()).now_or_never() {
+        admit(socket, routes.clone(), &door, &refusals).await;
+    }
+}
+
+async fn admit(
+    socket: TcpStream,
+    routes: impl Routes,
+    door: &Arc<Door>,
+    refusals: &Arc<Semaphore>,
+) {
+    let Ok(turn) = Arc::clone(refusals).acquire_owned().await else { return };
+    let seat = door.seats.for_connection(door.capacity());
+    let is_refused = seat.is_none();
+    let serving = connection::serve(socket, seat, routes, Arc::clone(door));
+    if is_refused {
+        door.count(Limit::Connections);
+        tokio::spawn(timeout(REFUSAL_TIMEOUT, serving).map(|_| drop(turn)));
+    } else {
+        tokio::spawn(serving);
     }
 }

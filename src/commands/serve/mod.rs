@@ -41,18 +41,20 @@ pub fn run(args: Args) -> Result<Outcome> {
     tokio::runtime::Runtime::new()?.block_on(async {
         let hangups = signal(SignalKind::hangup())?;
         let warnings = config.warnings();
+        let scheme = if config.tls.is_some() { "https" } else { "http" };
         let proxy = Proxy::bind(config, program).await?;
         let stopping = interrupted()?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let (listen, admin) = proxy.addresses()?;
-        tracing::info!("listening on http://{listen}, admin on http://{admin}");
+        tracing::info!("listening on {scheme}://{listen}, admin on http://{admin}");
         tokio::spawn(watch::reload(args, snapshot, hangups, proxy.reloader()));
         let first = async {
             let stop = stopping.await;
             tracing::info!("finishing open requests; interrupt again to cut them");
-            if let Ok(again) = interrupted() {
-                tokio::spawn(async {
-                    again.await;
+            // Not SIGTERM, which an orchestrator may send twice.
+            if let Ok(mut again) = signal(SignalKind::interrupt()) {
+                tokio::spawn(async move {
+                    again.recv().await;
                     std::process::exit(0);
                 });
             }

@@ -1,34 +1,35 @@
 //! The pooled HTTP client for backends and the reference.
 
+mod connect;
+mod http1;
+mod http2;
+mod pool;
+mod received;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, UPGRADE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method, Request, StatusCode, Version};
 use http_body_util::{BodyExt, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper::client::conn::TrySendError;
 use plumbline_config::{BaseUrl, ClientTls};
-use rustls::{ClientConfig, RootCertStore};
-use rustls_platform_verifier::BuilderVerifierExt;
 use serde_json::Value;
 
+pub use received::Received;
+
+use super::lock;
 use crate::body::{self, ApiError, Body};
 use crate::headers;
 use crate::shared::Error;
+use crate::tls::{self, Offer};
+use connect::Connector;
+use pool::{Connection, Pool};
 
-/// The body of a server's response.
-pub type Received = hyper::body::Incoming;
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// The servers close an idle connection after 5 s. Reusing one at that moment would cut a request.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
-/// Notices a host that vanished without closing its connections.
-const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
+/// Also the most that a connection buffers, in each direction.
+const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Above the ids of a million-token prompt.
 const MAX_REPLY_BYTES: usize = 32 << 20;
 
@@ -75,53 +76,75 @@ impl Reply {
     }
 }
 
-#[derive(Clone)]
-pub struct HttpClient(Client<HttpsConnector<HttpConnector>, Body>);
+/// An extension of a request that must not go over a connection that is already open.
+#[derive(Clone, Copy)]
+pub struct NewConnection;
+
+/// A request that got no response.
+struct Failure {
+    error: hyper::Error,
+    /// The request, if the server is sure to have done nothing with it.
+    unsent: Option<Box<Request<Body>>>,
+}
+
+impl From<TrySendError<Request<Body>>> for Failure {
+    fn from(mut error: TrySendError<Request<Body>>) -> Self {
+        Self { unsent: error.take_message().map(Box::new), error: error.into_error() }
+    }
+}
+
+pub struct HttpClient {
+    connector: Connector,
+    pool: Arc<Pool>,
+}
 
 impl HttpClient {
-    pub fn new(_tls: Option<&ClientTls>) -> Result<Self, Error> {
-        #[expect(
-            deprecated,
-            reason = "lacks post-quantum key exchange, but builds anywhere in seconds"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(Error::from_cause)?;
-        // A bare container has no trust store, and plain HTTP must still work there.
-        let tls = (tls.clone().with_platform_verifier())
-            .unwrap_or_else(|_| tls.with_root_certificates(RootCertStore::empty()));
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        tcp.set_keepalive(Some(TCP_KEEPALIVE));
-        tcp.set_keepalive_interval(Some(TCP_KEEPALIVE));
-        tcp.set_keepalive_retries(Some(3));
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls.with_no_client_auth())
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        let mut client = Client::builder(TokioExecutor::new());
-        client.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
-        Ok(Self(client.build(connector)))
+    pub fn new(tls: Option<&ClientTls>) -> Result<Self, Error> {
+        let tls = tls.map(tls::Connector::new).transpose().map_err(Error)?;
+        Ok(Self { connector: Connector::new(tls.unwrap_or_default()), pool: Arc::default() })
     }
 
+    /// A request that an open connection fails to take goes on the next, and at last on a new one.
     pub async fn send(
         &self,
         server: &BaseUrl,
         mut request: Request<Body>,
     ) -> Result<http::Response<Received>, SendError> {
         let path = request.uri().path_and_query().map_or("/", PathAndQuery::as_str);
-        *request.uri_mut() =
-            server.join(path).map_err(|error| SendError::Cut(error.to_string()))?;
-        *request.version_mut() = Version::HTTP_11;
-        self.0.request(request).await.map_err(|error| {
-            let cause =
-                std::error::Error::source(&error).map_or_else(|| error.to_string(), describe);
-            if error.is_connect() { SendError::Refused(cause) } else { SendError::Cut(cause) }
-        })
+        let uri = server.join(path).map_err(|error| SendError::Cut(error.to_string()))?;
+        let offer = if request.headers().contains_key(UPGRADE) { Offer::Http1 } else { Offer::Any };
+        let may_reuse = request.extensions().get::<NewConnection>().is_none();
+        loop {
+            let open = may_reuse.then(|| self.pool.take(server.authority(), offer)).flatten();
+            let is_new = open.is_none();
+            let mut connection = match open {
+                Some(connection) => connection,
+                // Boxed, since a handshake is large and few requests need one.
+                None => (Box::pin(self.connector.connect(&uri, offer)).await)
+                    .map_err(|error| SendError::Refused(describe(&*error)))?,
+            };
+            let sent = match &mut connection {
+                Connection::Http1(own) => own.send(&uri, request).await,
+                Connection::Http2(shared) => {
+                    if is_new {
+                        self.pool.share(shared);
+                    }
+                    let sending = Box::pin(shared.send(&uri, request));
+                    sending.await.inspect_err(|_| self.pool.retire(shared))
+                }
+            };
+            match sent {
+                Ok(mut response) => {
+                    // The version is this hop's. Passed on, an old one would cost the client its
+                    // chunks and its connection.
+                    *response.version_mut() = Version::HTTP_11;
+                    let pool = Arc::clone(&self.pool);
+                    return Ok(response.map(|body| Received::new(body, connection, pool)));
+                }
+                Err(Failure { unsent: Some(unsent), .. }) if !is_new => request = *unsent,
+                Err(Failure { error, .. }) => return Err(SendError::Cut(describe(&error))),
+            }
+        }
     }
 
     /// A `POST` of JSON if there is a body, else a `GET`.

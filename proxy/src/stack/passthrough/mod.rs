@@ -1,32 +1,51 @@
 //! Relays a request to one serving backend as it came, without reading or retrying it.
 
+mod upload;
+
 use std::sync::Arc;
 
-use http::header::{CONNECTION, HOST, UPGRADE};
+use http::header::{CONNECTION, TE, UPGRADE};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use crate::backend::{Lease, Received};
+use crate::backend::{Backend, Lease, Received};
 use crate::body::{self, Body, Response};
 use crate::headers;
+use crate::listener::Limit;
 use crate::shared::Shared;
+use upload::Stall;
 
 /// Routes that keep no state in a backend, so that any serving one can take them.
 const STATELESS: [&str; 3] = ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"];
 
-pub async fn forward(shared: &Shared, mut request: Request<Body>) -> Response {
+pub async fn forward(shared: &Shared, request: Request<Body>) -> Response {
     let is_stateless =
         request.method() == Method::POST && STATELESS.contains(&request.uri().path());
     let backend = if is_stateless { shared.fleet.least_busy() } else { shared.fleet.home() };
-    let lease = Lease::new(Arc::clone(backend));
+    forward_to(shared, backend, request).await
+}
 
+pub async fn forward_to(
+    shared: &Shared,
+    backend: &Arc<Backend>,
+    mut request: Request<Body>,
+) -> Response {
+    let lease = Lease::new(Arc::clone(backend));
     let client_upgrade = request.extensions_mut().remove::<OnUpgrade>();
+    let takes_trailers = headers::lists(request.headers(), &TE, "trailers");
     keep_upgrade(request.headers_mut(), client_upgrade.is_some());
-    request.headers_mut().remove(HOST);
+    // Trailers are relayed, so we can say for our hop what the client said for its own.
+    if takes_trailers {
+        request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+        request.headers_mut().append(CONNECTION, HeaderValue::from_static("te"));
+    }
+    let mut stall = Stall::default();
+    let request = request.map(|body| stall.watch(body, shared.config.limits.body_timeout));
     let mut response = match backend.forward(request).await {
         Ok(response) => response,
+        Err(_) if stall.happened() => return Limit::BodyTimeout.refuse(shared),
         Err(error) => return error.to_api_error().into_response(),
     };
     match client_upgrade {

@@ -1,0 +1,142 @@
+//! Takes one request off a connection, and keeps count of it until its response has ended.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::header::CONNECTION;
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http_body::{Frame, SizeHint};
+use hyper::body::Incoming;
+use plumbline_config::Limits;
+use tower::{BoxError, ServiceExt};
+
+use super::seats::Seat;
+use super::{Door, Limit, Routes, streams};
+use crate::body::Body;
+use crate::headers;
+
+/// What a connection's socket, requests and watchdog know of each other.
+pub(super) struct Link {
+    pub door: Arc<Door>,
+    /// As they were when it was accepted.
+    pub limits: Limits,
+    pub is_seated: bool,
+    pub begun: AtomicUsize,
+    pub open: AtomicUsize,
+    /// Bytes have arrived since the last response ended.
+    pub heard: AtomicBool,
+    /// Bytes have gone out since the watchdog last looked.
+    pub wrote: AtomicBool,
+    /// Responses ask the client to connect anew.
+    pub is_leaving: AtomicBool,
+    /// The last response was an error, so its request may not have been read.
+    pub erred: AtomicBool,
+}
+
+impl Link {
+    pub fn new(door: Arc<Door>, limits: Limits, is_seated: bool, is_leaving: bool) -> Self {
+        Self {
+            door,
+            limits,
+            is_seated,
+            begun: 0.into(),
+            open: 0.into(),
+            heard: false.into(),
+            wrote: false.into(),
+            is_leaving: (is_leaving || !is_seated).into(),
+            erred: false.into(),
+        }
+    }
+}
+
+/// One request, from its head to the end of its response.
+struct Open {
+    link: Arc<Link>,
+    /// An HTTP/2 stream's. An HTTP/1.1 request sits on its connection's.
+    seat: Option<Seat>,
+}
+
+impl Open {
+    fn new(link: Arc<Link>, is_http2: bool) -> Self {
+        link.begun.fetch_add(1, Relaxed);
+        link.open.fetch_add(1, Relaxed);
+        let door = &link.door;
+        let mut seat = None;
+        if is_http2 && link.is_seated {
+            seat = door.seats.for_stream(door.capacity());
+            if seat.is_none() {
+                door.count(Limit::Connections);
+            }
+        }
+        Self { link, seat }
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.link.heard.store(false, Relaxed);
+        self.link.open.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(super) fn answer<R: Routes>(
+    link: Arc<Link>,
+    routes: R,
+    mut request: Request<Incoming>,
+) -> impl Future<Output = Result<Response<Outgoing>, Infallible>> + Send + use<R> {
+    let is_http2 = request.version() == Version::HTTP_2;
+    if is_http2 {
+        headers::spell_as_http1(&mut request);
+    }
+    let open = Open::new(link, is_http2);
+    let is_let_in = if is_http2 { open.seat.is_some() } else { open.link.is_seated };
+    let answering = is_let_in.then(|| routes.oneshot(request));
+    async move {
+        let link = &open.link;
+        let mut response = match answering {
+            Some(answering) => answering.await?,
+            None => Limit::Connections.response(&link.limits),
+        };
+        let status = response.status();
+        link.erred.store(status >= StatusCode::BAD_REQUEST, Relaxed);
+        if link.is_leaving.load(Relaxed) && !is_http2 && status != StatusCode::SWITCHING_PROTOCOLS {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(response.map(|body| Outgoing { body, is_http2, _open: open }))
+    }
+}
+
+pub struct Outgoing {
+    body: Body,
+    is_http2: bool,
+    _open: Open,
+}
+
+impl http_body::Body for Outgoing {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        if self.is_http2 {
+            streams::note_poll(frame.is_ready());
+        }
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,85 @@
+//! Each limit's name, and what a client is told past it.
+
+use http::header::RETRY_AFTER;
+use http::{HeaderValue, StatusCode};
+use humantime::format_duration;
+use plumbline_config::Limits;
+
+use super::Budget;
+use crate::body::{ApiError, Response};
+use crate::shared::Shared;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    Connections,
+    HeaderSize,
+    HeaderTimeout,
+    BodySize,
+    BodyTimeout,
+    BufferedSize,
+    JsonDepth,
+    SendTimeout,
+}
+
+impl Limit {
+    /// Its label in `plumbline_refusals_total`, and its key in `[limits]`.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Connections => "connections",
+            Self::HeaderSize => "header_size",
+            Self::HeaderTimeout => "header_timeout",
+            Self::BodySize => "body_size",
+            Self::BodyTimeout => "body_timeout",
+            Self::BufferedSize => "buffered_size",
+            Self::JsonDepth => "json_depth",
+            Self::SendTimeout => "send_timeout",
+        }
+    }
+
+    pub fn count(self, shared: &Shared) {
+        shared.metrics.refusals.count([self.name()]);
+    }
+
+    pub fn refuse(self, shared: &Shared) -> Response {
+        self.count(shared);
+        self.response(&shared.config.limits)
+    }
+
+    pub(super) fn response(self, limits: &Limits) -> Response {
+        let mut response = self.error(limits).into_response();
+        if response.status() == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+
+    pub(super) fn error(self, limits: &Limits) -> ApiError {
+        let busy = |what: &str| (StatusCode::SERVICE_UNAVAILABLE, "overloaded", what.to_owned());
+        let late = |what, limit| {
+            let message = format!("{what} took over {}", format_duration(limit));
+            (StatusCode::REQUEST_TIMEOUT, "request_timeout", message)
+        };
+        let (status, code, message) = match self {
+            Self::Connections => busy("too many connections are open"),
+            Self::BufferedSize => busy("too many large requests are open"),
+            Self::HeaderTimeout => late("the request's headers", limits.header_timeout),
+            Self::BodyTimeout => late("the request body", limits.body_timeout),
+            Self::SendTimeout => late("reading the response", limits.send_timeout),
+            Self::HeaderSize => {
+                let message = "the request's headers are too large".to_owned();
+                (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "request_too_large", message)
+            }
+            Self::BodySize => {
+                let message =
+                    format!("the request body is over {} bytes", Budget::largest_body(limits));
+                (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+            }
+            Self::JsonDepth => {
+                let message =
+                    format!("the request's JSON is over {} levels deep", limits.json_depth);
+                (StatusCode::BAD_REQUEST, "request_too_deep", message)
+            }
+        };
+        ApiError::new(status, code, format!("{message} (limits.{})", self.name()))
+    }
+}

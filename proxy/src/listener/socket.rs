@@ -1,0 +1,117 @@
+//! A client's socket, which gives up on a client that has stopped reading.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, ReadBuf,
+};
+use tokio::time::timeout;
+
+use super::intake::Link;
+use super::seats::Seat;
+use super::{Limit, Patience};
+use crate::tls::Transport;
+
+/// How HTTP/2's preface begins. The method is reserved, so no HTTP/1.1 request begins so.
+const HTTP2_METHOD: &[u8] = b"PRI ";
+const LINGER_SILENCE: Duration = Duration::from_secs(2);
+const LINGER_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Socket {
+    /// Its buffer holds only the first bytes. Any longer read goes past it.
+    transport: BufReader<Transport>,
+    link: Arc<Link>,
+    patience: Patience,
+    /// Here, so that a WebSocket keeps it after HTTP has let go of the socket.
+    _seat: Option<Seat>,
+}
+
+impl Socket {
+    pub fn new(transport: Transport, link: Arc<Link>, seat: Option<Seat>) -> Self {
+        Self {
+            transport: BufReader::with_capacity(HTTP2_METHOD.len(), transport),
+            patience: Patience::new(link.limits.send_timeout),
+            link,
+            _seat: seat,
+        }
+    }
+
+    /// Waits for the client's first bytes.
+    pub async fn speaks_http2(&mut self) -> io::Result<bool> {
+        Ok(self.transport.fill_buf().await? == HTTP2_METHOD)
+    }
+
+    /// Closes after a refusal. Closing on unread bytes resets the connection, and a client that
+    /// sends its whole body before it reads would see that in place of the reason.
+    pub async fn linger(mut self) {
+        let discard = async {
+            let _ = self.shutdown().await;
+            let mut bytes = vec![0; 16 << 10];
+            while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.read(&mut bytes)).await {}
+        };
+        let _ = timeout(LINGER_TIMEOUT, discard).await;
+    }
+
+    fn send<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        send: impl FnOnce(Pin<&mut Transport>, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let poll = send(Pin::new(self.transport.get_mut()), cx);
+        self.patience.watch(cx, poll).map(|sent| {
+            sent.unwrap_or_else(|| {
+                self.link.door.count(Limit::SendTimeout);
+                Err(io::ErrorKind::TimedOut.into())
+            })
+        })
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = ready!(Pin::new(&mut self.transport).poll_read(cx, buffer));
+        self.link.heard.store(true, Relaxed);
+        Poll::Ready(read)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.link.wrote.store(true, Relaxed);
+        self.send(cx, |transport, cx| transport.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.link.wrote.store(true, Relaxed);
+        self.send(cx, |transport, cx| transport.poll_write_vectored(cx, slices))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.transport.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.send(cx, |transport, cx| transport.poll_flush(cx))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.send(cx, |transport, cx| transport.poll_shutdown(cx))
+    }
+}
