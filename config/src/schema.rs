@@ -116,6 +116,10 @@ pub struct Model {
     pub template_kwargs: serde_json::Map<String, serde_json::Value>,
     /// A built-in model profile's name, or a profile's path.
     pub profile: Option<String>,
+    /// Read the model's files once a serving backend is up, and not at start: for a sidecar whose
+    /// engine downloads them. While they can't be read, prompts and logits go unchecked.
+    #[serde(default)]
+    pub deferred: bool,
 }
 
 /// Loop detection and rescue.

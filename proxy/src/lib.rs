@@ -10,6 +10,7 @@ mod canonical;
 mod chat;
 mod check;
 mod court;
+mod deferred;
 mod dialect;
 mod exchange;
 mod failover;

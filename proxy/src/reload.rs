@@ -27,11 +27,12 @@ impl Reloader {
 
     async fn replace(&self, mut config: Config) -> Result<(), Error> {
         config.validate().map_err(Error::from_cause)?;
+        let _turn = self.0.turn_to_change().await;
         let old = self.0.get();
         keep("listen", &mut config.listen, &old.config.listen);
         keep("admin", &mut config.admin, &old.config.admin);
         keep("state_dir", &mut config.state_dir, &old.config.state_dir);
-        self.0.set(old.successor(config).await?);
+        self.0.set(old.successor(config.into()).await?);
         Ok(())
     }
 }

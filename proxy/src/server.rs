@@ -13,7 +13,7 @@ use crate::listener::{Listeners, Stop};
 use crate::reload::Reloader;
 use crate::shadow::Shadow;
 use crate::shared::{Current, Error, Shared};
-use crate::{backend, canonical, court, incidents, rollout, shadow};
+use crate::{backend, canonical, court, deferred, incidents, rollout, shadow};
 
 /// A proxy that holds its ports and is ready to run.
 pub struct Proxy {
@@ -58,6 +58,7 @@ impl Proxy {
 async fn keep_tasks(tasks: &mut JoinSet<()>, current: &Current, program: PathBuf) {
     tasks.spawn(canonical::verify_queued(Arc::clone(&current.get().verifier)));
     tasks.spawn(incidents::write_filed(current.clone()));
+    tasks.spawn(deferred::run(current.clone()));
     tasks.spawn(rollout::run(current.clone()));
     let mut watched = HashSet::new();
     let mut running: Option<(Arc<Shadow>, AbortHandle)> = None;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use plumbline_config::{Config, Mode};
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, MutexGuard, Notify, watch};
 
 use crate::backend::{self, Backend, Fleet};
 use crate::canonical::{Model, Verifier};
@@ -29,16 +29,21 @@ impl Error {
 
 /// The latest [`Shared`].
 #[derive(Clone)]
-pub struct Current(Arc<(ArcSwap<Shared>, Notify)>);
+pub struct Current(Arc<(ArcSwap<Shared>, Notify, Mutex<()>)>);
 
 impl Current {
     pub fn new(shared: Shared) -> Self {
         shared.rollout.adopt(&shared);
-        Self(Arc::new((ArcSwap::from_pointee(shared), Notify::new())))
+        Self(Arc::new((ArcSwap::from_pointee(shared), Notify::new(), Mutex::new(()))))
     }
 
     pub fn get(&self) -> Arc<Shared> {
         self.0.0.load_full()
+    }
+
+    /// Held from reading the latest to setting its successor, so that no change undoes another.
+    pub async fn turn_to_change(&self) -> MutexGuard<'_, ()> {
+        self.0.2.lock().await
     }
 
     pub fn set(&self, shared: Shared) {
@@ -65,9 +70,11 @@ impl Current {
 
 /// One configuration, with all that serves it. What is in an `Arc` can outlive a reload.
 pub struct Shared {
-    pub config: Config,
+    pub config: Arc<Config>,
     pub fleet: Fleet,
     pub model: Option<Arc<Model>>,
+    /// Whether a deferred model has been tried in vain.
+    pub model_failed: watch::Sender<bool>,
     pub metrics: Arc<Metrics>,
     pub budget: Arc<RetryBudget>,
     pub verifier: Arc<Verifier>,
@@ -82,7 +89,7 @@ pub struct Shared {
 impl Shared {
     /// Loads the model's tokenizer files, and contacts no backend.
     pub async fn new(config: Config) -> Result<Self, Error> {
-        let model = load_model(&config, None).await?;
+        let model = model_for_now(&config, None).await?;
         let metrics = Metrics::new().map_err(Error::from_cause)?;
         metrics.config_valid.set(1);
         Ok(Self {
@@ -97,15 +104,17 @@ impl Shared {
             buffered: Arc::default(),
             tls: Acceptor::of(&config, None)?,
             model,
-            config,
+            model_failed: watch::Sender::default(),
+            config: Arc::new(config),
         })
     }
 
     /// What takes over at a reload. It keeps all that the new configuration leaves as it was.
-    pub async fn successor(&self, config: Config) -> Result<Self, Error> {
+    pub async fn successor(&self, config: Arc<Config>) -> Result<Self, Error> {
         let budget = |config: &Config| (config.guard.retry_budget, config.guard.retry_burst);
         Ok(Self {
-            model: load_model(&config, self.model.clone()).await?,
+            model: model_for_now(&config, self.model.clone()).await?,
+            model_failed: watch::Sender::default(),
             fleet: Fleet::new(&config, Some(&self.fleet))?,
             metrics: Arc::clone(&self.metrics),
             budget: if budget(&config) == budget(&self.config) {
@@ -155,7 +164,16 @@ impl Shared {
     }
 }
 
-async fn load_model(
+/// Leaves the first reading of a deferred model to [`crate::deferred`].
+async fn model_for_now(
+    config: &Config,
+    loaded: Option<Arc<Model>>,
+) -> Result<Option<Arc<Model>>, Error> {
+    let waits = loaded.is_none() && config.model.as_ref().is_some_and(|model| model.deferred);
+    if waits { Ok(None) } else { load_model(config, loaded).await }
+}
+
+pub async fn load_model(
     config: &Config,
     loaded: Option<Arc<Model>>,
 ) -> Result<Option<Arc<Model>>, Error> {

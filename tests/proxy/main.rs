@@ -12,6 +12,7 @@ mod apis;
 mod audio;
 mod broken_backends;
 mod credentials;
+mod deferred_model;
 mod edge;
 mod enforcing;
 mod field_failures;

@@ -15,8 +15,8 @@ use std::time::Duration;
 use plumbline_config::Mode;
 
 use super::{Backend, SendError, Sender, profile};
-use crate::court;
 use crate::shared::Current;
+use crate::{court, deferred};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 const INTERVAL_WHILE_UP: Duration = Duration::from_secs(2);
@@ -119,6 +119,9 @@ pub async fn monitor(current: Current, id: usize) {
             Err(SendError::Cut(_) | SendError::TimedOut) if was_up && !failed_last_time => {}
             Err(error) => backend.mark_down(error),
             Ok(()) if was_up && reprobe_at.is_none_or(|at| tokio::time::Instant::now() < at) => {}
+            Ok(()) if !was_up && deferred::supersedes(&current, &shared, &backend).await => {
+                continue;
+            }
             Ok(()) => {
                 if !was_up {
                     backend.state.send_replace(State::Probing);
