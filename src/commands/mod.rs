@@ -1,6 +1,7 @@
 //! One file per subcommand, each with its `Args` and its `run`.
 
 mod check;
+mod completions;
 mod config;
 mod demo;
 mod reference;
@@ -39,6 +40,8 @@ pub enum Command {
     /// Work on a configuration file
     #[command(subcommand)]
     Config(config::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -59,6 +62,7 @@ impl Command {
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args),
             Self::Config(args) => config::run(args),
+            Self::Completions(args) => completions::run(args),
             Self::Reference(args) => reference::run(args),
             Self::Scan(args) => scan::run(args),
             Self::Render(args) => render::run(args),
