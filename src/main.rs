@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use commands::{Command, Outcome};
+use logging::Log;
 
 /// Catches inference servers that fail silently, and rescues their answers.
 #[derive(Parser)]
@@ -19,17 +20,20 @@ use commands::{Command, Outcome};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    log: logging::Args,
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    logging::init(cli.command.log_filter());
+    let is_server = matches!(cli.command, Command::Serve(_) | Command::Reference(_));
+    let log = Log::start(&cli.log, cli.command.log_filter(), is_server);
     match cli.command.run() {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::FaultFound) => ExitCode::from(1),
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            log.fail(&error);
             ExitCode::from(2)
         }
     }

@@ -21,7 +21,7 @@ impl Reloader {
         };
         let metrics = &self.0.get().metrics;
         metrics.config_reloads.count([if result.is_ok() { "applied" } else { "refused" }]);
-        metrics.config_valid.set(result.is_ok().into());
+        metrics.config_valid.set([], result.is_ok());
         result
     }
 

@@ -91,7 +91,7 @@ impl Shared {
     pub async fn new(config: Config) -> Result<Self, Error> {
         let model = model_for_now(&config, None).await?;
         let metrics = Metrics::new().map_err(Error::from_cause)?;
-        metrics.config_valid.set(1);
+        metrics.config_valid.set([], 1);
         Ok(Self {
             fleet: Fleet::new(&config, None)?,
             metrics: Arc::new(metrics),

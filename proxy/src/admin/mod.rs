@@ -9,10 +9,11 @@ use plumbline_config::{Mode, Role};
 use serde_json::{Value, json};
 use tower::Service;
 
-use crate::backend::{Backend, State};
+use crate::backend::Backend;
 use crate::body::{JSON, Response, reply};
 use crate::court;
 use crate::dialect::Ways;
+use crate::metrics;
 use crate::shared::{Current, Shared};
 
 const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
@@ -35,29 +36,11 @@ pub fn service(
             }
             "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
             "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
-            "/metrics" => reply(StatusCode::OK, METRICS, metrics(&shared)),
+            "/metrics" => reply(StatusCode::OK, METRICS, metrics::page(&shared)),
             "/status" => reply(StatusCode::OK, JSON, status(&shared).to_string()),
             _ => reply(StatusCode::NOT_FOUND, TEXT, "try /status, /metrics, /healthz or /readyz\n"),
         }))
     })
-}
-
-fn metrics(shared: &Shared) -> String {
-    for backend in shared.fleet.all() {
-        shared
-            .metrics
-            .suspicion
-            .with_label_values(&[backend.name()])
-            .set(backend.record().detector.suspicion());
-        for state in State::ALL {
-            let gauge =
-                shared.metrics.backend_state.with_label_values(&[backend.name(), state.name()]);
-            gauge.set((backend.state() == state).into());
-        }
-    }
-    shared.metrics.reference_up.set(shared.shadow.reference.is_up().into());
-    shared.metrics.reference_doubted.set(court::doubts_reference(shared).into());
-    shared.metrics.render()
 }
 
 fn status(shared: &Shared) -> Value {

@@ -160,7 +160,7 @@ fn record(
         tally.last_noise = Some(divergence.noise());
         drop(tally);
         // An infinity would spoil the histogram's sum for good.
-        metrics.first_token_kl.with_label_values(&[name]).observe(kl.min(100.0));
+        metrics.first_token_kl.observe([name], kl.min(100.0));
         count("first_token", is_mismatch);
         if is_mismatch {
             let detail = candidates.first().map_or(
@@ -209,7 +209,7 @@ fn record(
     }
     if is_calibrated {
         let score = judgement.score();
-        metrics.shadow_score.with_label_values(&[name]).observe(score);
+        metrics.shadow_score.observe([name], score);
         let noise = judgement.first_token.as_ref().map(|first| first.divergence.noise());
         let evidence = judgement.answer.as_ref().ok().map(|answer| &answer.evidence);
         let (nats, tokens) = (

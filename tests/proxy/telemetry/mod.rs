@@ -1,1 +1,5 @@
-//! Metrics, logs and trace context.
+//! Metrics, logs and trace context. tests/operate puts a real Prometheus before them.
+
+mod logs;
+mod metrics;
+mod rig;
