@@ -1,7 +1,7 @@
 //! One inference server's entry.
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::ClientTls;
 use crate::values::{BaseUrl, Secret};
@@ -23,21 +23,25 @@ pub struct Backend {
     /// Whether the URL stands for many servers, as a Kubernetes Service does.
     #[serde(default)]
     pub pool: bool,
-    /// TLS to it.
+    /// TLS to an `https://` URL.
     pub tls: Option<ClientTls>,
     /// Which server it is, where that can't be recognised.
     pub dialect: Option<Dialect>,
     /// The name that it serves the model under, if that isn't the name that clients use.
     pub model: Option<String>,
-    /// The key for Plumbline's own requests to it.
+    /// The key for Plumbline's own requests. A backend that needs a key gets no prompt or logit
+    /// checks without it.
     pub probe_key: Option<Secret>,
-    /// The key that replaces the client's in every request to it.
+    /// The key that replaces the client's in every request to it. It needs `client_keys`.
     pub api_key: Option<Secret>,
-    /// Whether it may be asked for logprobs. By default, all but trtllm-serve may.
+    /// Whether probes may ask it for logprobs. By default all may but trtllm-serve, which that has
+    /// crashed under speculative decoding.
     pub logprobs: Option<bool>,
-    /// The precision of its weights, which sets its tolerance.
+    /// The precision of its weights, which sets its tolerance. Until this or `tolerance` is set,
+    /// divergence only alerts.
     pub precision: Option<BackendPrecision>,
-    /// Its tolerance in nats, as `check --calibrate` measures it. It overrides `precision`.
+    /// Its tolerance in nats, as `check --calibrate` [measures it](verdicts.md#tolerance). It
+    /// overrides `precision`.
     pub tolerance: Option<f64>,
     /// The sampling defaults that it was started with, where they aren't the server's usual ones.
     #[serde(default)]
@@ -77,6 +81,10 @@ impl Backend {
 
 /// How many bits a backend's weights have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[schemars(
+    with = "String",
+    extend("enum" = ["bf16", "fp16", "fp32", "8bit", "fp8", "int8", "4bit", "nvfp4", "int4"])
+)]
 pub enum BackendPrecision {
     /// 16 or more.
     #[serde(rename = "bf16", alias = "fp16", alias = "fp32")]
@@ -105,21 +113,21 @@ pub struct Sampling {
 }
 
 /// When a backend gets requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Role {
-    /// Whenever it is up.
+    /// Whenever it is up. Serving backends share requests by how many each has in flight.
     #[default]
     Serve,
-    /// For rescues, and while no serving backend is up.
+    /// For rescues, and while no serving backend is up and admitted.
     Fallback,
     /// For a growing share of the requests, until it is promoted or rolled back.
     Canary,
 }
 
 /// The inference servers whose differences Plumbline knows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Dialect {
     /// vLLM.

@@ -5,19 +5,25 @@
 //! no single value can show. [`Config::plan`] gives the settings for one request.
 
 mod backend;
+mod condition;
 mod file;
 mod limits;
+mod read;
 mod rollout;
 mod rules;
 mod schema;
+mod shape;
+mod suggest;
 mod tls;
+mod validate;
 mod values;
 
 pub use backend::{Backend, BackendPrecision, Dialect, Role, Sampling};
+pub use condition::RequestFacts;
 pub use file::Error;
 pub use limits::{Limits, Shutdown};
 pub use rollout::Rollout;
-pub use rules::{Plan, RequestFacts};
+pub use rules::Plan;
 pub use schema::{
     Admission, Canonicalize, CanonicalizeMode, Config, Device, Guard, Incidents, Mode, Model,
     OnLoop, Precision, Shadow,

@@ -16,34 +16,34 @@ pub struct Limits {
     pub connections: usize,
     /// The largest body of a guarded request.
     #[serde(deserialize_with = "values::size")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Size")]
     pub body_size: u64,
     /// The most that the bodies of all guarded requests hold in memory together.
     #[serde(deserialize_with = "values::size")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Size")]
     pub buffered_size: u64,
     /// How deep the JSON of a guarded request may nest.
     pub json_depth: usize,
     /// The largest event in a backend's stream.
     #[serde(deserialize_with = "values::size")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Size")]
     pub event_size: u64,
     /// How long a TLS handshake may take, and a request's headers from their first byte.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub header_timeout: Duration,
     /// How long the body of a guarded request may take, and how long any other may pause.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub body_timeout: Duration,
     /// How long a client may leave a response unread.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub send_timeout: Duration,
     /// How long a client's connection is kept with no request on it. Keep it above your load
     /// balancer's.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub idle_timeout: Duration,
 }
 
@@ -92,11 +92,11 @@ impl Limits {
 pub struct Shutdown {
     /// How long new requests are still taken after `/readyz` has begun to fail. SIGINT skips it.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub delay: Duration,
     /// How long open requests then get to finish.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub timeout: Duration,
 }
 

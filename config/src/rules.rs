@@ -1,45 +1,16 @@
-//! Rules: a CEL condition on a request, and the settings that apply when it holds.
+//! Rules: a condition on a request, and the settings that apply when it holds.
 
-use std::collections::HashMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use cel::{Context, Env, ExecutionError, Program, Value};
-use http::HeaderMap;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::condition::Condition;
 use crate::values::{self, Fraction};
-use crate::{CanonicalizeMode, Config, Guard, OnLoop};
+use crate::{CanonicalizeMode, Config, Guard, OnLoop, RequestFacts};
 
-/// With [`MAX_NESTING`], keeps the recursive parser and interpreter within their stack.
-const MAX_CONDITION_BYTES: usize = 2048;
-const MAX_NESTING: usize = 16;
-
-static STANDARD_FUNCTIONS: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
-
-/// What a rule's condition can ask about a request. Each field is a variable of the same name.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct RequestFacts<'a> {
-    /// The model that it names.
-    pub model: &'a str,
-    /// Its path.
-    pub route: &'a str,
-    /// Its headers, by lower-case name.
-    pub headers: Option<&'a HeaderMap>,
-    /// Whether it streams.
-    pub stream: bool,
-    /// How many images it has.
-    pub images: usize,
-    /// How many tools it offers.
-    pub tools: usize,
-    /// Its temperature, or 1 if it gives none.
-    pub temperature: f64,
-    /// The size of its messages' text.
-    pub prompt_bytes: usize,
-}
-
-/// The settings for one request.
+/// The settings for one request. It serializes with the file's keys.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Plan {
@@ -47,9 +18,13 @@ pub struct Plan {
     pub guard: Guard,
     /// When the canonical ids are sent.
     pub canonicalize: CanonicalizeMode,
+    /// Whether log lines may quote its prompt or its answer.
+    pub log_text: bool,
     /// The chance that the shadow checks it.
     pub sample: f64,
-    backends: Option<Arc<Vec<String>>>,
+    /// How many of its answer's tokens are scored.
+    pub max_answer_tokens: usize,
+    backends: Option<Arc<[String]>>,
 }
 
 impl Plan {
@@ -59,28 +34,51 @@ impl Plan {
     }
 }
 
+impl Serialize for Plan {
+    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
+        let guard = &self.guard;
+        let settings = serde_json::json!({
+            "backends": self.backends.as_deref(),
+            "guard": {
+                "on_loop": guard.on_loop,
+                "max_hold": values::time_text(guard.max_hold),
+                "nudge": guard.nudge,
+                "stream_upstream": guard.stream_upstream,
+                "first_token_timeout": guard.first_token_timeout.map(values::time_text),
+                "stall_timeout": guard.stall_timeout.map(values::time_text),
+            },
+            "canonicalize": { "mode": self.canonicalize, "log_text": self.log_text },
+            "shadow": { "sample": self.sample, "max_answer_tokens": self.max_answer_tokens },
+        });
+        settings.serialize(output)
+    }
+}
+
 impl Config {
     /// Applies the rules that a request meets, in order.
     pub fn plan(&self, request: &RequestFacts) -> Plan {
         let mut plan = Plan {
             guard: self.guard,
             canonicalize: self.canonicalize.mode,
+            log_text: self.canonicalize.log_text,
             sample: self.shadow.sample.get(),
+            max_answer_tokens: self.shadow.max_answer_tokens,
             backends: None,
         };
-        if !self.rules.is_empty() {
-            let context = request.context();
-            for rule in self.rules.iter().filter(|rule| rule.when.holds(&context)) {
-                rule.apply(&mut plan);
-            }
+        for rule in self.rules.iter().filter(|rule| rule.when.holds(request)) {
+            rule.apply(&mut plan);
         }
         plan
     }
 
-    /// The places in the file of the rules that a request meets.
+    /// The places in the file of the rules that a request meets, counted from 0.
     pub fn rules_met(&self, request: &RequestFacts) -> Vec<usize> {
-        let context = request.context();
-        (0..self.rules.len()).filter(|&index| self.rules[index].when.holds(&context)).collect()
+        (0..self.rules.len()).filter(|&index| self.rules[index].when.holds(request)).collect()
+    }
+
+    /// The name of each rule, if it has one.
+    pub fn rule_names(&self) -> impl Iterator<Item = Option<&str>> {
+        self.rules.iter().map(|rule| rule.name.as_deref())
     }
 
     /// Whether any request can be sampled for the shadow.
@@ -90,41 +88,30 @@ impl Config {
     }
 }
 
-impl RequestFacts<'_> {
-    fn context(&self) -> Context<'static, 'static> {
-        let count = |number: usize| i64::try_from(number).unwrap_or(i64::MAX);
-        let headers: HashMap<String, String> = (self.headers.into_iter().flatten())
-            .map(|(name, value)| {
-                (name.to_string(), String::from_utf8_lossy(value.as_bytes()).into_owned())
-            })
-            .collect();
-        let mut context = Context::with_env(Arc::clone(&STANDARD_FUNCTIONS));
-        context.add_variable_from_value("model", self.model);
-        context.add_variable_from_value("route", self.route);
-        context.add_variable_from_value("headers", headers);
-        context.add_variable_from_value("stream", self.stream);
-        context.add_variable_from_value("images", count(self.images));
-        context.add_variable_from_value("tools", count(self.tools));
-        context.add_variable_from_value("temperature", self.temperature);
-        context.add_variable_from_value("prompt_bytes", count(self.prompt_bytes));
-        context
-    }
-}
-
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rule {
-    /// For the file's readers.
-    #[serde(rename = "name")]
-    _name: Option<String>,
-    when: Condition,
-    backends: Option<Vec<String>>,
+    /// What `config check` calls it.
+    name: Option<String>,
+    /// The [condition](configuration.md#rules), in CEL.
+    pub when: Condition,
+    /// The only backends, by name, that get these requests or their rescues.
+    #[serde(default, deserialize_with = "shared_names")]
+    #[schemars(with = "Option<Vec<String>>", length(min = 1))]
+    pub backends: Option<Arc<[String]>>,
+    /// As in `[guard]`.
     #[serde(default)]
     guard: GuardOverrides,
+    /// As in `[canonicalize]`.
     #[serde(default)]
     canonicalize: CanonicalizeOverrides,
+    /// As in `[shadow]`.
     #[serde(default)]
     shadow: ShadowOverrides,
+}
+
+fn shared_names<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Arc<[String]>>, D::Error> {
+    Vec::deserialize(input).map(|names: Vec<String>| Some(names.into()))
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -132,15 +119,15 @@ pub(crate) struct Rule {
 struct GuardOverrides {
     on_loop: Option<OnLoop>,
     #[serde(deserialize_with = "values::some_duration")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Time>")]
     max_hold: Option<Duration>,
     nudge: Option<bool>,
     stream_upstream: Option<bool>,
     #[serde(deserialize_with = "values::some_duration")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Time>")]
     first_token_timeout: Option<Duration>,
     #[serde(deserialize_with = "values::some_duration")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Time>")]
     stall_timeout: Option<Duration>,
 }
 
@@ -148,12 +135,14 @@ struct GuardOverrides {
 #[serde(deny_unknown_fields)]
 struct CanonicalizeOverrides {
     mode: Option<CanonicalizeMode>,
+    log_text: Option<bool>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ShadowOverrides {
     sample: Option<Fraction>,
+    max_answer_tokens: Option<usize>,
 }
 
 impl Rule {
@@ -166,61 +155,14 @@ impl Rule {
         guard.first_token_timeout = set.first_token_timeout.or(guard.first_token_timeout);
         guard.stall_timeout = set.stall_timeout.or(guard.stall_timeout);
         plan.canonicalize = self.canonicalize.mode.unwrap_or(plan.canonicalize);
+        plan.log_text = self.canonicalize.log_text.unwrap_or(plan.log_text);
         plan.sample = self.shadow.sample.map_or(plan.sample, Fraction::get);
-        plan.backends = self.backends.clone().map(Arc::new).or(plan.backends.take());
+        plan.max_answer_tokens = self.shadow.max_answer_tokens.unwrap_or(plan.max_answer_tokens);
+        plan.backends = self.backends.clone().or(plan.backends.take());
     }
-}
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(with = "String")]
-struct Condition(Program);
-
-impl Condition {
-    /// A condition that can't be worked out, as when a header is missing, doesn't hold.
-    fn holds(&self, context: &Context) -> bool {
-        matches!(self.0.execute(context), Ok(Value::Bool(true)))
+    /// Before the first token, and after it.
+    pub fn timeouts(&self) -> [Option<Duration>; 2] {
+        [self.guard.first_token_timeout, self.guard.stall_timeout]
     }
-}
-
-impl TryFrom<String> for Condition {
-    type Error = String;
-
-    fn try_from(source: String) -> Result<Self, String> {
-        if source.len() > MAX_CONDITION_BYTES || nesting(&source) > MAX_NESTING {
-            return Err(format!(
-                "a condition can have {MAX_CONDITION_BYTES} bytes and {MAX_NESTING} levels of brackets"
-            ));
-        }
-        let program = Program::compile(&source).map_err(|error| format!("not CEL: {error}"))?;
-        let blank = RequestFacts::default().context();
-        // A macro such as `exists` binds variables of its own, which are listed with the rest.
-        let is_bound = |name: &str| source.contains(&format!("({name},"));
-        let references = program.references();
-        let mut names = references.variables().into_iter();
-        if let Some(name) = names.find(|name| blank.get_variable(name).is_none() && !is_bound(name))
-        {
-            return Err(format!(
-                "unknown variable `{name}`; a rule can use model, route, headers, stream, \
-                 images, tools, temperature and prompt_bytes"
-            ));
-        }
-        match program.execute(&blank) {
-            Ok(Value::Bool(_)) | Err(ExecutionError::NoSuchKey(_)) => Ok(Self(program)),
-            Ok(_) => Err("a condition must be true or false".into()),
-            Err(error) => Err(format!("this condition can't be worked out: {error}")),
-        }
-    }
-}
-
-fn nesting(source: &str) -> usize {
-    let depths = source.bytes().scan(0usize, |depth, byte| {
-        match byte {
-            b'(' | b'[' | b'{' => *depth += 1,
-            b')' | b']' | b'}' => *depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        Some(*depth)
-    });
-    depths.max().unwrap_or(0)
 }

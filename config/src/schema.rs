@@ -1,12 +1,14 @@
-//! The file's sections and their defaults. `docs/configuration.md` describes each key.
+//! The file's sections and their defaults. The comments on keys are written for operators: they
+//! become the JSON schema and the reference in `docs/configuration.md`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::backend::Backend;
+use crate::read::Source;
 use crate::rules::Rule;
 use crate::values::{self, BaseUrl, Fraction, ListenAddress, Secret};
 use crate::{ClientTls, Limits, Rollout, ServerTls, Shutdown};
@@ -14,15 +16,16 @@ use crate::{ClientTls, Limits, Rollout, ServerTls, Shutdown};
 /// Everything that `plumbline serve` can be told.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schemars(title = "Plumbline's configuration")]
 #[non_exhaustive]
 pub struct Config {
-    /// The file's format. Absent means 1.
+    /// The file's format.
     pub(crate) version: u32,
     /// How much the proxy may do.
     pub mode: Mode,
-    /// Where clients connect.
+    /// Where clients connect. A change needs a restart.
     pub listen: ListenAddress,
-    /// Where metrics, health and status are served.
+    /// Where `/metrics`, `/healthz`, `/readyz` and `/status` are served. A change needs a restart.
     pub admin: ListenAddress,
     /// The token for the admin routes that change something.
     pub admin_token: Option<Secret>,
@@ -32,27 +35,32 @@ pub struct Config {
     pub limits: Limits,
     /// What follows SIGTERM.
     pub shutdown: Shutdown,
-    /// If any are given, a client must present one of them.
+    /// If any are listed, a client must present one. Otherwise the backends decide who gets in.
     pub client_keys: Vec<Secret>,
-    /// The model that the backends serve. Without it: guard and failover only.
+    /// The model that the backends serve. Without it there is only the guard and failover.
     pub model: Option<Model>,
     /// The inference servers, in order of preference within their role.
     pub backends: Vec<Backend>,
-    /// Loop detection and rescue.
+    /// Loop detection ([guard.md](guard.md)) and rescue ([rescue.md](rescue.md)).
     pub guard: Guard,
-    /// Checking and forcing prompts.
+    /// Checking and forcing prompts: see [enforcing.md](enforcing.md).
     pub canonicalize: Canonicalize,
-    /// Comparing backends with the reference.
+    /// Comparing backends ([verdicts.md](verdicts.md)) with the reference
+    /// ([reference.md](reference.md)).
     pub shadow: Shadow,
     /// Examining backends before they get traffic.
     pub admission: Admission,
-    /// Where incidents are kept. Without it, they are only logged.
+    /// The folder for incident files and a rollout's state. Without it incidents are only logged. A
+    /// change needs a restart.
     pub state_dir: Option<PathBuf>,
-    /// What is kept of them.
+    /// What is kept of incidents.
     pub incidents: Incidents,
-    pub(crate) rules: Vec<Rule>,
     /// How a canary earns its promotion.
     pub rollout: Rollout,
+    /// Settings for the requests that meet a condition. Later rules override earlier ones.
+    pub(crate) rules: Vec<Rule>,
+    #[serde(skip)]
+    pub(crate) source: Source,
     #[serde(skip)]
     pub(crate) files: Vec<PathBuf>,
 }
@@ -79,19 +87,20 @@ impl Default for Config {
             tls: None,
             limits: Limits::default(),
             shutdown: Shutdown::default(),
+            source: Source::default(),
             files: Vec::new(),
         }
     }
 }
 
 /// How much the proxy may do.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     /// Everything.
     #[default]
     Guard,
-    /// Alter, hold and retry nothing, and count what was seen.
+    /// Alter, hold, retry and eject nothing, and count what was seen.
     Observe,
     /// Only relay.
     Bypass,
@@ -102,19 +111,19 @@ pub enum Mode {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Model {
-    /// A Hugging Face id or a folder.
+    /// A Hugging Face id or a folder. The proxy itself loads only tokenizer and config files.
     pub source: String,
     /// The branch, tag or commit of a Hugging Face id.
     pub revision: Option<String>,
-    /// Other names that clients call this model by.
+    /// Other names that clients call it by. The name that the first serving backend lists counts too.
     #[serde(default)]
     pub names: Vec<String>,
-    /// The chat template that the servers were given in place of the model's own.
+    /// The chat template file that the servers were given in place of the model's own.
     pub template: Option<PathBuf>,
     /// The default template variables that the servers were given.
     #[serde(default)]
     pub template_kwargs: serde_json::Map<String, serde_json::Value>,
-    /// A built-in model profile's name, or a profile's path.
+    /// A [model profile](prompts.md), by its built-in name or its path.
     pub profile: Option<String>,
     /// Read the model's files once a serving backend is up, and not at start: for a sidecar whose
     /// engine downloads them. While they can't be read, prompts and logits go unchecked.
@@ -131,23 +140,23 @@ pub struct Guard {
     pub on_loop: OnLoop,
     /// The longest that repeating text waits before it goes out anyway.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub max_hold: Duration,
     /// Whether a certain loop is continued once more, with a repetition penalty.
     pub nudge: bool,
     /// Whether non-streaming requests are streamed from the backend, so that loops stop early.
     pub stream_upstream: bool,
-    /// How long a stream may take to its first token.
+    /// The silence before a stream's first token that counts as a failure.
     #[serde(deserialize_with = "values::some_duration")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Time>")]
     pub first_token_timeout: Option<Duration>,
-    /// How long a stream may be silent after its first token.
+    /// The silence after its first token that counts as one. Tool parsers can be silent for minutes.
     #[serde(deserialize_with = "values::some_duration")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Time>")]
     pub stall_timeout: Option<Duration>,
-    /// Rescues that each request earns.
+    /// The rescues that each request earns.
     pub retry_budget: Fraction,
-    /// Rescues that can be saved up.
+    /// The rescues that can be saved up.
     pub retry_burst: u32,
 }
 
@@ -167,7 +176,7 @@ impl Default for Guard {
 }
 
 /// What a loop leads to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnLoop {
     /// Move the answer on suspicion; nudge or end it on certainty.
@@ -187,12 +196,12 @@ pub enum OnLoop {
 pub struct Canonicalize {
     /// When the canonical ids are sent.
     pub mode: CanonicalizeMode,
-    /// Whether a mismatch's log line may quote the prompt around it.
+    /// Whether a mismatch's log line may quote the tokens around it, in a prompt or an answer.
     pub log_text: bool,
 }
 
 /// When the canonical ids are sent.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CanonicalizeMode {
     /// Where a model profile or a known fault of the server calls for it.
@@ -211,9 +220,10 @@ pub enum CanonicalizeMode {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Shadow {
-    /// The share of requests that is checked.
+    /// The share of requests that is scored. At 0, rescued ones aren't scored either.
     pub sample: Fraction,
-    /// A running `plumbline reference`, or a trusted vLLM. Without it, `serve` starts its own.
+    /// A running `plumbline reference`, or a trusted vLLM. Without it `serve` starts a reference
+    /// once a serving backend is up, and restarts it if it dies.
     pub url: Option<BaseUrl>,
     /// The key for that URL.
     pub key: Option<Secret>,
@@ -221,7 +231,7 @@ pub struct Shadow {
     pub tls: Option<ClientTls>,
     /// The longest prompt and answer that is scored. By default 2,048 for a vLLM, else unlimited.
     pub max_tokens: Option<usize>,
-    /// How much of an answer is scored.
+    /// How many of an answer's tokens are scored.
     pub max_answer_tokens: usize,
     /// The probes that a backend may be sent, as a share of its requests.
     pub probe_share: Fraction,
@@ -229,15 +239,15 @@ pub struct Shadow {
     pub eject: bool,
     /// Where the reference that `serve` starts runs.
     pub device: Device,
-    /// How precisely it computes.
+    /// How precisely it computes on a GPU. By default, `"exact"`.
     pub precision: Option<Precision>,
-    /// The most GPU memory that it uses, in bytes.
+    /// The most GPU memory that it uses.
     #[serde(deserialize_with = "values::some_size")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Size>")]
     pub gpu_memory: Option<u64>,
-    /// The most page-locked host memory that it uses, in bytes.
+    /// The most page-locked host memory that it uses.
     #[serde(deserialize_with = "values::some_size")]
-    #[schemars(with = "Option<String>")]
+    #[schemars(with = "Option<values::Size>")]
     pub pinned_memory: Option<u64>,
     /// The largest share of the GPU's time that it takes.
     pub gpu_share: Fraction,
@@ -270,9 +280,9 @@ impl Default for Shadow {
 pub struct Admission {
     /// Whether a new or restarted backend is examined.
     pub enabled: bool,
-    /// How long an ejected backend waits for its next exam. Each failure doubles it.
+    /// How long an ejected backend waits for its next exam. Each failure doubles it, up to an hour.
     #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Time")]
     pub retry: Duration,
     /// Whether `/readyz` fails when the serving backends are ejected for divergence alone.
     pub divergence_fails_readiness: bool,
@@ -289,9 +299,9 @@ impl Default for Admission {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Incidents {
-    /// The most that the files take together, in bytes. The oldest make room.
+    /// The most that the files take together. The oldest make room.
     #[serde(deserialize_with = "values::size")]
-    #[schemars(with = "String")]
+    #[schemars(with = "values::Size")]
     pub max_size: u64,
     /// Whether they hold the user's request, so that `check --request` can replay it.
     pub keep_requests: bool,
@@ -304,7 +314,7 @@ impl Default for Incidents {
 }
 
 /// Where the reference runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Device {
     /// On a GPU if there is one.
@@ -316,7 +326,7 @@ pub enum Device {
 }
 
 /// How precisely the reference computes on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// In bf16.

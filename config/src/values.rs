@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -10,12 +9,18 @@ use http::Uri;
 use http::uri::{Authority, Scheme};
 use schemars::JsonSchema;
 use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
+
+// The schema's titles for the types that the reader treats specially.
+pub(crate) const ADDRESS: &str = "address";
+pub(crate) const CONDITION: &str = "condition";
+pub(crate) const SECRET: &str = "key";
+pub(crate) const URL: &str = "URL";
 
 /// A server's address. A trailing `/` or `/v1` is dropped, as people copy both from clients.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(with = "String")]
+#[schemars(with = "String", title = URL, example = &"http://127.0.0.1:8000")]
 pub struct BaseUrl {
     scheme: Scheme,
     authority: Authority,
@@ -47,7 +52,11 @@ impl FromStr for BaseUrl {
             // The text holds a password, so it is not repeated.
             return Err("a URL can't hold credentials: use `probe_key` or `api_key`".into());
         }
-        let bad = |why: &str| format!("`{text}` is not a URL like http://127.0.0.1:8000: {why}");
+        if text.contains('?') {
+            return Err("a URL can't have a query".into());
+        }
+        let name = if text.contains('=') { "this".into() } else { format!("`{text}`") };
+        let bad = |why: &str| format!("{name} is not a URL like http://127.0.0.1:8000: {why}");
         let uri: Uri = text.parse().map_err(|error| bad(&format!("{error}")))?;
         let scheme = uri.scheme().filter(|scheme| [Scheme::HTTP, Scheme::HTTPS].contains(scheme));
         let scheme = scheme.ok_or_else(|| bad("it must start with http:// or https://"))?;
@@ -56,10 +65,10 @@ impl FromStr for BaseUrl {
         if authority.as_str() != authority.host() && authority.port_u16().is_none() {
             return Err(bad("its port is not a number up to 65535"));
         }
-        if uri.query().is_some() {
-            return Err(bad("it can't have a query"));
-        }
         let path = uri.path().trim_end_matches('/');
+        if path.ends_with("/completions") {
+            return Err(bad("leave out the route, from /v1 on"));
+        }
         let prefix = path.strip_suffix("/v1").unwrap_or(path).to_owned();
         Ok(Self { scheme: scheme.clone(), authority: authority.clone(), prefix })
     }
@@ -80,9 +89,9 @@ impl fmt::Display for BaseUrl {
 }
 
 /// Where to listen: `HOST:PORT`, or a port alone for loopback.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(try_from = "String")]
-#[schemars(with = "String")]
+#[schemars(with = "String", title = ADDRESS)]
 pub struct ListenAddress(pub SocketAddr);
 
 impl ListenAddress {
@@ -99,6 +108,9 @@ impl FromStr for ListenAddress {
             return Ok(Self::loopback(port));
         }
         let bad = |why: &str| format!("`{text}` is not an address like 127.0.0.1:8080: {why}");
+        if text.trim().starts_with(':') {
+            return Err(bad("for every interface, put 0.0.0.0 before the port"));
+        }
         let found = text.trim().to_socket_addrs().map_err(|error| bad(&error.to_string()))?;
         found.min_by_key(SocketAddr::is_ipv6).map(Self).ok_or_else(|| bad("it names no host"))
     }
@@ -113,8 +125,9 @@ impl TryFrom<String> for ListenAddress {
 }
 
 /// A number from 0 to 1.
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(try_from = "f64")]
+#[schemars(title = "share", extend("minimum" = 0, "maximum" = 1))]
 pub struct Fraction(pub(crate) f64);
 
 impl Fraction {
@@ -137,16 +150,27 @@ impl TryFrom<f64> for Fraction {
 }
 
 /// A key, given as text, `{ env = "NAME" }` or `{ file = "PATH" }`. It never prints.
-#[derive(Clone, PartialEq, Deserialize, JsonSchema)]
-#[serde(try_from = "SecretSource")]
+#[derive(Clone, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Secret(String);
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = r#"expected a key, { env = "NAME" } or { file = "PATH" }"#)]
-enum SecretSource {
-    Text(String),
-    Env { env: String },
-    File { file: PathBuf },
+/// The reader has fetched a variable's or a file's text by the time that this type sees it.
+impl JsonSchema for Secret {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "Secret".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        let [env, file] = ["env", "file"].map(|from| {
+            serde_json::json!({
+                "type": "object",
+                "properties": { from: { "type": "string" } },
+                "required": [from],
+                "additionalProperties": false,
+            })
+        });
+        schemars::json_schema!({ "title": SECRET, "anyOf": [{ "type": "string" }, env, file] })
+    }
 }
 
 impl Secret {
@@ -156,19 +180,10 @@ impl Secret {
     }
 }
 
-impl TryFrom<SecretSource> for Secret {
+impl TryFrom<String> for Secret {
     type Error = String;
 
-    fn try_from(source: SecretSource) -> Result<Self, String> {
-        let text = match source {
-            SecretSource::Text(text) => text,
-            SecretSource::Env { env } => {
-                std::env::var(&env).map_err(|_| format!("the variable {env} is not set"))?
-            }
-            SecretSource::File { file } => {
-                crate::file::read_text(&file).map_err(|error| error.to_string())?
-            }
-        };
+    fn try_from(text: String) -> Result<Self, String> {
         text.parse()
     }
 }
@@ -190,6 +205,16 @@ impl fmt::Debug for Secret {
         f.write_str("Secret(..)")
     }
 }
+
+/// The schema of what [`duration`] reads.
+#[derive(JsonSchema)]
+#[schemars(with = "String", title = "time", example = &"2s")]
+pub(crate) struct Time;
+
+/// The schema of what [`size`] reads.
+#[derive(JsonSchema)]
+#[schemars(with = "String", title = "size", example = &"512MiB")]
+pub(crate) struct Size;
 
 /// Keeps every deadline that is computed from a setting far from overflow.
 const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -215,8 +240,20 @@ pub(crate) fn some_size<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u6
 
 pub(crate) fn size<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
     let text = String::deserialize(input)?;
-    let size: bytesize::ByteSize = text.parse().map_err(|_| {
+    let size: bytesize::ByteSize = text.trim().parse().map_err(|_| {
         D::Error::custom(format!("`{text}` is not a size like \"512MiB\" or \"3GiB\""))
     })?;
     Ok(size.as_u64())
+}
+
+pub(crate) fn time_text(time: Duration) -> String {
+    humantime::format_duration(time).to_string()
+}
+
+/// In the largest unit that is exact.
+pub(crate) fn size_text(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    let exact = units.into_iter().find(|(bits, _)| bytes > 0 && bytes.trailing_zeros() >= *bits);
+    let (bits, unit) = exact.unwrap_or((0, "B"));
+    format!("{}{unit}", bytes >> bits)
 }

@@ -1,0 +1,63 @@
+//! No report repeats a secret, whatever is wrong around it.
+
+use crate::{BACKEND, load};
+
+const SECRET: &str = "hunter2";
+
+#[track_caller]
+fn assert_hidden(text: &str) {
+    let shown = load(text).map_or_else(|report| report, |config| format!("{config:?}"));
+    assert!(!shown.contains(SECRET), "{text}\n\n{shown}");
+}
+
+#[test]
+fn a_secret_is_hidden_wherever_people_put_it() {
+    for line in [
+        "probe_key = 'hunter2 '2",
+        "probe_key = 'hunter2 and more'",
+        "probe_key = hunter2",
+        "probe_key = ['hunter2']",
+        "probe_key = { env = 'hunter2' }",
+        "probe_key = { value = 'hunter2' }",
+        "probe_key: hunter2",
+        "password = 'hunter2'",
+        "client_keys = ['hunter2']",
+        "role = 'servr' # was hunter2",
+        "tls.key = '''-----BEGIN PRIVATE KEY-----hunter2'''",
+        "tls = 'hunter2'",
+        "[[backends]]\nurl = 'http://me:hunter2@host'",
+        "[[backends]]\nurl = 'http://host?key=hunter2'",
+        "[[backends]]\nurl = 'http://host key=hunter2'",
+        "[client_keys]\nhunter2 = 'alice'",
+        "[[rules]]\nwhen = 'headers[\"authorization\"] == \"Bearer hunter2\" && imgs > 0'",
+        "[[rules]]\nwhen = 'headers[\"x-api-key\"] \"hunter2\"'",
+        "[[rules]]\nwhen = 'headers[\"x-api-key\"] == hunter2'",
+    ] {
+        let text = format!("{BACKEND}{line}");
+        load(&text).unwrap_err();
+        assert_hidden(&text);
+    }
+}
+
+#[test]
+fn a_slip_of_one_key_on_the_keyboard_shows_no_secret() {
+    let text = r#"admin_token = "hunter2"
+client_keys = [
+  "hunter2",
+  'hunter2==',
+]
+shadow = { device = "cpu", key = "hunter2", sample = 1 }
+[[backends]]
+name = "a"
+api_key = "hunter2"
+url = "http://127.0.0.1:1"
+"#;
+    load(text).unwrap();
+    for at in 0..text.len() {
+        let (before, after) = text.split_at(at);
+        assert_hidden(&format!("{before}{}", &after[1..]));
+        for slip in ["\"", "'", "\n", "[", "{", "=", "#", "x", ".", "\\", "\"\""] {
+            assert_hidden(&format!("{before}{slip}{after}"));
+        }
+    }
+}
