@@ -67,7 +67,7 @@ impl Incident {
         let config = &exchange.shared.config;
         self.request_id = Some(exchange.id.clone());
         if config.incidents.keep_requests && config.state_dir.is_some() {
-            self.request = serde_json::from_slice(&exchange.request.to_bytes()).ok();
+            self.request = serde_json::from_slice(&exchange.as_it_came().content.to_bytes()).ok();
         }
         self
     }

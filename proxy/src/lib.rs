@@ -1,9 +1,10 @@
-//! The proxy: it relays every route, and guards chat completions.
+//! The proxy: it relays every route, and guards those that generate.
 //!
 //! [`Proxy::bind`] opens the listeners and loads the model's tokenizer; [`Proxy::run`] serves.
 //! Start reading at `stack`, which names the stages of a request's way.
 
 mod admin;
+mod api;
 mod backend;
 mod body;
 mod canonical;

@@ -6,6 +6,7 @@ use arc_swap::ArcSwap;
 use plumbline_config::{Config, Mode};
 use tokio::sync::{Mutex, MutexGuard, Notify, watch};
 
+use crate::api::Stored;
 use crate::backend::{self, Backend, Fleet};
 use crate::canonical::{Model, Verifier};
 use crate::failover::RetryBudget;
@@ -84,6 +85,7 @@ pub struct Shared {
     pub lifecycle: Arc<Lifecycle>,
     pub buffered: Arc<Budget>,
     pub tls: Option<Acceptor>,
+    pub stored: Arc<Stored>,
 }
 
 impl Shared {
@@ -103,6 +105,7 @@ impl Shared {
             lifecycle: Arc::default(),
             buffered: Arc::default(),
             tls: Acceptor::of(&config, None)?,
+            stored: Arc::default(),
             model,
             model_failed: watch::Sender::default(),
             config: Arc::new(config),
@@ -133,6 +136,7 @@ impl Shared {
             lifecycle: Arc::clone(&self.lifecycle),
             buffered: Arc::clone(&self.buffered),
             tls: Acceptor::of(&config, self.tls.as_ref())?,
+            stored: Arc::clone(&self.stored),
             config,
         })
     }

@@ -4,9 +4,6 @@ use std::borrow::Cow;
 
 use bytes::{Bytes, BytesMut};
 
-/// Above the largest real event: a first chunk with a million prompt ids.
-pub const MAX_EVENT_BYTES: usize = 16 << 20;
-
 /// Collects bytes and hands out whole events, each with the blank line that ends it.
 #[derive(Default)]
 pub struct Splitter {
@@ -30,9 +27,9 @@ impl Splitter {
         Some(self.buffer.split_to(blank_line? + 1).freeze())
     }
 
-    /// Whether the event being collected is past [`MAX_EVENT_BYTES`].
-    pub fn overflows(&self) -> bool {
-        self.searched > MAX_EVENT_BYTES
+    /// Whether the event being collected has more than `limit` bytes.
+    pub fn overflows(&self, limit: u64) -> bool {
+        self.searched as u64 > limit
     }
 
     /// What follows the last whole event.

@@ -11,6 +11,9 @@ use crate::exchange::Exchange;
 
 /// Adds to `request` what the plan wants forced: the prompt's ids, and the ids that end a turn.
 pub async fn enforce(exchange: &Exchange, backend: &Backend, request: &mut ChatRequest) {
+    if exchange.original.is_some() {
+        return;
+    }
     if is_forced(exchange, backend).await
         && let Some(prompt) = exchange.prompt().await
     {
@@ -19,8 +22,11 @@ pub async fn enforce(exchange: &Exchange, backend: &Backend, request: &mut ChatR
     add_stop_ids(exchange, backend, request).await;
 }
 
+/// Only chat's prompts are forced: the probes show that ids are honoured on that route alone.
 pub async fn is_forced(exchange: &Exchange, backend: &Backend) -> bool {
-    reason_to_force(exchange, backend).is_some() && forcible(exchange, backend).await.is_some()
+    exchange.original.is_none()
+        && reason_to_force(exchange, backend).is_some()
+        && forcible(exchange, backend).await.is_some()
 }
 
 /// The prompt to put before a half-written answer, if ids would keep the request's meaning.
@@ -31,8 +37,7 @@ pub async fn ids_for_continuing<'a>(
     backend: &Backend,
 ) -> Option<&'a Prompt> {
     let is_allowed = exchange.plan.canonicalize != CanonicalizeMode::Off;
-    let is_same =
-        reason_to_force(exchange, backend).is_some() || template_agrees(exchange, backend);
+    let is_same = template_agrees(exchange, backend) || is_forced(exchange, backend).await;
     if is_allowed && is_same { forcible(exchange, backend).await } else { None }
 }
 
@@ -88,7 +93,7 @@ pub(super) fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'st
 }
 
 /// The prompt, if a probe showed that this backend honours ids for this kind of request.
-pub(super) async fn forcible<'a>(exchange: &'a Exchange, backend: &Backend) -> Option<&'a Prompt> {
+async fn forcible<'a>(exchange: &'a Exchange, backend: &Backend) -> Option<&'a Prompt> {
     let (asked, profile) = (&exchange.asked, backend.profile());
     let takes_ids =
         if asked.media == 0 { profile.takes_ids } else { profile.takes_ids_with_images };

@@ -18,6 +18,7 @@ pub use model::Model;
 pub use probe::probe;
 pub use verify::{Verifier, verify_queued};
 
+use crate::api::Resume;
 use crate::backend::State;
 use crate::body::Response;
 use crate::dialect::{LastAssistant, Ways};
@@ -73,19 +74,24 @@ impl Stage<Exchange> for Canonicalize {
 impl Exchange {
     /// Why this request has no canonical prompt, whatever the template says.
     pub fn obstacle(&self) -> Option<&'static str> {
-        let adapter =
-            ["lora_request", "lora_path", "lora"].iter().any(|field| self.request.uses(field));
         let is_prefill = self.has_unmarked_assistant()
             && self.shared.fleet.home().dialect().last_assistant() == LastAssistant::Prefill;
-        let is_unnamed = self.asked.model.is_empty();
-        if adapter || !(is_unnamed || self.shared.is_our_model(&self.asked.model)) {
+        if self.names_other_model() {
             Some("other_model")
+        } else if self.asked.resume != Resume::AsChat {
+            Some("other_api")
         } else {
             (is_prefill
                 || self.has_own_ids()
                 || OWN_RENDERING.iter().any(|field| self.request.uses(field)))
             .then_some("own_prompt")
         }
+    }
+
+    pub fn names_other_model(&self) -> bool {
+        let name = &self.asked.model;
+        ["lora_request", "lora_path", "lora"].iter().any(|field| self.request.uses(field))
+            || !(name.is_empty() || self.shared.is_our_model(name))
     }
 
     pub fn has_own_ids(&self) -> bool {
@@ -100,8 +106,7 @@ impl Exchange {
             if let Err(error) = &rendered {
                 self.shared.metrics.prompts_skipped.count(["render_failed"]);
                 // A template's message may quote the request.
-                let error =
-                    if self.shared.config.canonicalize.log_text { error } else { "withheld" };
+                let error = if self.plan.log_text { error } else { "withheld" };
                 tracing::debug!(request_id = self.id, error, "cannot render the prompt");
             }
             rendered.ok()

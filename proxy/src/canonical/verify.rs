@@ -43,9 +43,12 @@ impl Verifier {
         if exchange.canonical.is_none() || exchange.plan.canonicalize == CanonicalizeMode::Off {
             return;
         }
+        if exchange.original.is_some() && !exchange.asked.renders_as_chat {
+            return exchange.shared.metrics.prompts_skipped.count(["other_api"]);
+        }
         let job =
             Job { exchange: Arc::clone(exchange), backend: Arc::clone(backend), prompt_tokens };
-        if !self.0.offer(job, exchange.request.size()) {
+        if !self.0.offer(job, exchange.size()) {
             exchange.shared.metrics.prompts_skipped.count(["queue_full"]);
         }
     }
@@ -69,7 +72,7 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
     let (shared, tokenizer) = (&exchange.shared, model.tokenizer());
     let mut is_forced = false;
     if let Some(reason) = force::reason_to_force(exchange, backend) {
-        is_forced = force::forcible(exchange, backend).await.is_some();
+        is_forced = force::is_forced(exchange, backend).await;
         if is_forced {
             shared.metrics.prompts_enforced.count([backend.name(), reason]);
         } else {
@@ -113,7 +116,7 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
     if fault.is_some() && likeness == Likeness::Same && matches!(reported, Reported::Count(_)) {
         return Err("count_only");
     }
-    let describe = || reported.describe(prompt, tokenizer, shared.config.canonicalize.log_text);
+    let describe = || reported.describe(prompt, tokenizer, exchange.plan.log_text);
     record(shared, backend, &exchange.id, &reported, likeness, fault, describe);
     Ok(())
 }

@@ -8,8 +8,9 @@ use plumbline_config::CanonicalizeMode;
 use plumbline_guard::{Channel, Guard};
 
 use super::questions::{Question, questions};
+use crate::api::Finish;
 use crate::backend::Backend;
-use crate::chat::{ChatRequest, Finish};
+use crate::chat::ChatRequest;
 use crate::dialect::Ways;
 use crate::shadow::judge::{self, Case, Flaw, Judgement};
 use crate::shadow::{Answer, probe};

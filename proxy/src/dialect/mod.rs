@@ -8,13 +8,14 @@ mod version;
 
 use plumbline_config::Dialect;
 
-pub use read_back::{count_tokens, prompt_ids, reads_back};
+pub use read_back::{completion_ids, count_tokens, prompt_ids, reads_back, text_ids};
 pub use recognise::recognise;
 pub use sampling::{is_modelled, sampler};
 pub use translate::{REQUEST_ID_FIELDS, can_stream, translate};
 pub use version::engine;
 
-use crate::chat::{Asked, ChatRequest};
+use crate::api::Asked;
+use crate::chat::ChatRequest;
 
 /// At 1.2, one real loop in six went on. Much higher, and the text stops being fluent.
 const NUDGE_PENALTY: f64 = 1.3;
@@ -101,6 +102,13 @@ pub trait Ways: Copy {
 
     /// Whether any `stream_options` at all gets a usage chunk.
     fn reports_usage_unasked(self) -> bool;
+
+    /// The limit of a completion that sets none.
+    fn default_completion_tokens(self) -> Option<u64>;
+
+    /// Whether a response that was cut short ends in `response.incomplete`. The others end it in
+    /// `response.completed`, and their clients may wait for that.
+    fn ends_with_incomplete(self) -> bool;
 
     /// Whether logprobs can be asked for without the operator's word.
     fn logprobs_are_safe(self) -> bool;
@@ -227,6 +235,14 @@ impl Ways for Dialect {
 
     fn reports_usage_unasked(self) -> bool {
         self == Self::Trtllm
+    }
+
+    fn default_completion_tokens(self) -> Option<u64> {
+        matches!(self, Self::Vllm | Self::Sglang | Self::Openai).then_some(16)
+    }
+
+    fn ends_with_incomplete(self) -> bool {
+        self == Self::Openai
     }
 
     fn logprobs_are_safe(self) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use plumbline_config::Dialect;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::backend::{Backend, Sender};
 use crate::chat::ChatRequest;
@@ -71,14 +71,45 @@ pub async fn count_tokens(
     model: &str,
     text: &str,
 ) -> Option<u64> {
-    let (path, body) = match backend.dialect() {
+    Some(text_ids(backend, sender, model, text).await?.len() as u64)
+}
+
+/// The ids that the backend makes of a plain text, if it has a way to say.
+pub async fn text_ids(
+    backend: &Backend,
+    sender: Sender<'_>,
+    model: &str,
+    text: &str,
+) -> Option<Vec<u32>> {
+    tokenize(backend, sender, model, text, false).await
+}
+
+/// The same for a completion's prompt, which gets the special tokens that begin a text.
+pub async fn completion_ids(
+    backend: &Backend,
+    request: &ChatRequest,
+    text: &str,
+) -> Option<Vec<u32>> {
+    let model: String = request.get("model").unwrap_or_default();
+    tokenize(backend, Sender::Probe, &model, text, true).await
+}
+
+async fn tokenize(
+    backend: &Backend,
+    sender: Sender<'_>,
+    model: &str,
+    text: &str,
+    adds_special: bool,
+) -> Option<Vec<u32>> {
+    let body = match backend.dialect() {
         Dialect::Vllm | Dialect::Sglang => {
-            ("/tokenize", json!({"model": model, "prompt": text, "add_special_tokens": false}))
+            json!({"model": model, "prompt": text, "add_special_tokens": adds_special})
         }
-        Dialect::Llamacpp => ("/tokenize", json!({"content": text})),
+        Dialect::Llamacpp => json!({"content": text, "add_special": adds_special}),
         _ => return None,
     };
     let body = ChatRequest::from_value(&body);
-    let reply: Value = backend.call(sender, path, Some(&body), COUNT_TIMEOUT).await.ok()?.json()?;
-    Some(reply["tokens"].as_array()?.len() as u64)
+    let mut reply =
+        backend.call(sender, "/tokenize", Some(&body), COUNT_TIMEOUT).await.ok()?.json()?;
+    serde_json::from_value(reply.get_mut("tokens")?.take()).ok()
 }

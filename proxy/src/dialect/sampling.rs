@@ -9,7 +9,7 @@ use crate::chat::ChatRequest;
 ///
 /// An allow-list, since servers keep gaining samplers, and one that we didn't model would look
 /// like a fault.
-const MODELLED: &str = "model messages stream stream_options n seed stop stop_token_ids max_tokens \
+const MODELLED: &str = "model messages prompt stream stream_options n seed stop stop_token_ids max_tokens \
     max_completion_tokens temperature top_p top_k min_p repetition_penalty repeat_penalty \
     repeat_last_n presence_penalty frequency_penalty logprobs top_logprobs tools tool_choice \
     parallel_tool_calls response_format user metadata store service_tier safety_identifier \

@@ -34,6 +34,7 @@ const BINDING: &[(&str, &[Dialect])] = &[
     ("chat_template", &[Vllm, Trtllm]),
     ("documents", &[Vllm, Trtllm]),
     ("echo", &[Vllm, Trtllm]),
+    ("suffix", &[Vllm, Sglang]),
     ("truncate_prompt_tokens", &[Vllm, Trtllm]),
     ("mm_processor_kwargs", &[Vllm, Trtllm]),
     ("continue_final_message", &[Vllm, Sglang, Llamacpp, Plumbline]),
@@ -51,7 +52,8 @@ const BINDING_WHEN_OFF: &[(&str, &[Dialect])] = &[
 ];
 
 /// Fields that some server refuses in a stream, or answers only in a whole response.
-const WHOLE_ONLY: [&str; 7] = [
+const WHOLE_ONLY: [&str; 8] = [
+    "echo",
     "prompt_logprobs",
     "use_beam_search",
     "best_of",
@@ -65,7 +67,7 @@ const WHOLE_ONLY: [&str; 7] = [
 pub const REQUEST_ID_FIELDS: [&str; 2] = ["request_id", "rid"];
 
 /// What both servers that refuse unknown fields accept.
-const COMMON: &str = "model messages frequency_penalty presence_penalty logit_bias logprobs \
+const COMMON: &str = "model messages prompt frequency_penalty presence_penalty logit_bias logprobs \
     top_logprobs max_tokens n seed stop stream stream_options temperature top_p top_k tools \
     tool_choice response_format chat_template_kwargs add_generation_prompt";
 const TRTLLM_ONLY: &str = "user reasoning_effort thinking_token_budget prompt_ignore_length \
@@ -96,6 +98,14 @@ pub fn translate(request: &mut ChatRequest, target: Dialect) -> Result<(), &'sta
     }
     if target == Edgellm && request.get::<u64>("n").is_some_and(|choices| choices > 1) {
         return Err("n");
+    }
+    let is_completion = request.raw("messages").is_none() && request.raw("prompt").is_some();
+    if is_completion && matches!(target, Edgellm | Plumbline) {
+        return Err("prompt");
+    }
+    // llama-server gives a completion's logprobs in chat's shape.
+    if is_completion && target == Llamacpp && request.raw("logprobs").is_some() {
+        return Err("logprobs");
     }
 
     if let Some(tokens) = request.max_tokens().filter(|_| request.uses("max_completion_tokens")) {

@@ -1,19 +1,23 @@
 //! A backend's stream as events, with the operator's timeouts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use plumbline_config::Guard;
 use tokio::time::Instant;
 
 use super::Cause;
+use crate::api::{Event, Reader};
 use crate::backend::Received;
-use crate::chat::Event;
+use crate::exchange::Exchange;
+use crate::shared::Shared;
 use crate::sse::Splitter;
 
 pub struct Events {
+    shared: Arc<Shared>,
     body: Received,
     splitter: Splitter,
+    reader: Box<dyn Reader>,
     /// How long we have waited for it since its last token. Time spent on a slow client or on a
     /// rescue is not the backend's.
     silence: Duration,
@@ -38,10 +42,18 @@ pub enum Next {
 }
 
 impl Events {
-    pub fn new(body: Received, sent_at: Instant, guard: &Guard) -> Self {
+    pub fn new(
+        exchange: &Exchange,
+        body: Received,
+        reader: Box<dyn Reader>,
+        sent_at: Instant,
+    ) -> Self {
+        let guard = &exchange.plan.guard;
         Self {
+            shared: Arc::clone(&exchange.shared),
             body,
             splitter: Splitter::default(),
+            reader,
             silence: sent_at.elapsed(),
             timeout: guard.first_token_timeout,
             stall_timeout: guard.stall_timeout,
@@ -51,12 +63,13 @@ impl Events {
 
     pub fn next(&mut self) -> Next {
         let Some(raw) = self.splitter.next_event() else {
-            if self.splitter.overflows() {
+            if self.end.is_none() && self.splitter.overflows(self.shared.config.limits.event_size) {
+                self.shared.metrics.refusals.count(["event_size"]);
                 self.end = Some(End::Broken(Cause::Cut));
             }
             return self.end.map_or(Next::Pending, Next::End);
         };
-        let event = Event::parse(raw);
+        let event = Event::read(raw, &mut *self.reader);
         if event.deltas().iter().any(|delta| delta.tokens > 0 || delta.finish.is_some()) {
             self.timeout = self.stall_timeout;
             self.silence = Duration::ZERO;
@@ -67,7 +80,7 @@ impl Events {
     /// Bytes after the last blank line, as an event. Some servers leave the last one open.
     pub fn unterminated(&mut self) -> Option<Event> {
         let rest = self.splitter.take_rest();
-        (!rest.is_empty()).then(|| Event::parse(rest))
+        (!rest.is_empty()).then(|| Event::read(rest, &mut *self.reader))
     }
 
     /// Returns when more has arrived or the stream has ended, and at `wake` at the latest.

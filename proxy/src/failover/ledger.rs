@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use super::lookout::Loop;
 use super::{Cause, Remedy};
+use crate::api::{Delta, Finish};
 use crate::backend::{Backend, State};
-use crate::chat::{Delta, Finish};
 use crate::court;
 use crate::exchange::Exchange;
 use crate::incidents::Incident;
@@ -39,7 +39,7 @@ pub struct Ledger {
     origin: Arc<Backend>,
     /// The backend that the request was first meant for.
     first_tried: Arc<Backend>,
-    /// What that backend made of it. `None` until it has finished or gone wrong.
+    /// What that backend made of it. `None` until it has written, finished or gone wrong.
     first_attempt: Option<FirstAttempt>,
     /// Backends that broke or refused this request, and aren't asked again.
     failed: Vec<usize>,
@@ -83,7 +83,10 @@ impl Ledger {
 
     /// Where a rescue from `current` may go, best first.
     pub fn candidates(&self, current: &Backend, remedy: Remedy) -> Vec<Arc<Backend>> {
-        let mut backends = self.exchange.shared.fleet.for_rescue(&self.exchange.plan);
+        let mut backends = match &self.exchange.asked.pinned_to {
+            Some(backend) => vec![Arc::clone(backend)],
+            None => self.exchange.shared.fleet.for_rescue(&self.exchange.plan),
+        };
         backends.retain(|backend| {
             let is_usable = if backend.id == current.id {
                 remedy == Remedy::Nudge
@@ -222,6 +225,9 @@ impl Ledger {
 
     /// Keeps a delta for the shadow, with whether it raised an alarm.
     pub fn heard(&mut self, part: usize, delta: &Delta, looped: bool) {
+        if self.first_attempt.is_none() && delta.has_text() {
+            self.mark_first(&Arc::clone(&self.origin), |_| {});
+        }
         if let Some(finish) = delta.finish.filter(|_| !self.handed_over) {
             self.mark_first(&Arc::clone(&self.origin), |attempt| {
                 attempt.hit_length |= finish == Finish::Length;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use plumbline_config::OnLoop;
 use plumbline_guard::{Alarm, Channel, Guard, Level, LoopKind, Prompt};
 
-use crate::chat::{Delta, Finish, Silence};
+use crate::api::{Delta, Finish, Silence};
 use crate::exchange::Exchange;
 
 /// Tokens without text in a row. A healthy run is a few parts of one character, or a few

@@ -1,18 +1,18 @@
-//! Gets a chat request answered: by its first backend if all goes well, else by another.
+//! Gets a request answered: by its first backend if all goes well, else by another.
 //!
 //! [`open`] finds a backend that accepts the request. A streamed answer then goes through
 //! `stream`, which can move it in mid-sentence; any other through `whole`, which starts over.
 //! Both read with a [`lookout::Lookout`] and keep their books in a [`ledger::Ledger`].
 
 mod budget;
-mod events;
-mod ledger;
-mod lookout;
+pub mod events;
+pub mod ledger;
+pub mod lookout;
 mod observe;
-mod open;
-mod stream;
+pub mod open;
+pub mod stream;
 mod usage;
-mod whole;
+pub mod whole;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +23,7 @@ use plumbline_config::{Mode, OnLoop};
 
 pub use budget::RetryBudget;
 
+use crate::backend::SendError;
 use crate::body::{ApiError, Response};
 use crate::exchange::Exchange;
 use crate::stack::passthrough;
@@ -36,7 +37,10 @@ const PATIENCE_WITHOUT: Duration = Duration::from_secs(600);
 
 pub async fn answer(exchange: Exchange) -> Response {
     let exchange = Arc::new(exchange);
-    if exchange.shared.config.mode == Mode::Observe {
+    if let Some(relay) = exchange.api.own_relay(&exchange.asked) {
+        return relay(exchange).await;
+    }
+    if exchange.shared.config.mode == Mode::Observe || exchange.asked.is_watched_only {
         return observe::answer(exchange).await;
     }
     let guard = &exchange.plan.guard;
@@ -44,6 +48,7 @@ pub async fn answer(exchange: Exchange) -> Response {
     let assembles = !exchange.asked.stream
         && guard.stream_upstream
         && can_stop_early
+        && (exchange.original.is_none() || exchange.has_twin())
         && dialect::can_stream(&exchange.request);
     let (mut ledger, opened) = match open::open(exchange, assembles).await {
         Ok(found) => found,
@@ -65,7 +70,7 @@ pub async fn answer(exchange: Exchange) -> Response {
     response
 }
 
-fn mark(response: &mut Response, rescued: Option<Cause>) {
+pub fn mark(response: &mut Response, rescued: Option<Cause>) {
     if let Some(cause) = rescued {
         response
             .headers_mut()
@@ -75,7 +80,7 @@ fn mark(response: &mut Response, rescued: Option<Cause>) {
 
 /// Why an answer leaves a backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
+pub enum Cause {
     /// It takes no connections.
     Down,
     /// The connection or the stream broke off.
@@ -88,7 +93,7 @@ enum Cause {
 }
 
 impl Cause {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Down => "down",
             Self::Cut => "cut",
@@ -99,13 +104,14 @@ impl Cause {
     }
 
     /// What the client is told when no rescue worked.
-    fn to_api_error(self) -> ApiError {
-        let (status, code, what) = match self {
-            Self::Down => (StatusCode::BAD_GATEWAY, "backend_down", "the backend is down"),
-            Self::Cut => (StatusCode::BAD_GATEWAY, "backend_cut", "the backend broke off"),
-            Self::Error => (StatusCode::BAD_GATEWAY, "backend_error", "the backend failed"),
-            Self::Stall => (StatusCode::GATEWAY_TIMEOUT, "backend_stalled", "the backend stalled"),
-            Self::Loop => (StatusCode::BAD_GATEWAY, "loop", "the answer loops"),
+    pub fn to_api_error(self) -> ApiError {
+        let failure = |code, what| ApiError::new(StatusCode::BAD_GATEWAY, code, what);
+        let ApiError { status, code, message: what } = match self {
+            Self::Down => SendError::Refused(String::new()).to_api_error(),
+            Self::Cut => SendError::Cut(String::new()).to_api_error(),
+            Self::Stall => SendError::TimedOut.to_api_error(),
+            Self::Error => failure("backend_error", "the backend failed"),
+            Self::Loop => failure("loop", "the answer loops"),
         };
         ApiError::new(status, code, format!("{what}, and no backend could finish the answer"))
     }
@@ -113,7 +119,7 @@ impl Cause {
 
 /// How the next backend is asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Remedy {
+pub enum Remedy {
     /// Another backend, with the same settings.
     Move,
     /// Any backend, with a repetition penalty.

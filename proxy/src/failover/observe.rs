@@ -1,4 +1,5 @@
-//! `mode = "observe"`: one attempt, every byte passed on as it arrives, and the guard looking on.
+//! One attempt, every byte passed on as it arrives, and the guard looking on. This is for
+//! `mode = "observe"`, and for answers that their backend keeps a record of.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,34 +12,20 @@ use super::ledger::{Ledger, Outcome};
 use super::lookout::Lookout;
 use super::open::{self, Opened};
 use super::{Cause, whole};
+use crate::api::{Event, Frame as Framing, Payload, Reader};
 use crate::backend::{Lease, Received};
 use crate::body::{self, Response};
-use crate::chat::{Event, Payload};
 use crate::exchange::Exchange;
 use crate::headers;
 use crate::sse::Splitter;
-use crate::stack::passthrough;
 
 pub async fn answer(exchange: Arc<Exchange>) -> Response {
-    let backend = exchange.shared.fleet.for_observing(&exchange.plan);
-    let mut ledger = Ledger::new(Arc::clone(&exchange), Arc::clone(&backend));
-    let Opened { lease, mut response, .. } =
-        match open::send(&exchange, &backend, &exchange.request, None).await {
-            Ok(opened) => opened,
-            Err(cause) => {
-                ledger.backend_failed(&backend, cause);
-                ledger.conclude(Outcome::Failed, None);
-                return cause.to_api_error().into_response();
-            }
+    let (ledger, Opened { lease, mut response, sent, .. }) =
+        match open::open_once(Arc::clone(&exchange)).await {
+            Ok(found) => found,
+            Err(response) => return response,
         };
-    if !response.status().is_success() {
-        let failed = response.status().is_server_error();
-        if failed {
-            ledger.backend_failed(&backend, Cause::Error);
-        }
-        ledger.conclude(if failed { Outcome::Failed } else { Outcome::Refused }, None);
-        return passthrough::relay(response, lease);
-    }
+    let reader = exchange.reader(&lease, &sent);
     headers::remove_hop_by_hop(response.headers_mut());
     let copy = if headers::is_event_stream(response.headers()) {
         Copy::Stream(Splitter::default())
@@ -50,6 +37,7 @@ pub async fn answer(exchange: Arc<Exchange>) -> Response {
         body::boxed(Tap {
             body,
             copy,
+            reader,
             lookout,
             ledger,
             lease,
@@ -62,6 +50,7 @@ pub async fn answer(exchange: Arc<Exchange>) -> Response {
 struct Tap {
     body: Received,
     copy: Copy,
+    reader: Box<dyn Reader>,
     lookout: Lookout,
     ledger: Ledger,
     lease: Lease,
@@ -81,10 +70,15 @@ enum Copy {
 impl Tap {
     fn see(&mut self, bytes: &[u8]) {
         match &mut self.copy {
-            Copy::Stream(splitter) if !splitter.overflows() => {
+            Copy::Stream(splitter)
+                if !splitter.overflows(self.ledger.exchange.shared.config.limits.event_size) =>
+            {
                 splitter.push(bytes);
                 let events: Vec<Bytes> = std::iter::from_fn(|| splitter.next_event()).collect();
-                events.into_iter().for_each(|raw| self.read(Event::parse(raw).payload));
+                for raw in events {
+                    let event = Event::read(raw, &mut *self.reader);
+                    self.read(event.payload);
+                }
             }
             Copy::Whole(body) if body.len() < whole::MAX_RESPONSE_BYTES => body.extend(bytes),
             _ => self.copy = Copy::Dropped,
@@ -104,6 +98,9 @@ impl Tap {
                         self.ledger.backend_looped(&self.lease, &found);
                     }
                 }
+                if chunk.frame == Framing::Last {
+                    self.ledger.conclude(Outcome::Complete, self.prompt_tokens);
+                }
             }
             Payload::Error { is_clients: true } => self.ledger.conclude(Outcome::Refused, None),
             Payload::Error { is_clients: false } => self.fail(Cause::Error),
@@ -114,7 +111,10 @@ impl Tap {
 
     fn end(&mut self) {
         match std::mem::replace(&mut self.copy, Copy::Dropped) {
-            Copy::Whole(body) => self.read(Payload::parse(&body)),
+            Copy::Whole(body) => {
+                let payload = self.reader.whole(&body);
+                self.read(payload);
+            }
             Copy::Stream(_) if !self.finished => self.fail(Cause::Cut),
             _ => {}
         }

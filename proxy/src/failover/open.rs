@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
+use http::StatusCode;
+use plumbline_config::Mode;
 use tokio::time::Instant;
 
-use super::Cause;
 use super::ledger::{Ledger, Outcome};
+use super::{Cause, Remedy};
 use crate::backend::{Backend, Lease, Received, SendError, State};
 use crate::body::Response;
-use crate::chat::ChatRequest;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, Outgoing, Wish};
 use crate::stack::passthrough;
 
 /// How long a request waits for a serving backend that has just come up, before it goes elsewhere.
@@ -21,19 +21,33 @@ const ADMISSION_WAIT: Duration = Duration::from_secs(1);
 pub struct Opened {
     pub lease: Lease,
     pub response: http::Response<Received>,
+    pub sent: Outgoing,
     pub sent_at: Instant,
+}
+
+/// Why a rescue's request got no answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unanswered {
+    /// The backend objects to what the request says, and may take it in other words.
+    Rejected,
+    /// It failed, or won't serve this client now.
+    Unavailable,
 }
 
 /// Tries the backends in order. The error is the response for a request that failed everywhere.
 pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, Opened), Response> {
     let fleet = &exchange.shared.fleet;
-    if !fleet.is_ready() {
+    let pinned = exchange.asked.pinned_to.as_ref();
+    if pinned.is_none() && !fleet.is_ready() {
         let admitted = fleet.least_busy().reaches(|state| state != State::Probing);
         let _ = tokio::time::timeout(ADMISSION_WAIT, admitted).await;
     }
-    let backends = fleet.for_request(&exchange.plan, &exchange.ticket);
+    let backends = match pinned {
+        Some(backend) => vec![Arc::clone(backend)],
+        None => fleet.for_request(&exchange.plan, &exchange.ticket),
+    };
     let first = backends.first().unwrap_or(fleet.home());
-    let meant_for = fleet.meant_for(first, &exchange.plan);
+    let meant_for = pinned.unwrap_or_else(|| fleet.meant_for(first, &exchange.plan));
     // A fallback is first only while no serving backend is up and admitted.
     let mut left = (meant_for.id != first.id).then(|| (Arc::clone(meant_for), Cause::Down));
     let mut ledger = Ledger::new(Arc::clone(&exchange), Arc::clone(meant_for));
@@ -41,7 +55,8 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
     let mut server_error = None;
 
     for backend in backends {
-        let Ok(mut request) = exchange.request_for(&backend).await else {
+        let Ok(request) = exchange.outgoing(&backend, Wish { as_stream, ..Wish::default() }).await
+        else {
             ledger.missed("cannot_move");
             continue;
         };
@@ -50,12 +65,9 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
         {
             break;
         }
-        if as_stream {
-            ask_stream(&mut request);
-        }
         let timeout =
             exchange.plan.guard.first_token_timeout.filter(|_| as_stream || exchange.asked.stream);
-        last_cause = match send(&exchange, &backend, &request, timeout).await {
+        last_cause = match send(&exchange, &backend, request, timeout).await {
             Ok(opened) if opened.response.status().is_server_error() => {
                 server_error.get_or_insert(opened);
                 Cause::Error
@@ -79,15 +91,81 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
     })
 }
 
-/// Sends one request and waits for the head of its response.
-pub async fn send(
+/// Makes the one attempt at a request that is only watched.
+pub async fn open_once(exchange: Arc<Exchange>) -> Result<(Ledger, Opened), Response> {
+    let (shared, pinned) = (&exchange.shared, exchange.asked.pinned_to.clone());
+    let backend = pinned.unwrap_or_else(|| shared.fleet.for_observing(&exchange.plan));
+    let mut ledger = Ledger::new(Arc::clone(&exchange), Arc::clone(&backend));
+    let restated = (shared.config.mode == Mode::Guard)
+        .then(|| exchange.restate(&backend, Wish::default()).ok());
+    let request = restated.flatten().unwrap_or_else(|| exchange.as_it_came());
+    let (cause, response) = match send_once(&exchange, &backend, request, None).await {
+        Ok(opened) if opened.response.status().is_success() => return Ok((ledger, opened)),
+        Ok(Opened { response, lease, .. }) => {
+            let failed = response.status().is_server_error();
+            (failed.then_some(Cause::Error), passthrough::relay(response, lease))
+        }
+        Err(cause) => (Some(cause), cause.to_api_error().into_response()),
+    };
+    if let Some(cause) = cause {
+        ledger.backend_failed(&backend, cause);
+    }
+    ledger.conclude(if cause.is_some() { Outcome::Failed } else { Outcome::Refused }, None);
+    Err(response)
+}
+
+/// Pays for sending the client's request again, to `backend` in place of `from`.
+pub async fn reopen(
+    ledger: &mut Ledger,
+    from: &Backend,
+    backend: &Arc<Backend>,
+    cause: Cause,
+    remedy: Remedy,
+    as_stream: bool,
+) -> Option<Opened> {
+    let exchange = Arc::clone(&ledger.exchange);
+    let wish = Wish { as_stream, is_nudged: remedy == Remedy::Nudge, ..Wish::default() };
+    let Ok(request) = exchange.outgoing(backend, wish).await else {
+        ledger.missed("cannot_move");
+        return None;
+    };
+    if !ledger.pay(from, cause).await {
+        return None;
+    }
+    let timeout =
+        exchange.plan.guard.first_token_timeout.filter(|_| as_stream || exchange.asked.stream);
+    send_rescue(ledger, backend, request, timeout).await.ok()
+}
+
+/// Sends a request and waits for the head of its response.
+///
+/// Another kind of server than the client wrote for may lack the route, and is then asked by chat.
+async fn send(
     exchange: &Exchange,
     backend: &Arc<Backend>,
-    request: &ChatRequest,
+    request: Outgoing,
+    timeout: Option<Duration>,
+) -> Result<Opened, Cause> {
+    let opened = send_once(exchange, backend, request, timeout).await?;
+    let (status, wish) = (opened.response.status(), opened.sent.wish);
+    let lacks_route = matches!(status.as_u16(), 404 | 405 | 501)
+        && exchange.has_twin()
+        && !wish.as_chat
+        && backend.dialect() != exchange.shared.fleet.home().dialect();
+    match lacks_route.then(|| exchange.restate(backend, Wish { as_chat: true, ..wish })) {
+        Some(Ok(twin)) => send_once(exchange, backend, twin, timeout).await,
+        _ => Ok(opened),
+    }
+}
+
+async fn send_once(
+    exchange: &Exchange,
+    backend: &Arc<Backend>,
+    request: Outgoing,
     timeout: Option<Duration>,
 ) -> Result<Opened, Cause> {
     let (lease, sent_at) = (Lease::new(Arc::clone(backend)), Instant::now());
-    let sending = exchange.send(backend, request);
+    let sending = exchange.send(backend, &request);
     let sent = match timeout {
         Some(timeout) => {
             tokio::time::timeout(timeout, sending).await.unwrap_or(Err(SendError::TimedOut))
@@ -95,7 +173,7 @@ pub async fn send(
         None => sending.await,
     };
     match sent {
-        Ok(response) => Ok(Opened { lease, response, sent_at }),
+        Ok(response) => Ok(Opened { lease, response, sent: request, sent_at }),
         Err(error) => Err(Cause::of(&error)),
     }
 }
@@ -104,27 +182,24 @@ pub async fn send(
 pub async fn send_rescue(
     ledger: &mut Ledger,
     backend: &Arc<Backend>,
-    request: &ChatRequest,
+    request: Outgoing,
     timeout: Option<Duration>,
-) -> Option<Opened> {
+) -> Result<Opened, Unanswered> {
     let cause = match send(&ledger.exchange, backend, request, timeout).await {
-        Ok(opened) if opened.response.status().is_success() => return Some(opened),
+        Ok(opened) if opened.response.status().is_success() => return Ok(opened),
         Ok(opened) if opened.response.status().is_server_error() => Cause::Error,
-        Ok(_) => {
+        Ok(opened) => {
             ledger.missed("refused");
-            return None;
+            return Err(match opened.response.status() {
+                StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY => Unanswered::Rejected,
+                _ => Unanswered::Unavailable,
+            });
         }
         Err(cause) => cause,
     };
     ledger.backend_failed(backend, cause);
     ledger.missed("backend_failed");
-    None
-}
-
-/// Asks for a stream that ends with its `usage`.
-pub fn ask_stream(request: &mut ChatRequest) {
-    request.set("stream", true);
-    request.set("stream_options", json!({"include_usage": true}));
+    Err(Unanswered::Unavailable)
 }
 
 impl Cause {

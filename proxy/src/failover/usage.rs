@@ -1,31 +1,63 @@
 //! Counts tokens where no backend's `usage` does, because an answer was moved or ended early.
 
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::api::{Content, Payload};
 use crate::backend::Backend;
 use crate::dialect;
-use crate::exchange::Exchange;
+use crate::exchange::{Exchange, Wish};
 
-/// The tokens in `text`, by the model's tokenizer or else the backend's.
-pub async fn tokens_in(exchange: &Exchange, backend: &Backend, text: &str) -> Option<u64> {
+/// For a prompt that the backend has just seen, and so most likely has in its cache.
+const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// The tokens of `text`, by the model's tokenizer or else the backend's.
+pub async fn ids_of(exchange: &Exchange, backend: &Backend, text: &str) -> Option<Vec<u32>> {
     if text.is_empty() {
-        return Some(0);
+        return Some(Vec::new());
     }
-    if let Some(model) = exchange.shared.model.as_ref().filter(|_| exchange.canonical.is_some()) {
-        return model.encode(text.to_owned()).await.map(|ids| ids.len() as u64);
+    if let Some(model) = exchange.shared.model.as_ref().filter(|_| !exchange.names_other_model()) {
+        return model.encode(text.to_owned()).await;
     }
     let name = backend.config.model.as_ref().unwrap_or(&exchange.asked.model);
-    dialect::count_tokens(backend, exchange.sender(), name, text).await
+    dialect::text_ids(backend, exchange.sender(), name, text).await
+}
+
+pub async fn tokens_in(exchange: &Exchange, backend: &Backend, text: &str) -> Option<u64> {
+    Some(ids_of(exchange, backend, text).await?.len() as u64)
 }
 
 /// The tokens in the client's own prompt, as `backend` counts them.
 ///
 /// A stream that is dropped never reports them, and a continuation reports a longer prompt.
-pub async fn prompt_tokens(exchange: &Exchange, backend: &Backend) -> Option<u64> {
-    let mut request = exchange.request_for(backend).await.ok()?;
-    request.ask_one_token();
-    // NaN logprobs would turn the answer into an error.
-    request.retain(|field| !field.contains("logprobs"));
-    match backend.prompt_tokens(exchange.sender(), &request).await {
+pub async fn prompt_tokens(exchange: &Arc<Exchange>, backend: &Backend) -> Option<u64> {
+    let mut tokens = ask_one_token(exchange, backend, false).await;
+    if tokens.is_none() && exchange.has_twin() {
+        tokens = ask_one_token(exchange, backend, true).await;
+    }
+    match tokens {
         Some(tokens) => Some(tokens),
         None => exchange.prompt().await.map(|prompt| prompt.token_ids.len() as u64),
+    }
+}
+
+async fn ask_one_token(exchange: &Arc<Exchange>, backend: &Backend, as_chat: bool) -> Option<u64> {
+    let mut sent = exchange.outgoing(backend, Wish { as_chat, ..Wish::default() }).await.ok()?;
+    let Content::Json(request) = &mut sent.content else { return None };
+    if as_chat {
+        request.ask_one_token()
+    } else {
+        exchange.api.ask_one_token(request)
+    }
+    // NaN logprobs would turn the answer into an error.
+    request.retain(|field| {
+        !field.contains("logprobs") && !dialect::REQUEST_ID_FIELDS.contains(&field)
+    });
+    let uri = exchange.uri_of(&sent);
+    let reply = backend.call(exchange.sender(), uri.path(), sent.content.json(), PREFILL_TIMEOUT);
+    let reply = reply.await.ok().filter(|reply| reply.status.is_success())?;
+    match exchange.reader(backend, &sent).whole(&reply.body) {
+        Payload::Chunk(chunk) => Some(chunk.usage?.prompt_tokens),
+        _ => None,
     }
 }

@@ -69,7 +69,11 @@ const GROUPS: &[&str] = &["canary", "stable"];
 catalog! {
     "Traffic" {
         /// Requests received.
-        requests: Counter "requests_total" [route: OneOf(&["chat", "transcription", "speech", "other"])];
+        requests: Counter "requests_total" [
+            route: OneOf(&[
+                "chat", "completions", "responses", "messages", "transcriptions", "speech", "other",
+            ])
+        ];
         /// Guarded requests that have ended, by the backend that began the answer.
         answers: Counter "answers_total" [
             backend: Backend,
@@ -89,7 +93,7 @@ catalog! {
             stage: OneOf(&["request", "hold", "rescue"])
         ] DELAY;
         /// Requests and connections turned away at one of Plumbline's own limits.
-        refusals: Counter "refusals_total" [limit: OneOf(&["connections", "header_size", "header_timeout", "body_size", "body_timeout", "buffered_size", "json_depth", "send_timeout"])];
+        refusals: Counter "refusals_total" [limit: OneOf(&["connections", "header_size", "header_timeout", "body_size", "body_timeout", "buffered_size", "json_depth", "send_timeout", "event_size"])];
     }
 
     "Loops and rescues" {
@@ -186,7 +190,7 @@ catalog! {
         prompts_skipped: Counter "prompts_skipped_total" [
             reason: OneOf(&[
                 "other_model", "own_prompt", "render_failed", "cannot_force", "unknown_size",
-                "count_only", "rationed", "unreported", "queue_full",
+                "count_only", "rationed", "unreported", "queue_full", "other_api",
             ])
         ];
     }
@@ -207,7 +211,7 @@ catalog! {
                 "other_model", "own_prompt", "render_failed", "prompt_differs", "cannot_move",
                 "media", "remote_media", "rotated_image", "constrained", "steered", "parsed",
                 "no_text", "nan", "probe_share", "probe_failed", "probe_refused", "logprobs_off",
-                "no_logprobs",
+                "no_logprobs", "other_api", "unreported",
             ])
         ];
         /// Scores of random samples, from 0 (sound) to 1. Its count is the shadow's coverage.

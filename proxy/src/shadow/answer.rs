@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::api::{Delta, Finish};
 use crate::backend::Backend;
-use crate::chat::{Delta, Finish};
 
 /// More than the tokens that are ever scored.
 const MAX_BYTES: usize = 64 << 10;

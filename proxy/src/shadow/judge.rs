@@ -106,6 +106,16 @@ impl Backend {
 }
 
 pub async fn judge(shared: &Shared, model: &Model, case: Case<'_>) -> Result<Judgement, Skip> {
+    judge_up_to(shared, model, case, shared.config.shadow.max_answer_tokens).await
+}
+
+/// Scores no more than `limit` tokens of the answer.
+pub async fn judge_up_to(
+    shared: &Shared,
+    model: &Model,
+    case: Case<'_>,
+    limit: usize,
+) -> Result<Judgement, Skip> {
     let Case { backend, request, prompt, .. } = case;
     let mut tolerance = backend.tolerance().unwrap_or(Tolerance::BITS_16);
     let listed = match &case.first_token {
@@ -125,7 +135,6 @@ pub async fn judge(shared: &Shared, model: &Model, case: Case<'_>) -> Result<Jud
     let sampler =
         dialect::sampler(backend.dialect(), request, &model.sampling, &backend.config.sampling)
             .filter(|sampler| reference.can_replay(sampler));
-    let limit = shared.config.shadow.max_answer_tokens;
     let tokens = match sampler {
         Some(_) => Tokens::of(model, &prompt.text, request, case.handed, case.answer, limit).await,
         None => Err("steered"),

@@ -6,7 +6,8 @@ use plumbline_verdict::Vocabulary;
 
 use super::judge::{self, Case, Comparison, Judgement};
 use super::probe::{self, PromptUsed, Skip};
-use super::{Part, Sample};
+use super::{Answer, Part, Sample, plain};
+use crate::api::Resume;
 use crate::backend::Backend;
 use crate::canonical::{self, Model};
 use crate::chat::ChatRequest;
@@ -38,6 +39,13 @@ pub(super) async fn judge_sample(sample: Sample) {
 pub async fn judge_again(exchange: &Exchange, peer: &Backend) -> Result<Judgement, Skip> {
     let model = exchange.shared.model.as_ref().ok_or("no_reference")?;
     let request = request_of(exchange, peer).await?;
+    if exchange.asked.resume == Resume::ByPrompt {
+        let (mut answer, used) =
+            probe::completion(peer, &request, REPLAY_TOKENS).await.map_err(|_| "probe_failed")?;
+        answer.ids = None;
+        return judge_plain(exchange, peer, &request, used.count, &Default::default(), &answer)
+            .await;
+    }
     let prompt = exchange.prompt().await.ok_or("render_failed")?;
     let (mut answer, used) =
         probe::answer(peer, &request, REPLAY_TOKENS).await.map_err(|_| "probe_failed")?;
@@ -56,7 +64,7 @@ pub async fn judge_again(exchange: &Exchange, peer: &Backend) -> Result<Judgemen
         handed: &Default::default(),
         answer: &answer,
     };
-    judge::judge(&exchange.shared, model, case).await
+    judge::judge_up_to(&exchange.shared, model, case, exchange.plan.max_answer_tokens).await
 }
 
 async fn judge_part(
@@ -68,15 +76,22 @@ async fn judge_part(
     let (exchange, backend) = (&sample.exchange, &part.backend);
     let mut request = request_of(exchange, backend).await?;
     exchange.shared.shadow.reference.endpoint().await?;
+    if part.is_nudged {
+        backend.dialect().nudge(&mut request);
+    }
+    let count = sample.prompt_tokens.filter(|_| is_first);
+    if exchange.asked.resume == Resume::ByPrompt {
+        if is_first {
+            skip(exchange, "first_token", "other_api");
+        }
+        return judge_plain(exchange, backend, &request, count, &part.handed, &part.answer).await;
+    }
     let prompt = exchange.prompt().await.ok_or("render_failed")?;
     if !prompt.expanded {
         return Err("remote_media");
     }
-    if part.is_nudged {
-        backend.dialect().nudge(&mut request);
-    }
 
-    let mut used = PromptUsed { ids: None, count: sample.prompt_tokens.filter(|_| is_first) };
+    let mut used = PromptUsed { ids: None, count };
     let mut first_token = None;
     if is_first {
         let probed = match court::pay_for_probe(&exchange.shared, backend) {
@@ -93,6 +108,12 @@ async fn judge_part(
     if prompt.media > 0 && backend.dialect().moves_images() && !is_forced {
         return Err("prompt_differs");
     }
+    // The probe went by the chat route, so the first token is judged on its own prompt in any case.
+    let counts_agree = count.zip(used.count).is_none_or(|(answered, probed)| answered == probed);
+    let is_exact = exchange.original.is_none() || (exchange.asked.renders_as_chat && counts_agree);
+    if !is_exact && first_token.is_none() {
+        return Err("other_api");
+    }
     let case = Case {
         backend,
         request: &request,
@@ -101,9 +122,35 @@ async fn judge_part(
         used,
         first_token,
         handed: &part.handed,
-        answer: &part.answer,
+        answer: if is_exact { &part.answer } else { &Answer::default() },
     };
-    judge::judge(&exchange.shared, model, case).await
+    let judgement =
+        judge::judge_up_to(&exchange.shared, model, case, exchange.plan.max_answer_tokens).await?;
+    Ok(if is_exact { judgement } else { Judgement { answer: Err("other_api"), ..judgement } })
+}
+
+/// Judges the answer to a plain completion, whose prompt the backend counted as `count` tokens.
+async fn judge_plain(
+    exchange: &Exchange,
+    backend: &Backend,
+    request: &ChatRequest,
+    count: Option<u64>,
+    handed: &(String, String),
+    answer: &Answer,
+) -> Result<Judgement, Skip> {
+    let model = exchange.shared.model.as_ref().ok_or("no_reference")?;
+    let (prompt, used) = plain::prompt(model, backend, request, count).await?;
+    let case = Case {
+        backend,
+        request,
+        prompt: &prompt,
+        is_forced: true,
+        used,
+        first_token: None,
+        handed,
+        answer,
+    };
+    judge::judge_up_to(&exchange.shared, model, case, exchange.plan.max_answer_tokens).await
 }
 
 /// The request as `backend` gets it, if it is of a kind that the reference can judge.
@@ -114,10 +161,11 @@ async fn request_of(exchange: &Exchange, backend: &Backend) -> Result<ChatReques
         (asked.constrained, "constrained"),
         (STEERING.iter().any(|field| exchange.request.uses(field)), "steered"),
     ];
-    match exchange
-        .obstacle()
-        .or(reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason)))
-    {
+    let obstacle = match asked.resume {
+        Resume::ByPrompt => exchange.names_other_model().then_some("other_model"),
+        Resume::AsChat | Resume::Never => exchange.obstacle(),
+    };
+    match obstacle.or(reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))) {
         Some(reason) => Err(reason),
         None => exchange.request_for(backend).await.map_err(|_| "cannot_move"),
     }
@@ -146,7 +194,7 @@ fn record(
         ])
     };
     // A token is the model's answer to a user, so it is named only with the operator's consent.
-    let token = |id: u32| match exchange.shared.config.canonicalize.log_text {
+    let token = |id: u32| match exchange.plan.log_text {
         true => format!(" {:?}", String::from_utf8_lossy(model.spelling(id))),
         false => String::new(),
     };

@@ -6,6 +6,7 @@
 mod answer;
 pub mod judge;
 mod live;
+mod plain;
 pub mod probe;
 mod reference;
 mod supervisor;
@@ -74,7 +75,7 @@ impl Shadow {
             return;
         }
         let sample = Sample { exchange: Arc::clone(exchange), parts, prompt_tokens, is_random };
-        if !self.samples.offer(sample, exchange.request.size()) {
+        if !self.samples.offer(sample, exchange.size()) {
             exchange.shared.metrics.shadow_skipped.count(["all", "queue_full"]);
         }
     }

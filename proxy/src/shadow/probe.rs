@@ -6,8 +6,9 @@ use plumbline_canonicalizer::Tokenizer;
 use serde_json::Value;
 
 use super::answer::Answer;
+use crate::api::{Chat, Completions, Payload, Reader};
 use crate::backend::{Backend, Reply, SendError, Sender};
-use crate::chat::{self, ChatRequest, Payload};
+use crate::chat::{self, ChatRequest};
 use crate::dialect::{self, Ways};
 
 /// The most that vLLM and trtllm-serve give by default.
@@ -90,9 +91,27 @@ pub async fn answer(
     request: &ChatRequest,
     max_tokens: u64,
 ) -> Result<(Answer, PromptUsed), String> {
-    let reply = send(backend, &answer_request(backend, request, max_tokens))
-        .await
-        .map_err(|error| error.to_string())?;
+    answer_on(chat::PATH, Chat, backend, &answer_request(backend, request, max_tokens)).await
+}
+
+/// The same for a plain completion.
+pub async fn completion(
+    backend: &Backend,
+    request: &ChatRequest,
+    max_tokens: u64,
+) -> Result<(Answer, PromptUsed), String> {
+    let request = answer_request(backend, request, max_tokens);
+    answer_on(Completions::PATH, Completions::plain_reader(), backend, &request).await
+}
+
+async fn answer_on(
+    path: &str,
+    mut reader: impl Reader,
+    backend: &Backend,
+    request: &ChatRequest,
+) -> Result<(Answer, PromptUsed), String> {
+    let reply = backend.call(Sender::Probe, path, Some(request), TIMEOUT).await;
+    let reply = reply.map_err(|error| error.to_string())?;
     let instead = || {
         format!(
             "{}: {}",
@@ -100,8 +119,7 @@ pub async fn answer(
             String::from_utf8_lossy(&reply.body[..reply.body.len().min(QUOTED_BYTES)])
         )
     };
-    let (Some(response), Payload::Chunk(chunk)) = (reply.json(), Payload::parse(&reply.body))
-    else {
+    let (Some(response), Payload::Chunk(chunk)) = (reply.json(), reader.whole(&reply.body)) else {
         return Err(instead());
     };
     let mut answer = Answer::default();

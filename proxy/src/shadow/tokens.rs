@@ -5,8 +5,9 @@ use plumbline_verdict::{Reading, Vocabulary};
 
 use super::answer::Answer;
 use super::probe::Skip;
+use crate::api::Finish;
 use crate::canonical::Model;
-use crate::chat::{ChatRequest, Finish, think};
+use crate::chat::{ChatRequest, think};
 
 /// Tokens on each side of a place where a parser or a rescue may have changed the whitespace.
 const SEAM_TOKENS: usize = 2;
@@ -77,6 +78,8 @@ impl Tokens {
         });
         let spelt = spelt.count();
         let ended_by_itself = answer.finish == Some(Finish::Stop)
+            // A plain completion may end in any of the model's stop tokens.
+            && request.raw("messages").is_some()
             && !request.uses("stop")
             && !request.uses("stop_token_ids");
         let is_complete = ended_by_itself && spelt == ids.len() && !content.is_empty();

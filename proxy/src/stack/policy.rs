@@ -1,13 +1,16 @@
-//! Reads what a chat request asks for, and makes its plan from the operator's rules.
+//! Reads what a request asks for, and makes its plan from the operator's rules.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
-use http::HeaderMap;
+use http::{HeaderMap, Method, Request};
 use plumbline_config::{CanonicalizeMode, Config, Mode, OnLoop, Plan, RequestFacts};
 
 use super::{Arrival, Stage, passthrough};
+use crate::api::{self, Api, Understood};
 use crate::body::{self, Response};
-use crate::chat::{Asked, ChatRequest};
 use crate::exchange::Exchange;
+use crate::shared::Shared;
 
 /// A larger body takes over a millisecond to scan, which other streams would feel.
 const LARGEST_BODY_READ_INLINE: usize = 1 << 20;
@@ -20,13 +23,18 @@ impl Stage<Arrival<Bytes>> for Policy {
 
     async fn run(&self, arrival: Arrival<Bytes>) -> Result<Exchange, Response> {
         let Arrival { shared, request, .. } = arrival;
+        let api = api::of(request.method(), request.uri().path());
+        let understood = match api {
+            Some(api) => read(api, &shared, &request).await,
+            None => None,
+        };
         // The backend is the judge of a body that we can't read.
-        let Some((chat, asked, text)) = read(request.body().clone()).await else {
+        let Some((api, understood)) = api.zip(understood) else {
             return Err(passthrough::forward(&shared, request.map(body::full)).await);
         };
-        let facts = facts(request.uri().path(), request.headers(), &chat, &asked, &text);
-        let plan = plan(&shared.config, &facts);
-        Ok(Exchange::new(shared, request.into_parts().0, chat, asked, text, plan))
+        let plan =
+            plan(&shared.config, &facts(request.uri().path(), request.headers(), &understood));
+        Ok(Exchange::new(shared, request.into_parts().0, api, understood, plan))
     }
 }
 
@@ -38,18 +46,15 @@ pub fn explain(
     headers: &HeaderMap,
     body: &[u8],
 ) -> Option<(Vec<usize>, Plan)> {
-    let chat = ChatRequest::parse(Bytes::copy_from_slice(body))?;
-    let (asked, text) = Asked::read(&chat)?;
-    let facts = facts(route, headers, &chat, &asked, &text);
+    let understood = api::of(&Method::POST, route)?.read(headers, Bytes::copy_from_slice(body))?;
+    let facts = facts(route, headers, &understood);
     Some((config.rules_met(&facts), plan(config, &facts)))
 }
 
 fn facts<'a>(
     route: &'a str,
     headers: &'a HeaderMap,
-    chat: &ChatRequest,
-    asked: &'a Asked,
-    text: &str,
+    Understood { asked, text, .. }: &'a Understood,
 ) -> RequestFacts<'a> {
     RequestFacts {
         model: &asked.model,
@@ -58,7 +63,7 @@ fn facts<'a>(
         stream: asked.stream,
         images: asked.images,
         tools: asked.tools,
-        temperature: chat.get("temperature").unwrap_or(1.0),
+        temperature: asked.temperature.unwrap_or(1.0),
         prompt_bytes: text.len(),
     }
 }
@@ -76,12 +81,18 @@ fn plan(config: &Config, facts: &RequestFacts) -> Plan {
     plan
 }
 
-async fn read(body: Bytes) -> Option<(ChatRequest, Asked, String)> {
-    let is_small = body.len() <= LARGEST_BODY_READ_INLINE;
-    let parse = move || {
-        let request = ChatRequest::parse(body)?;
-        let (asked, text) = Asked::read(&request)?;
-        Some((request, asked, text))
+async fn read(
+    api: &'static dyn Api,
+    shared: &Arc<Shared>,
+    request: &Request<Bytes>,
+) -> Option<Understood> {
+    let read = move |shared: &Shared, headers: &HeaderMap, body| {
+        api.resolve(shared, headers, api.read(headers, body)?)
     };
-    if is_small { parse() } else { tokio::task::spawn_blocking(parse).await.ok()? }
+    let body = request.body().clone();
+    if body.len() <= LARGEST_BODY_READ_INLINE {
+        return read(shared, request.headers(), body);
+    }
+    let (shared, headers) = (Arc::clone(shared), request.headers().clone());
+    tokio::task::spawn_blocking(move || read(&shared, &headers, body)).await.ok()?
 }

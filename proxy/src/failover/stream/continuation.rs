@@ -6,7 +6,7 @@
 //! |---|---|---|
 //! | `restart` | the client's request | while the client has no text |
 //! | `ids` | the prompt's ids and the text's | exact, and keeps the images |
-//! | `prefill` | the text as an open assistant message | passes through the server's template |
+//! | `prefill` | the text as an open assistant message, or at the end of a plain prompt | passes through the server's template |
 //! | `regenerate` | the client's request | works only if the new answer begins as the old one did |
 
 use serde_json::value::RawValue;
@@ -15,15 +15,16 @@ use serde_json::{Value, json};
 use super::cut::{Cut, Means};
 use super::seam::Seam;
 use super::transcript::Transcript;
+use crate::api::{Choice, Content, Prompt, Resume};
 use crate::backend::Backend;
 use crate::canonical;
 use crate::chat::{ChatRequest, think};
 use crate::dialect::{ReasoningPrefill, Ways};
-use crate::exchange::Exchange;
-use crate::failover::{Remedy, open, usage};
+use crate::exchange::{Exchange, Outgoing, Wish};
+use crate::failover::{Remedy, usage};
 
 pub struct Continuation {
-    pub request: ChatRequest,
+    pub request: Outgoing,
     pub method: &'static str,
     pub seam: Seam,
     /// What to try on the same backend if it refuses this request, or writes something else.
@@ -42,58 +43,93 @@ impl Continuation {
         remedy: Remedy,
         cut: Cut<'_>,
     ) -> Result<Self, Unfit> {
-        let mut request = exchange.request.clone();
-        request.retain(|field| field != "n" && field != "best_of");
-        // As servers do for the choices of one request, which would otherwise all come out the same.
-        if let Some(seed) = request.get::<i64>("seed").filter(|&seed| seed >= 0 && cut.choice > 0) {
-            request.set("seed", seed.saturating_add(cut.choice as i64));
-        }
-        let mut request = exchange.translate(request, backend).map_err(|_| Unfit::CannotMove)?;
-        open::ask_stream(&mut request);
         let is_nudge = remedy == Remedy::Nudge;
-        if cut.transcript.has_gaps || (is_nudge && !backend.dialect().nudge(&mut request)) {
-            return Err(Unfit::CannotMove);
-        }
+        let choice = Choice { index: cut.choice, has_begun: cut.transcript.has_role };
+        let wish =
+            Wish { as_stream: true, as_chat: true, is_nudged: is_nudge, choice: Some(choice) };
+        let restated = exchange.restate(backend, wish).ok().filter(|_| !cut.transcript.has_gaps);
+        let mut outgoing = restated.ok_or(Unfit::CannotMove)?;
 
         let is_blank =
             cut.transcript.all_text().trim().is_empty() && cut.transcript.calls.is_empty();
-        let mut plan = None;
-        if !is_blank
+        let may_go_on = !is_blank
             && cut.means != Means::Nothing
-            && can_continue(exchange, backend, cut.transcript)
-        {
-            plan = Self::by_ids(exchange, backend, &request, cut).await;
-            if plan.is_none() {
-                plan = Self::by_prefill(exchange, backend, &request, cut).await;
+            && can_continue(exchange, backend, cut.transcript);
+        let mut going_on = None;
+        if let Content::Json(request) = &mut outgoing.content {
+            if may_go_on {
+                going_on = GoingOn::by_best_means(exchange, backend, request, cut).await;
+            }
+            match &mut going_on {
+                Some(going_on) => *request = going_on.take_request()?,
+                None => canonical::enforce(exchange, backend, request).await,
             }
         }
-        let mut plan = match plan {
-            Some(plan) => plan,
+        let (method, mut seam, mut second_best) = match going_on {
+            // The backend may choose another word than the one that the client has half of.
+            Some(GoingOn { method, seam, .. }) => {
+                let second_best = if seam.overlaps() { Means::Everything } else { Means::Nothing };
+                (method, seam, Some(second_best))
+            }
             // A penalty would change the text that has to come out the same.
             None if is_nudge && !is_blank => return Err(Unfit::CannotMove),
             None => {
-                canonical::enforce(exchange, backend, &mut request).await;
                 let method = if is_blank { "restart" } else { "regenerate" };
-                Self {
-                    request,
-                    method,
-                    seam: Seam::from_the_start(cut.choice, cut.transcript, is_blank),
-                    second_best: None,
-                }
+                (method, Seam::from_the_start(cut.choice, cut.transcript, is_blank), None)
             }
         };
-        plan.spend(plan.seam.tokens_before)?;
-        if is_nudge {
-            plan.method = "nudge";
-            plan.second_best.take_if(|means| *means == Means::Nothing);
+        seam.tokens_added_to_prompt.take_if(|_| exchange.asked.has_many_prompts);
+        second_best.take_if(|means| is_nudge && *means == Means::Nothing);
+        let method = if is_nudge { "nudge" } else { method };
+        Ok(Self { request: outgoing, method, seam, second_best })
+    }
+}
+
+/// A request that is handed some of the answer.
+struct GoingOn {
+    request: ChatRequest,
+    method: &'static str,
+    seam: Seam,
+}
+
+impl GoingOn {
+    async fn by_best_means(
+        exchange: &Exchange,
+        backend: &Backend,
+        request: &ChatRequest,
+        cut: Cut<'_>,
+    ) -> Option<Self> {
+        match exchange.asked.resume {
+            Resume::AsChat if !exchange.has_own_ids() => {
+                match Self::by_ids(exchange, backend, request, cut).await {
+                    None => Self::by_prefill(exchange, backend, request, cut).await,
+                    by_ids => by_ids,
+                }
+            }
+            Resume::ByPrompt => Self::by_prompt(exchange, backend, request, cut).await,
+            Resume::AsChat | Resume::Never => None,
         }
-        Ok(plan)
     }
 
-    fn going_on(request: ChatRequest, method: &'static str, seam: Seam) -> Self {
-        // The backend may choose another word than the one that the client has half of.
-        let second_best = Some(if seam.overlaps() { Means::Everything } else { Means::Nothing });
-        Self { request, method, seam, second_best }
+    async fn by_prompt(
+        exchange: &Exchange,
+        backend: &Backend,
+        request: &ChatRequest,
+        cut: Cut<'_>,
+    ) -> Option<Self> {
+        let (prefix, mut seam) = cut.take_up(&exchange.asked, false, false);
+        let added = usage::ids_of(exchange, backend, &prefix.content).await;
+        seam.tokens_before = added.as_ref().map_or(cut.transcript.tokens, |ids| ids.len() as u64);
+        let (prompt, method) = match Prompt::all_of(request)?.pop()? {
+            Prompt::Text(text) => (Prompt::Text(text + &prefix.content), "prefill"),
+            Prompt::Ids(ids) => {
+                seam.tokens_added_to_prompt = Some(seam.tokens_before);
+                (Prompt::Ids([ids, added?].concat()), "ids")
+            }
+        };
+        let mut request = request.clone();
+        request.set("prompt", prompt);
+        Some(Self { request, method, seam })
     }
 
     async fn by_ids(
@@ -122,7 +158,7 @@ impl Continuation {
         let mut request = request.clone();
         backend.dialect().force_ids(&mut request, &[&prompt.unexpanded_ids[..], &added].concat());
         canonical::add_stop_ids(exchange, backend, &mut request).await;
-        Some(Self::going_on(request, "ids", seam))
+        Some(Self { request, method: "ids", seam })
     }
 
     async fn by_prefill(
@@ -141,7 +177,7 @@ impl Continuation {
         }
         let (prefix, mut seam) = cut.take_up(&exchange.asked, true, !dialect.parser_sees_prefill());
         if prefix.reasoning.is_empty() && prefix.content.is_empty() {
-            return Some(Self::going_on(request.clone(), "regenerate", seam));
+            return Some(Self { request: request.clone(), method: "regenerate", seam });
         }
         let (in_reasoning, tagged) = (prefix.in_reasoning, prefix.with_tags(""));
         let may_use_tags = profile.think_tags != Some(false);
@@ -174,22 +210,20 @@ impl Continuation {
         let written = if may_use_tags { tagged } else { prefix.reasoning + &prefix.content };
         let counted = usage::tokens_in(exchange, backend, &written).await;
         seam.tokens_before = counted.unwrap_or(cut.transcript.tokens);
-        Some(Self::going_on(continued, "prefill", seam))
+        Some(Self { request: continued, method: "prefill", seam })
     }
 
     /// The limits cover the whole answer, so what the client has comes off them.
-    fn spend(&mut self, tokens: u64) -> Result<(), Unfit> {
-        if tokens == 0 {
-            return Ok(());
-        }
-        if let Some(most) = self.request.max_tokens() {
+    fn take_request(&mut self) -> Result<ChatRequest, Unfit> {
+        let (mut request, tokens) = (std::mem::take(&mut self.request), self.seam.tokens_before);
+        if let Some(most) = request.max_tokens().filter(|_| tokens > 0) {
             let left = most.checked_sub(tokens).filter(|&left| left > 0);
-            self.request.set_max_tokens(left.ok_or(Unfit::NoTokensLeft)?);
+            request.set_max_tokens(left.ok_or(Unfit::NoTokensLeft)?);
         }
-        if let Some(least) = self.request.get::<u64>("min_tokens") {
-            self.request.set("min_tokens", least.saturating_sub(tokens));
+        if let Some(least) = request.get::<u64>("min_tokens") {
+            request.set("min_tokens", least.saturating_sub(tokens));
         }
-        Ok(())
+        Ok(request)
     }
 }
 
@@ -197,5 +231,5 @@ impl Continuation {
 fn can_continue(exchange: &Exchange, backend: &Backend, transcript: &Transcript) -> bool {
     let grammar_is_safe =
         !exchange.asked.constrained || backend.dialect().grammar_waits_for_reasoning();
-    !transcript.is_rigid(exchange) && grammar_is_safe && !exchange.has_own_ids()
+    !transcript.is_rigid(exchange) && grammar_is_safe
 }

@@ -4,7 +4,8 @@ use plumbline_guard::Channel;
 
 use super::seam::Seam;
 use super::transcript::Transcript;
-use crate::chat::{Asked, think};
+use crate::api::Asked;
+use crate::chat::think;
 
 /// A longer run of letters is not a word that a cut could have split to any harm.
 const LONGEST_WORD_BYTES: usize = 48;

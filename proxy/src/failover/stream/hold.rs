@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::chat::{Delta, Event, Payload};
+use crate::api::{Delta, Event, Payload};
 use crate::failover::lookout::{Lookout, Mark};
 
 /// Past this the oldest events go out before their time.

@@ -1,6 +1,7 @@
 //! One backend's stream, between its socket and the client: watched, and held while it repeats.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,13 +11,14 @@ use tokio::time::Instant;
 
 use super::hold::Hold;
 use super::seam::{Diverged, Seam};
-use crate::backend::{Lease, Received};
-use crate::chat::{Chunk, Event, Finish, Payload, Usage};
+use crate::api::{Chunk, Event, Finish, Payload, Usage};
+use crate::backend::Lease;
 use crate::exchange::Exchange;
 use crate::failover::Cause;
 use crate::failover::events::{End, Events, Next};
 use crate::failover::ledger::Ledger;
 use crate::failover::lookout::{Lookout, Loop, Mark};
+use crate::failover::open::Opened;
 
 /// Something that the relay has to decide on, for one choice.
 #[derive(Clone, Copy)]
@@ -71,12 +73,14 @@ pub struct Leg {
 }
 
 impl Leg {
-    pub fn first(exchange: &Exchange, lease: Lease, body: Received, sent_at: Instant) -> Self {
+    pub fn first(exchange: &Arc<Exchange>, opened: Opened) -> Self {
+        let Opened { lease, response, sent, sent_at } = opened;
+        let reader = exchange.reader(&lease, &sent);
         let guard = &exchange.plan.guard;
         let holds = matches!(guard.on_loop, OnLoop::Failover | OnLoop::Stop);
         Self {
             lease,
-            events: Events::new(body, sent_at, guard),
+            events: Events::new(exchange, response.into_body(), reader, sent_at),
             lookout: Lookout::new(exchange),
             seam: None,
             part: 0,
@@ -166,10 +170,12 @@ impl Leg {
     fn watch(&mut self, ledger: &mut Ledger, chunk: &mut Chunk) -> Vec<Mark> {
         self.usage = chunk.usage.or(self.usage);
         if let Some(seam) = &mut self.seam {
+            // Events that we can't write anew would be lost without a word.
+            self.diverged |= chunk.is_opaque && ledger.exchange.original.is_some();
             chunk.deltas.truncate(self.open.len());
             if let Some(delta) = chunk.deltas.first_mut() {
                 let before = delta.tokens;
-                self.diverged = matches!(seam.join(delta), Err(Diverged));
+                self.diverged |= matches!(seam.join(delta), Err(Diverged));
                 self.discarded += before - delta.tokens;
             }
             if self.diverged {
@@ -296,11 +302,14 @@ impl Leg {
         self.usage?.prompt_tokens.checked_sub(added)
     }
 
-    /// The choice that this rescue finished, and its tokens from the very start.
-    pub fn completion_tokens(&self) -> Option<(usize, u64)> {
-        let seam =
-            self.seam.as_ref().filter(|seam| self.muted.is_empty() && !seam.met_stop_string())?;
-        Some((seam.choice, seam.tokens_before.saturating_add(self.usage?.completion_tokens)))
+    /// The one choice that this leg finished, and its tokens from the very start.
+    pub fn completion_tokens(&self, choices: usize) -> Option<(usize, u64)> {
+        let own = self.usage.filter(|_| self.muted.is_empty())?.completion_tokens;
+        match &self.seam {
+            Some(seam) if seam.met_stop_string() => None,
+            Some(seam) => Some((seam.choice, seam.tokens_before.saturating_add(own))),
+            None => (choices == 1).then_some((0, own)),
+        }
     }
 
     pub fn discarded_tokens(&self) -> u64 {

@@ -6,7 +6,7 @@
 //! ──▶ following a leg ──── loop, cut, error or stall ────▶ rescuing ──┘
 //!              │                                              │ nothing worked
 //!              ▼ no leg left                                  ▼
-//!          settling: usage, [DONE]  ◀────────── ended as a loop, or an error event
+//!          settling: usage, ending  ◀────────── ended as a loop, or an error event
 //! ```
 //!
 //! A [`Leg`] is one backend's stream. Legs form a stack, of which only the top is read: with
@@ -14,7 +14,7 @@
 
 mod continuation;
 mod cut;
-mod hold;
+pub mod hold;
 mod leg;
 mod outbox;
 mod rescue;
@@ -37,27 +37,31 @@ use tokio::time::Instant;
 use super::ledger::{Ledger, Outcome};
 use super::open::Opened;
 use super::{Cause, Remedy, usage};
+use crate::api::Usage;
 use crate::backend::Backend;
 use crate::body::{self, Response};
-use crate::chat::Usage;
-use crate::dialect::Ways;
 use crate::headers;
 use leg::{Fault, Leg, Trouble};
 use outbox::Outbox;
 use rescue::Rescue;
 
-const KEEP_ALIVE: &[u8] = b": plumbline is waiting for a backend\n\n";
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
+pub const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
 
-pub fn answer(ledger: Ledger, opened: Opened) -> Response {
-    let Opened { lease, response, sent_at } = opened;
-    let (mut head, body) = response.into_parts();
+pub fn answer(ledger: Ledger, mut opened: Opened) -> Response {
+    let mut head = Response::new(body::full("")).into_parts().0;
+    (head.status, head.headers) =
+        (opened.response.status(), std::mem::take(opened.response.headers_mut()));
     headers::remove_hop_by_hop(&mut head.headers);
     head.headers.remove(CONTENT_LENGTH);
+    let keep_alive = Bytes::from_static(ledger.exchange.api.format().keep_alive().as_bytes());
+    let mut outbox = Outbox::new(&ledger.exchange);
+    if opened.sent.wish.as_chat {
+        outbox.start_rewriting();
+    }
     let mut relay = Relay {
-        outbox: Outbox::new(Arc::clone(&ledger.exchange)),
-        latest: Arc::clone(&lease),
-        legs: vec![Leg::first(&ledger.exchange, lease, body, sent_at)],
+        outbox,
+        latest: Arc::clone(&opened.lease),
+        legs: vec![Leg::first(&ledger.exchange, opened)],
         ledger,
         moved: BTreeSet::new(),
         nudged: BTreeSet::new(),
@@ -77,7 +81,7 @@ pub fn answer(ledger: Ledger, opened: Opened) -> Response {
                 Step::Settle => (futures_util::FutureExt::boxed(relay.settle()), true),
             };
             while tokio::time::timeout(KEEP_ALIVE_INTERVAL, &mut work).await.is_err() {
-                yield frame(Bytes::from_static(KEEP_ALIVE));
+                yield frame(keep_alive.clone());
             }
             if is_last {
                 break;
@@ -125,7 +129,7 @@ impl Relay {
             if leg.was_refused() {
                 self.outcome = Outcome::Refused;
             }
-            // Clients hang up on `[DONE]`, often before the backend has closed its stream.
+            // Clients hang up on the last event, often before the backend has closed its stream.
             if self.outbox.is_done() {
                 self.ledger.conclude(self.outcome, leg.prompt_tokens());
             }
@@ -145,7 +149,7 @@ impl Relay {
     fn retire(&mut self) {
         let Some(leg) = self.legs.pop() else { return };
         self.prompt_tokens = self.prompt_tokens.or(leg.prompt_tokens());
-        if let Some((choice, tokens)) = leg.completion_tokens() {
+        if let Some((choice, tokens)) = leg.completion_tokens(self.ledger.exchange.asked.choices) {
             self.outbox.transcript(choice).exact_tokens = Some(tokens);
         }
         if leg.closed_cleanly() {
@@ -265,11 +269,8 @@ impl Relay {
     async fn settle(&mut self) {
         self.ledger.conclude(self.outcome, self.prompt_tokens);
         let exchange = &self.ledger.exchange;
-        let home = exchange.shared.fleet.home().dialect();
-        let wants_usage = exchange.asked.include_usage.unwrap_or_else(|| {
-            home.reports_usage_unasked() && exchange.request.raw("stream_options").is_some()
-        });
-        if wants_usage && self.outbox.lacks_usage() {
+        let mut counted = None;
+        if self.outbox.needs_usage() {
             let mut completion_tokens = 0u64;
             for transcript in self.outbox.transcripts() {
                 let tokens = match transcript.exact_tokens {
@@ -282,8 +283,8 @@ impl Relay {
             if self.prompt_tokens.is_none() {
                 self.prompt_tokens = usage::prompt_tokens(exchange, &self.latest).await;
             }
-            self.outbox.usage(Usage::new(self.prompt_tokens.unwrap_or(0), completion_tokens));
+            counted = Some(Usage::new(self.prompt_tokens.unwrap_or(0), completion_tokens));
         }
-        self.outbox.done();
+        self.outbox.end(counted);
     }
 }

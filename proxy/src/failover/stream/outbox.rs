@@ -1,15 +1,15 @@
 //! The client's side of a stream. It gets the backend's own bytes until a rescue, and after
-//! one, chunks written to match: one id, one role, one finish, one `[DONE]`.
+//! one, events that its API's writer makes to match.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::transcript::Transcript;
+use crate::api::{Delta, Event, Finish, Frame, Marker, Payload, Piece, Usage, Writer};
 use crate::body::ApiError;
-use crate::chat::{Delta, Envelope, Event, Finish, Payload, Usage};
 use crate::exchange::Exchange;
 use crate::failover::Cause;
 
@@ -19,28 +19,23 @@ pub struct Outbox {
     bytes: Vec<u8>,
     rewriting: bool,
     rescued: Option<Cause>,
-    /// The source of the [`Envelope`], which most streams never need.
-    first_chunk: Option<Vec<u8>>,
-    envelope: Option<Envelope>,
+    writer: Box<dyn Writer>,
     transcripts: BTreeMap<usize, Transcript>,
     /// The client got data that we couldn't read.
     has_gaps: bool,
-    has_usage: bool,
     is_done: bool,
 }
 
 impl Outbox {
-    pub fn new(exchange: Arc<Exchange>) -> Self {
+    pub fn new(exchange: &Arc<Exchange>) -> Self {
         Self {
-            exchange,
+            exchange: Arc::clone(exchange),
             bytes: Vec::new(),
             rewriting: false,
             rescued: None,
-            first_chunk: None,
-            envelope: None,
+            writer: exchange.api.format().writer(exchange),
             transcripts: BTreeMap::new(),
             has_gaps: false,
-            has_usage: false,
             is_done: false,
         }
     }
@@ -68,86 +63,87 @@ impl Outbox {
     }
 
     pub fn completion_id(&mut self) -> Option<String> {
-        self.first_chunk.as_ref()?;
-        self.envelope().id().map(str::to_owned)
+        self.writer.id()
     }
 
     pub fn deliver(&mut self, event: Event) {
-        if self.first_chunk.is_none() && !event.deltas().is_empty() {
-            self.first_chunk = Some(event.raw.to_vec());
-        }
+        self.has_gaps |= match &event.payload {
+            Payload::Chunk(chunk) => chunk.is_opaque,
+            payload => matches!(payload, Payload::Unreadable),
+        };
+        // It may come from the chat route, whose events this client can't read.
+        let is_foreign = self.rewriting && self.exchange.original.is_some();
         match &event.payload {
             Payload::Chunk(chunk) if self.rewriting => {
                 let source = event.to_json();
-                return chunk.deltas.iter().for_each(|delta| self.rewrite(delta, &source, false));
+                let marker = self.rescued.map(|cause| Marker::Rescued(cause.name()));
+                return chunk.deltas.iter().for_each(|delta| self.rewrite(delta, &source, marker));
             }
             Payload::Done if self.rewriting => return,
+            Payload::Error { is_clients: true } if is_foreign => {
+                return self.fail(Some(event.raw), &Cause::Error.to_api_error());
+            }
+            Payload::Error { .. } | Payload::Unreadable if is_foreign => return,
             Payload::Chunk(chunk) => {
-                self.has_usage |= chunk.usage.is_some() && chunk.deltas.is_empty();
+                self.is_done |= chunk.frame == Frame::Last;
                 let choices = self.exchange.asked.choices;
                 for delta in chunk.deltas.iter().filter(|delta| delta.choice < choices) {
                     self.transcript(delta.choice).record(delta);
                 }
             }
             Payload::Done => self.is_done = true,
-            Payload::Unreadable => self.has_gaps = true,
-            Payload::Error { .. } | Payload::Comment => {}
+            Payload::Error { .. } | Payload::Unreadable | Payload::Comment => {}
         }
+        self.writer.follow(&event);
         self.bytes.extend_from_slice(&event.raw);
     }
 
     pub fn finish_as_loop(&mut self, choice: usize) {
-        self.rewrite(
-            &Delta { choice, finish: Some(Finish::Length), ..Delta::default() },
-            &Value::Null,
-            true,
-        );
+        self.finish(choice, Marker::Ended.into());
     }
 
     pub fn finish_at_length(&mut self, choice: usize) {
-        let delta = Delta { choice, finish: Some(Finish::Length), ..Delta::default() };
-        self.rewrite(&delta, &json!({"choices": [{"finish_reason": "length"}]}), false);
+        self.finish(choice, self.rescued.map(|cause| Marker::Rescued(cause.name())));
     }
 
-    fn rewrite(&mut self, delta: &Delta, source: &Value, as_loop: bool) {
-        if delta.choice >= self.exchange.asked.choices {
+    fn finish(&mut self, choice: usize, marker: Option<Marker>) {
+        let delta = Delta { choice, finish: Some(Finish::Length), ..Delta::default() };
+        self.rewrite(&delta, &Value::Null, marker);
+    }
+
+    fn rewrite(&mut self, delta: &Delta, source: &Value, marker: Option<Marker>) {
+        if delta.choice >= self.exchange.asked.choices || self.is_done {
             return;
         }
-        let transcript = self.transcript(delta.choice);
-        let says_nothing = !delta.has_text() && delta.tokens == 0 && delta.finish.is_none();
+        let transcript = self.transcripts.entry(delta.choice).or_default();
+        let says_nothing = !delta.has_text()
+            && delta.echo.is_empty()
+            && delta.tokens == 0
+            && delta.finish.is_none();
         if says_nothing && transcript.has_role {
             return;
         }
-        let field = transcript.reasoning_field.unwrap_or(delta.reasoning_field);
-        let is_known = |index| transcript.calls.iter().any(|call| call.index == index);
-        let mut choice = delta.to_choice(source, !transcript.has_role, field, is_known);
+        let piece = Piece {
+            delta,
+            source,
+            is_first: !transcript.has_role,
+            reasoning_field: transcript.reasoning_field.unwrap_or(delta.reasoning_field),
+            known_calls: &transcript.calls,
+            marker: marker.filter(|_| delta.finish.is_some()),
+        };
+        self.writer.write(&mut self.bytes, &piece);
         transcript.record(delta);
         transcript.has_role = true;
-        if as_loop {
-            Delta::mark_loop(&mut choice);
-        }
-        let mut chunk = self.envelope().chunk(choice);
-        if let Some(cause) = self.rescued.filter(|_| delta.finish.is_some() && !as_loop) {
-            chunk.insert("plumbline".into(), json!({"rescued": cause.name()}));
-        }
-        self.write(chunk);
     }
 
-    pub fn lacks_usage(&self) -> bool {
-        !self.has_usage && !self.is_done
-    }
-
-    pub fn usage(&mut self, usage: Usage) {
-        let chunk = self.envelope().usage_chunk(usage);
-        self.write(chunk);
+    pub fn needs_usage(&self) -> bool {
+        !self.is_done && self.writer.needs_usage()
     }
 
     pub fn fail(&mut self, backend_error: Option<Bytes>, ours: &ApiError) {
-        match backend_error.filter(|event| event.starts_with(b"data:")) {
-            Some(event) => self.bytes.extend_from_slice(&event),
-            None => self.write(ours.to_json()),
+        if !std::mem::replace(&mut self.is_done, true) {
+            self.writer.fail(&mut self.bytes, backend_error.as_deref(), ours);
         }
-        self.done();
     }
 
     /// The backend closed a complete stream. If that was untouched, nothing may be added to it.
@@ -159,20 +155,9 @@ impl Outbox {
         self.is_done
     }
 
-    pub fn done(&mut self) {
+    pub fn end(&mut self, usage: Option<Usage>) {
         if !std::mem::replace(&mut self.is_done, true) {
-            self.bytes.extend_from_slice(b"data: [DONE]\n\n");
+            self.writer.end(&mut self.bytes, usage);
         }
-    }
-
-    fn envelope(&mut self) -> &Envelope {
-        let Self { exchange, first_chunk, envelope, .. } = self;
-        envelope.get_or_insert_with(|| {
-            Envelope::new(first_chunk.as_deref(), &exchange.id, &exchange.asked.model)
-        })
-    }
-
-    fn write(&mut self, json: impl Into<Value>) {
-        self.bytes.extend(format!("data: {}\n\n", json.into()).bytes());
     }
 }

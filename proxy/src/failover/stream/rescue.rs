@@ -12,7 +12,7 @@ use super::transcript::Transcript;
 use crate::backend::Backend;
 use crate::failover::ledger::Ledger;
 use crate::failover::lookout::first_chars;
-use crate::failover::open::{self, Opened};
+use crate::failover::open::{self, Unanswered};
 use crate::failover::{Cause, PATIENCE_WITH_A_WAY_BACK, PATIENCE_WITHOUT, Remedy};
 
 pub enum Rescue {
@@ -24,6 +24,7 @@ pub enum Rescue {
 }
 
 /// What follows a try that didn't settle the matter.
+#[derive(Clone, Copy)]
 enum Miss {
     SameBackend(Means),
     NextBackend,
@@ -86,19 +87,18 @@ async fn try_on(
         return Ok(Rescue::Failed);
     }
     let timeout = exchange.plan.guard.first_token_timeout;
-    let opened = open::send_rescue(ledger, backend, &request, timeout).await;
+    let opened = open::send_rescue(ledger, backend, request, timeout).await;
     let again = second_best.map_or(Miss::NextBackend, Miss::SameBackend);
-    let Some(Opened { lease, response, sent_at }) = opened else {
+    let opened = opened.map_err(|why| match why {
         // A template may refuse an open message, and still answer the request itself.
-        let only_refused =
-            ledger.candidates(from, remedy).iter().any(|left| Arc::ptr_eq(left, backend));
-        return Err(if only_refused { again } else { Miss::NextBackend });
-    };
+        Unanswered::Rejected => again,
+        Unanswered::Unavailable => Miss::NextBackend,
+    })?;
 
     let part =
         ledger.begin_part(backend, remedy, (&cut.transcript.reasoning, &cut.transcript.content));
 
-    let mut leg = Leg::first(&exchange, lease, response.into_body(), sent_at).joined_by(seam, part);
+    let mut leg = Leg::first(&exchange, opened).joined_by(seam, part);
     let (channel, text) = cut.transcript.last_passage();
     let before_loop = match fault {
         Fault::Loop(found) if found.channel == channel => first_chars(text, found.onset),

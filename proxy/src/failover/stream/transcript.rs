@@ -2,7 +2,7 @@
 
 use plumbline_guard::Channel;
 
-use crate::chat::{CallDelta, Delta, ReasoningField};
+use crate::api::{CallDelta, Delta, ReasoningField};
 use crate::exchange::Exchange;
 
 /// About two million tokens. A longer answer is still relayed and guarded, but can't be moved.
@@ -16,6 +16,7 @@ pub struct Transcript {
     pub calls: Vec<CallDelta>,
     /// The name under which the client first saw reasoning.
     pub reasoning_field: Option<ReasoningField>,
+    /// The client has had the event that opens it.
     pub has_role: bool,
     /// As the chunks suggest.
     pub tokens: u64,

@@ -1,7 +1,7 @@
 //! An answer that isn't streamed. The client has seen none of it, so a rescue starts over.
 
-mod draft;
 mod reading;
+mod text;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,21 +12,69 @@ use plumbline_guard::Level;
 use super::ledger::Ledger;
 use super::open::{self, Opened};
 use super::{Cause, PATIENCE_WITH_A_WAY_BACK, PATIENCE_WITHOUT, Remedy};
-use crate::backend::Backend;
+use crate::backend::{Backend, Lease};
 use crate::body::Response;
-use crate::dialect::Ways;
-
-use draft::{Draft, Verdict};
+use crate::exchange::Exchange;
+use text::Text;
 
 /// Above 128,000 tokens with 20 logprobs each.
 pub const MAX_RESPONSE_BYTES: usize = 256 << 20;
 /// A second answer may take this many times as long as the first, on top of the usual patience.
 const SLOWER_FALLBACK: u32 = 4;
 
+/// One backend's try at a whole answer, as far as it has been read.
+pub trait Draft: Sized + Send + Sync {
+    /// `assembles` says that a stream was asked for in its place. `part` is its number in the ledger.
+    fn new(exchange: &Arc<Exchange>, opened: Opened, assembles: bool, part: usize) -> Self;
+
+    fn lease(&self) -> &Lease;
+
+    /// Reads on to the end, or until an alarm reaches `stop_at`.
+    fn read(
+        &mut self,
+        ledger: &mut Ledger,
+        stop_at: Option<Level>,
+    ) -> impl Future<Output = Verdict> + Send;
+
+    fn is_complete(&self) -> bool;
+
+    /// Since its request was sent.
+    fn elapsed(&self) -> Duration;
+
+    fn id(&self) -> Option<String>;
+
+    fn discard(self, ledger: &Ledger);
+}
+
+pub enum Verdict {
+    Sound,
+    /// The backend put a 4xx into the stream that we had asked for.
+    Refused,
+    Loops(Level),
+    Broken(Cause),
+}
+
+/// What is to become of the draft that was chosen.
+pub enum Fate {
+    Deliver,
+    Fail(Cause),
+    /// It is certain to loop.
+    End,
+}
+
 pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Response {
+    let first = Text::new(&ledger.exchange, opened, assembles, 0);
+    match choose(ledger, first, assembles).await {
+        (draft, Fate::Deliver) => draft.deliver(ledger),
+        (draft, Fate::Fail(cause)) => draft.fail(ledger, cause),
+        (draft, Fate::End) => draft.end(ledger).await,
+    }
+}
+
+/// Reads a draft, and gets others in its place for as long as they are needed and may be had.
+pub async fn choose<D: Draft>(ledger: &mut Ledger, mut draft: D, assembles: bool) -> (D, Fate) {
     let exchange = Arc::clone(&ledger.exchange);
     let guard = &exchange.plan.guard;
-    let mut draft = Draft::new(&exchange, opened, assembles, 0);
     let mut may_move = guard.on_loop == OnLoop::Failover;
     loop {
         let stop_at = match guard.on_loop {
@@ -35,10 +83,10 @@ pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Res
             OnLoop::Observe | OnLoop::Off => None,
         };
         let second = match draft.read(ledger, stop_at).await {
-            Verdict::Sound | Verdict::Refused => return draft.deliver(ledger),
+            Verdict::Sound | Verdict::Refused => return (draft, Fate::Deliver),
             Verdict::Broken(cause) => {
                 let Some(next) = restart(ledger, &draft, cause, assembles).await else {
-                    return draft.fail(ledger, cause);
+                    return (draft, Fate::Fail(cause));
                 };
                 next
             }
@@ -49,13 +97,14 @@ pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Res
                 }
             }
             Verdict::Loops(level) => {
-                let may_nudge = guard.on_loop == OnLoop::Failover && guard.nudge;
+                let may_nudge =
+                    guard.on_loop == OnLoop::Failover && guard.nudge && exchange.can_be_nudged();
                 let nudged = if may_nudge {
                     redo(ledger, &draft, Remedy::Nudge, level, assembles).await
                 } else {
                     None
                 };
-                let Some(nudged) = nudged else { return draft.end(ledger).await };
+                let Some(nudged) = nudged else { return (draft, Fate::End) };
                 nudged
             }
         };
@@ -64,15 +113,15 @@ pub async fn answer(ledger: &mut Ledger, opened: Opened, assembles: bool) -> Res
 }
 
 /// Opens the request again elsewhere, after `broken` failed.
-async fn restart(
+pub async fn restart<D: Draft>(
     ledger: &mut Ledger,
-    broken: &Draft,
+    broken: &D,
     cause: Cause,
     assembles: bool,
-) -> Option<Draft> {
-    for backend in ledger.candidates(&broken.lease, Remedy::Move) {
+) -> Option<D> {
+    for backend in ledger.candidates(broken.lease(), Remedy::Move) {
         if let Some(draft) = begin(ledger, broken, &backend, cause, Remedy::Move, assembles).await {
-            ledger.took_over(&broken.lease, &backend, cause, "restart", None);
+            ledger.took_over(broken.lease(), &backend, cause, "restart", None);
             return Some(draft);
         }
     }
@@ -80,13 +129,13 @@ async fn restart(
 }
 
 /// Gets a whole new answer in place of one that loops. `None` if there is no better one.
-async fn redo(
+pub async fn redo<D: Draft>(
     ledger: &mut Ledger,
-    first: &Draft,
+    first: &D,
     remedy: Remedy,
     level: Level,
     assembles: bool,
-) -> Option<Draft> {
+) -> Option<D> {
     let patience = match level {
         Level::Suspect if first.is_complete() => PATIENCE_WITH_A_WAY_BACK,
         _ => PATIENCE_WITHOUT,
@@ -96,7 +145,7 @@ async fn redo(
         Remedy::Move => ("restart", Level::Suspect),
         Remedy::Nudge => ("nudge", Level::Certain),
     };
-    for backend in ledger.candidates(&first.lease, remedy) {
+    for backend in ledger.candidates(first.lease(), remedy) {
         let attempt = async {
             let mut draft = begin(ledger, first, &backend, Cause::Loop, remedy, assembles).await?;
             Some((draft.read(ledger, Some(stop_at)).await, draft))
@@ -104,7 +153,7 @@ async fn redo(
         match tokio::time::timeout(patience, attempt).await {
             Ok(Some((Verdict::Sound, draft))) => {
                 ledger.took_over(
-                    &first.lease,
+                    first.lease(),
                     &backend,
                     Cause::Loop,
                     method,
@@ -128,30 +177,15 @@ async fn redo(
     None
 }
 
-async fn begin(
+async fn begin<D: Draft>(
     ledger: &mut Ledger,
-    from: &Draft,
+    from: &D,
     backend: &Arc<Backend>,
     cause: Cause,
     remedy: Remedy,
     assembles: bool,
-) -> Option<Draft> {
-    let exchange = Arc::clone(&ledger.exchange);
-    let request = exchange.request_for(backend).await.ok();
-    let usable = request.and_then(|mut request| {
-        (remedy == Remedy::Move || backend.dialect().nudge(&mut request)).then_some(request)
-    });
-    let Some(mut request) = usable else {
-        ledger.missed("cannot_move");
-        return None;
-    };
-    if assembles {
-        open::ask_stream(&mut request);
-    }
-    if !ledger.pay(&from.lease, cause).await {
-        return None;
-    }
-    let timeout = exchange.plan.guard.first_token_timeout.filter(|_| assembles);
-    let opened = open::send_rescue(ledger, backend, &request, timeout).await?;
-    Some(Draft::new(&exchange, opened, assembles, ledger.begin_part(backend, remedy, ("", ""))))
+) -> Option<D> {
+    let opened = open::reopen(ledger, from.lease(), backend, cause, remedy, assembles).await?;
+    let part = ledger.begin_part(backend, remedy, ("", ""));
+    Some(D::new(&ledger.exchange, opened, assembles, part))
 }

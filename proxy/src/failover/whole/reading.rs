@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use plumbline_guard::Level;
 
+use crate::api::{Chunk, Finish, Usage};
 use crate::backend::Lease;
-use crate::chat::{Chunk, Finish, Usage};
 use crate::exchange::Exchange;
 use crate::failover::ledger::Ledger;
 use crate::failover::lookout::{Lookout, Loop};

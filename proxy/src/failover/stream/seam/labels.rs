@@ -1,7 +1,8 @@
 //! Corrects a reasoning parser that starts in another state than the client's text ends in.
 
 use super::Diverged;
-use crate::chat::{Delta, think};
+use crate::api::Delta;
+use crate::chat::think;
 
 pub enum Labels {
     Trusted,

@@ -10,7 +10,7 @@ mod stop_strings;
 use plumbline_guard::Channel;
 
 use super::transcript::Transcript;
-use crate::chat::{Asked, Delta, Finish, Silence};
+use crate::api::{Asked, Delta, Finish, Silence};
 use labels::Labels;
 use overlap::Overlap;
 use stop_strings::StopStrings;
@@ -98,7 +98,7 @@ impl Seam {
     }
 
     pub fn met_stop_string(&self) -> bool {
-        self.stops.met
+        self.stops.met.is_some()
     }
 
     pub fn join(&mut self, delta: &mut Delta) -> Result<(), Diverged> {
@@ -122,18 +122,19 @@ impl Seam {
             &mut delta.content
         };
         self.stops.screen(text, moves_on);
-        if self.stops.met {
+        if self.met_stop_string() {
             text.clear();
         }
-        if !text.is_empty() || moves_on || self.stops.met {
+        if !text.is_empty() || moves_on || self.met_stop_string() {
             text.insert_str(0, &std::mem::take(&mut self.lead));
         }
-        if self.stops.met {
+        if self.met_stop_string() {
             if self.channel == Channel::Reasoning {
                 delta.content.clear();
             }
             delta.calls.clear();
             (delta.tokens, delta.finish) = (0, Some(Finish::Stop));
+            delta.stop_string.clone_from(&self.stops.met);
         }
         Ok(())
     }

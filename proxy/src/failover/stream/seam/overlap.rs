@@ -3,7 +3,7 @@
 use plumbline_guard::Channel;
 
 use super::Diverged;
-use crate::chat::{CallDelta, Delta};
+use crate::api::{CallDelta, Delta};
 
 /// What the new text has to repeat before any of it is new.
 pub struct Overlap {

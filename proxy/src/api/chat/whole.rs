@@ -1,49 +1,66 @@
-//! A whole response that can be edited: read as one, or put together from a stream.
+//! A whole response with `choices`, as chat and completions give.
 
 use plumbline_guard::Channel;
 use serde_json::{Map, Value, json};
 
-use super::{Delta, ReasoningField, Usage};
+use crate::api::chunks::mark_loop;
+use crate::api::format::cut_before_loop;
+use crate::api::{Event, ReasoningField, Usage, Whole};
 
 /// Fields that a stream sends in pieces. Any other field is sent whole, or again and again.
-const PIECEMEAL: [&str; 7] =
-    ["content", "reasoning", "reasoning_content", "refusal", "name", "arguments", "token_ids"];
+const PIECEMEAL: &str = "content reasoning reasoning_content refusal name arguments token_ids \
+    text tokens token_logprobs top_logprobs text_offset";
 
-#[derive(Default)]
-pub struct Completion(Map<String, Value>);
+pub struct Completion {
+    fields: Map<String, Value>,
+    object: &'static str,
+    /// Code points at the start of each choice's `text` that repeat the prompt.
+    echoes: Vec<usize>,
+}
 
 impl Completion {
-    pub fn parse(json: &[u8]) -> Option<Self> {
-        serde_json::from_slice(json).ok().map(Self)
+    pub fn new(object: &'static str, body: Option<&[u8]>, echoes: Vec<usize>) -> Self {
+        let fields = body.and_then(|body| serde_json::from_slice(body).ok()).unwrap_or_default();
+        Self { fields, object, echoes }
     }
 
-    /// Adds one chunk of a stream.
-    pub fn absorb(&mut self, chunk: Value) {
-        if let Value::Object(chunk) = chunk {
-            merge(&mut self.0, chunk);
+    fn choices(&mut self) -> impl Iterator<Item = &mut Map<String, Value>> {
+        let choices = self.fields.get_mut("choices").and_then(Value::as_array_mut);
+        choices.into_iter().flatten().filter_map(Value::as_object_mut)
+    }
+}
+
+impl Whole for Completion {
+    fn absorb(&mut self, event: &Event) {
+        if let Value::Object(chunk) = event.to_json() {
+            merge(&mut self.fields, chunk);
         }
-        self.0.insert("object".into(), json!("chat.completion"));
+        self.fields.insert("object".into(), json!(self.object));
     }
 
-    /// Ends a choice as a loop. Of `channel` it keeps `length` code points, and nothing that follows.
-    ///
-    /// Returns the text that is left, and how many bytes there were.
-    pub fn end_loop(&mut self, index: usize, channel: Channel, length: usize) -> (String, usize) {
+    fn end_loop(&mut self, index: usize, channel: Channel, length: usize) -> (String, usize) {
+        let echo = self.echoes.get(index).copied().unwrap_or(0);
         let Some(choice) = self.choices().find(|choice| index_of(choice) == index as u64) else {
             return Default::default();
         };
-        Delta::mark_loop(choice);
+        mark_loop(choice);
         // They describe tokens that the client no longer gets.
         for stale in ["logprobs", "token_ids"] {
             choice.get_mut(stale).map(Value::take);
+        }
+        if let Some(Value::String(text)) = choice.get_mut("text") {
+            let start = text.char_indices().nth(echo).map_or(text.len(), |(at, _)| at);
+            let mut own = text.split_off(start);
+            let before = own.len();
+            cut_before_loop(&mut own, length);
+            text.push_str(&own);
+            return (own, before);
         }
         let Some(message) = choice.get_mut("message") else { return Default::default() };
         let before = text_of(message).len();
         let cut = |text: Option<&mut Value>| {
             if let Some(Value::String(text)) = text {
-                let end = text.char_indices().nth(length).map_or(text.len(), |(at, _)| at);
-                // A space belongs to the token of the word that follows it.
-                text.truncate(text[..end].trim_end_matches(' ').len());
+                cut_before_loop(text, length);
             }
         };
         match channel {
@@ -64,16 +81,16 @@ impl Completion {
         (text_of(message), before)
     }
 
-    pub fn id(&self) -> Option<&str> {
-        self.0.get("id")?.as_str()
+    fn id(&self) -> Option<String> {
+        self.fields.get("id")?.as_str().map(str::to_owned)
     }
 
-    pub fn set_usage(&mut self, usage: Usage) {
-        self.0.insert("usage".into(), json!(usage));
+    fn set_usage(&mut self, usage: Usage) {
+        self.fields.insert("usage".into(), json!(usage));
     }
 
-    pub fn into_bytes(mut self) -> Vec<u8> {
-        if let Some(Value::Array(choices)) = self.0.get_mut("choices") {
+    fn into_bytes(mut self: Box<Self>) -> Vec<u8> {
+        if let Some(Value::Array(choices)) = self.fields.get_mut("choices") {
             choices.sort_by_key(|choice| choice["index"].as_u64());
         }
         for message in
@@ -86,12 +103,7 @@ impl Completion {
                 call.shift_remove("index");
             }
         }
-        Value::Object(self.0).to_string().into_bytes()
-    }
-
-    fn choices(&mut self) -> impl Iterator<Item = &mut Map<String, Value>> {
-        let choices = self.0.get_mut("choices").and_then(Value::as_array_mut);
-        choices.into_iter().flatten().filter_map(Value::as_object_mut)
+        Value::Object(self.fields).to_string().into_bytes()
     }
 }
 
@@ -113,7 +125,7 @@ fn merge(whole: &mut Map<String, Value>, part: Map<String, Value>) {
         let is_indexed = name == "choices" || name == "tool_calls";
         // Some servers repeat a function's whole name in every chunk.
         let is_repeated = name == "name" && whole.get(&name) == Some(&value);
-        let is_piecemeal = PIECEMEAL.contains(&name.as_str()) && !is_repeated;
+        let is_piecemeal = PIECEMEAL.split(' ').any(|field| field == name) && !is_repeated;
         let so_far = whole.entry(name).or_insert(Value::Null);
         if is_indexed && value.is_array() && so_far.is_null() {
             *so_far = json!([]);

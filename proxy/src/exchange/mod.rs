@@ -1,15 +1,20 @@
-//! One chat request, from its plan to its last byte.
+//! One guarded request, from its plan to its last byte.
 
-use std::sync::{Arc, Mutex, PoisonError};
+mod outgoing;
+
+use std::sync::{Arc, Mutex};
 
 use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, EXPECT, HOST};
 use http::request::Parts;
-use http::{HeaderMap, Method, Request, Uri};
+use http::{HeaderMap, Uri};
 use plumbline_config::{Plan, Role};
 
-use crate::backend::{Backend, Profile, Received, SendError, Sender};
+pub use outgoing::{Outgoing, Wish};
+
+use crate::api::{Api, Asked, Content, Understood};
+use crate::backend::{Backend, Profile, Sender};
 use crate::canonical::{self, Canonical};
-use crate::chat::{Asked, ChatRequest};
+use crate::chat::ChatRequest;
 use crate::dialect::Ways;
 use crate::rollout::Ticket;
 use crate::shared::Shared;
@@ -22,7 +27,11 @@ pub struct Exchange {
     pub shared: Arc<Shared>,
     /// The client's `x-request-id`, or one made up for the logs.
     pub id: String,
+    pub api: &'static dyn Api,
+    /// The request in the chat API's words.
     pub request: ChatRequest,
+    /// What the client sent, where that is not `request` itself.
+    pub original: Option<Content>,
     pub asked: Asked,
     pub plan: Plan,
     pub ticket: Ticket,
@@ -43,9 +52,8 @@ impl Exchange {
     pub fn new(
         shared: Arc<Shared>,
         head: Parts,
-        request: ChatRequest,
-        asked: Asked,
-        text: String,
+        api: &'static dyn Api,
+        Understood { asked, text, request, original }: Understood,
         plan: Plan,
     ) -> Self {
         let Parts { uri, mut headers, .. } = head;
@@ -62,7 +70,9 @@ impl Exchange {
             ticket: Ticket::draw(&shared, &plan),
             shared,
             id,
+            api,
             request,
+            original,
             asked,
             plan,
             prompt_text,
@@ -71,6 +81,10 @@ impl Exchange {
             headers,
             sent_to: Mutex::default(),
         }
+    }
+
+    pub fn headers(&self) -> &HeaderMap {
+        &self.headers
     }
 
     /// For requests that help to answer this one, and so carry the client's credentials.
@@ -113,6 +127,9 @@ impl Exchange {
         let is_peer = backend.config.role == Role::Serve && ours.dialect.is_none();
         if ours.dialect != theirs.dialect && !is_peer {
             dialect::translate(&mut request, backend.dialect()).map_err(cannot_move)?;
+        } else if self.original.is_some() {
+            // A twin is in no server's dialect. What binds it was meant for this one.
+            let _ = dialect::translate(&mut request, backend.dialect());
         }
         if let Some(alias) = backend.config.model.as_ref().filter(|&alias| alias != name)
             && self.may_use_alias(is_adapter)
@@ -141,43 +158,16 @@ impl Exchange {
                 || shared.is_our_model(&self.asked.model))
     }
 
-    /// The client's request as `backend` should get it: translated, and with the canonical ids
-    /// if the plan calls for them.
+    /// The request in chat's words as `backend` should get it: translated, and with the canonical
+    /// ids if the plan calls for them.
     pub async fn request_for(&self, backend: &Backend) -> Result<ChatRequest, CannotMove> {
         let mut request = self.translate(self.request.clone(), backend)?;
         canonical::enforce(self, backend, &mut request).await;
         Ok(request)
     }
 
-    /// Sends a body on the client's route, with the client's headers.
-    pub async fn send(
-        &self,
-        backend: &Backend,
-        body: &ChatRequest,
-    ) -> Result<http::Response<Received>, SendError> {
-        let (mut body, mut headers) = (body.clone(), self.headers.clone());
-        let earlier = self.note_sending(backend);
-        // The earlier request may still be running, and a server may refuse an id that is in use.
-        if earlier > 0 {
-            body.retain(|field| !dialect::REQUEST_ID_FIELDS.contains(&field));
-            if headers.remove(headers::REQUEST_ID).is_some()
-                && let Ok(id) = format!("{}-{earlier}", self.id).try_into()
-            {
-                headers.insert(headers::REQUEST_ID, id);
-            }
-        }
-        let mut request = Request::new(body.to_bytes());
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.uri.clone();
-        *request.headers_mut() = headers;
-        backend.forward_whole(request).await
-    }
-
-    /// Returns how many requests `backend` has had before.
-    fn note_sending(&self, backend: &Backend) -> usize {
-        let mut sent_to = self.sent_to.lock().unwrap_or_else(PoisonError::into_inner);
-        let earlier = sent_to.iter().filter(|&&index| index == backend.id).count();
-        sent_to.push(backend.id);
-        earlier
+    /// About how many bytes of the request it holds.
+    pub fn size(&self) -> usize {
+        self.request.size() + self.original.as_ref().map_or(0, Content::size)
     }
 }

@@ -1,5 +1,6 @@
-//! One backend's try at a whole answer, as far as it has been read.
+//! A draft of an answer that is text.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -7,14 +8,13 @@ use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 use plumbline_guard::Level;
-use serde_json::Value;
 use tokio::time::Instant;
 
-use super::MAX_RESPONSE_BYTES;
 use super::reading::Reading;
+use super::{Draft, MAX_RESPONSE_BYTES, Verdict};
+use crate::api::{Chat, Finish, Format, Payload, Reader, Silence, Usage, Whole};
 use crate::backend::{self, Lease, Received};
 use crate::body::{self, Response};
-use crate::chat::{Completion, Finish, Payload, Silence, Usage};
 use crate::exchange::Exchange;
 use crate::failover::events::{End, Events, Next};
 use crate::failover::ledger::{Ledger, Outcome};
@@ -23,8 +23,13 @@ use crate::failover::open::Opened;
 use crate::failover::{Cause, usage};
 use crate::headers;
 
-pub struct Draft {
-    pub lease: Lease,
+pub struct Text {
+    exchange: Arc<Exchange>,
+    lease: Lease,
+    /// The format that it comes in.
+    format: &'static dyn Format,
+    /// It comes from the chat route, and the client speaks another API.
+    is_foreign: bool,
     head: Parts,
     sent_at: Instant,
     source: Source,
@@ -32,44 +37,41 @@ pub struct Draft {
 }
 
 enum Source {
-    Unread(Received),
+    Unread(Received, Box<dyn Reader>),
     /// As the backend sent it.
     Whole(Bytes),
     /// Being put together from a stream, so that it can be dropped early.
     Stream {
         events: Events,
-        so_far: Completion,
+        so_far: Box<dyn Whole>,
         bytes: usize,
     },
-    Assembled(Completion),
+    Assembled(Box<dyn Whole>),
     Broken(Cause),
 }
 
-pub enum Verdict {
-    Sound,
-    /// The backend put a 4xx into the stream that we had asked for.
-    Refused,
-    Loops(Level),
-    Broken(Cause),
-}
-
-impl Draft {
-    pub fn new(exchange: &Exchange, opened: Opened, assembles: bool, part: usize) -> Self {
-        let Opened { lease, response, sent_at } = opened;
+impl Draft for Text {
+    fn new(exchange: &Arc<Exchange>, opened: Opened, assembles: bool, part: usize) -> Self {
+        let Opened { lease, response, sent, sent_at } = opened;
+        let (format, reader) = (exchange.format_of(&sent), exchange.reader(&lease, &sent));
         let (mut head, body) = response.into_parts();
         headers::remove_hop_by_hop(&mut head.headers);
         let source = if assembles && headers::is_event_stream(&head.headers) {
-            let events = Events::new(body, sent_at, &exchange.plan.guard);
-            Source::Stream { events, so_far: Completion::default(), bytes: 0 }
+            let events = Events::new(exchange, body, reader, sent_at);
+            Source::Stream { events, so_far: format.whole(exchange, None), bytes: 0 }
         } else {
-            Source::Unread(body)
+            Source::Unread(body, reader)
         };
         let reading = Reading::new(exchange, part);
-        Self { lease, head, sent_at, source, reading }
+        let (exchange, is_foreign) = (Arc::clone(exchange), sent.wish.as_chat);
+        Self { exchange, lease, format, is_foreign, head, sent_at, source, reading }
     }
 
-    /// Reads on to the end, or until an alarm reaches `stop_at`.
-    pub async fn read(&mut self, ledger: &mut Ledger, stop_at: Option<Level>) -> Verdict {
+    fn lease(&self) -> &Lease {
+        &self.lease
+    }
+
+    async fn read(&mut self, ledger: &mut Ledger, stop_at: Option<Level>) -> Verdict {
         loop {
             let level = self.reading.level();
             if let Some(level) =
@@ -79,7 +81,7 @@ impl Draft {
             }
             let source = std::mem::replace(&mut self.source, Source::Broken(Cause::Cut));
             self.source = match source {
-                Source::Unread(body) => self.read_whole(ledger, body).await,
+                Source::Unread(body, reader) => self.read_whole(ledger, body, reader).await,
                 Source::Stream { events, so_far, bytes } => {
                     self.read_event(ledger, events, so_far, bytes).await
                 }
@@ -103,11 +105,39 @@ impl Draft {
         }
     }
 
-    async fn read_whole(&mut self, ledger: &mut Ledger, body: Received) -> Source {
+    fn is_complete(&self) -> bool {
+        matches!(self.source, Source::Whole(_) | Source::Assembled(_))
+    }
+
+    fn elapsed(&self) -> Duration {
+        self.sent_at.elapsed()
+    }
+
+    fn id(&self) -> Option<String> {
+        match &self.source {
+            _ if self.is_foreign => None,
+            Source::Whole(bytes) => self.format.whole(&self.exchange, Some(bytes)).id(),
+            Source::Assembled(whole) => whole.id(),
+            _ => None,
+        }
+    }
+
+    fn discard(self, ledger: &Ledger) {
+        ledger.discarded(&self.lease, self.reading.tokens.values().sum());
+    }
+}
+
+impl Text {
+    async fn read_whole(
+        &mut self,
+        ledger: &mut Ledger,
+        body: Received,
+        mut reader: Box<dyn Reader>,
+    ) -> Source {
         let Ok(bytes) = backend::read_all(body, MAX_RESPONSE_BYTES).await else {
             return Source::Broken(Cause::Cut);
         };
-        if let Payload::Chunk(mut chunk) = Payload::parse(&bytes) {
+        if let Payload::Chunk(mut chunk) = reader.whole(&bytes) {
             // Without a stream, only the count shows how many tokens had no text.
             let each = chunk.usage.map_or(0, |usage| usage.completion_tokens)
                 / chunk.deltas.len().max(1) as u64;
@@ -126,7 +156,7 @@ impl Draft {
         &mut self,
         ledger: &mut Ledger,
         mut events: Events,
-        mut so_far: Completion,
+        mut so_far: Box<dyn Whole>,
         mut bytes: usize,
     ) -> Source {
         match events.next() {
@@ -134,7 +164,7 @@ impl Draft {
             Next::Event(event) => match &event.payload {
                 Payload::Chunk(chunk) => {
                     self.reading.read(ledger, &self.lease, chunk);
-                    so_far.absorb(event.to_json());
+                    so_far.absorb(&event);
                     bytes += event.raw.len();
                 }
                 Payload::Comment => {}
@@ -163,36 +193,19 @@ impl Draft {
         }
     }
 
-    pub fn is_complete(&self) -> bool {
-        matches!(self.source, Source::Whole(_) | Source::Assembled(_))
-    }
-
-    pub fn elapsed(&self) -> Duration {
-        self.sent_at.elapsed()
-    }
-
-    pub fn id(&self) -> Option<String> {
-        match &self.source {
-            Source::Whole(bytes) => {
-                Some(serde_json::from_slice::<Value>(bytes).ok()?["id"].as_str()?.to_owned())
-            }
-            Source::Assembled(completion) => completion.id().map(str::to_owned),
-            _ => None,
-        }
-    }
-
-    pub fn discard(self, ledger: &Ledger) {
-        ledger.discarded(&self.lease, self.reading.tokens.values().sum());
-    }
-
     /// Sends the answer as it is.
-    pub fn deliver(self, ledger: &mut Ledger) -> Response {
+    pub fn deliver(mut self, ledger: &mut Ledger) -> Response {
         let outcome =
             if self.head.status.is_success() { Outcome::Complete } else { Outcome::Refused };
         ledger.conclude(outcome, self.reading.usage.map(|usage| usage.prompt_tokens));
-        match self.source {
-            Source::Whole(bytes) => Response::from_parts(self.head, body::full(bytes)),
-            source => respond(self.head, source.into_completion()),
+        match &self.source {
+            Source::Whole(bytes) if !self.is_foreign || outcome == Outcome::Refused => {
+                Response::from_parts(self.head, body::full(bytes.clone()))
+            }
+            _ => {
+                let whole = self.take_whole();
+                self.respond(whole)
+            }
         }
     }
 
@@ -231,39 +244,44 @@ impl Draft {
             return self.deliver(ledger);
         }
 
-        let Self { lease, head, source, mut reading, .. } = self;
-        let exchange = &ledger.exchange;
-        let mut completion = source.into_completion();
+        let mut completion = self.take_whole();
+        let Self { exchange, lease, reading, .. } = &mut self;
         for found in certain {
             let (kept, whole) = completion.end_loop(found.choice, found.channel, found.onset);
             let read = reading.tokens.entry(found.choice).or_default();
             let in_proportion = read.saturating_mul(kept.len() as u64) / whole.max(1) as u64;
-            let delivered =
-                usage::tokens_in(exchange, &lease, &kept).await.unwrap_or(in_proportion);
-            ledger.discarded(&lease, read.saturating_sub(delivered));
+            let delivered = usage::tokens_in(exchange, lease, &kept).await.unwrap_or(in_proportion);
+            ledger.discarded(lease, read.saturating_sub(delivered));
             *read = delivered;
         }
         let prompt_tokens = match prompt_tokens {
             Some(tokens) => tokens,
-            None => usage::prompt_tokens(exchange, &lease).await.unwrap_or(0),
+            None => usage::prompt_tokens(exchange, lease).await.unwrap_or(0),
         };
         completion.set_usage(Usage::new(prompt_tokens, reading.tokens.values().sum()));
-        respond(head, completion)
+        self.respond(completion)
     }
-}
 
-impl Source {
-    fn into_completion(self) -> Completion {
-        match self {
-            Self::Whole(bytes) => Completion::parse(&bytes).unwrap_or_default(),
-            Self::Stream { so_far, .. } | Self::Assembled(so_far) => so_far,
-            Self::Unread(_) | Self::Broken(_) => Completion::default(),
+    fn take_whole(&mut self) -> Box<dyn Whole> {
+        match std::mem::replace(&mut self.source, Source::Broken(Cause::Cut)) {
+            Source::Whole(bytes) => self.format.whole(&self.exchange, Some(&bytes)),
+            Source::Stream { so_far, .. } | Source::Assembled(so_far) => so_far,
+            Source::Unread(..) | Source::Broken(_) => self.format.whole(&self.exchange, None),
         }
     }
-}
 
-fn respond(mut head: Parts, completion: Completion) -> Response {
-    head.headers.remove(CONTENT_LENGTH);
-    head.headers.insert(CONTENT_TYPE, body::JSON);
-    Response::from_parts(head, body::full(completion.into_bytes()))
+    fn respond(mut self, whole: Box<dyn Whole>) -> Response {
+        let mut bytes = whole.into_bytes();
+        if self.is_foreign {
+            let retold = match Reader::whole(&mut Chat, &bytes) {
+                Payload::Chunk(chunk) => self.exchange.api.format().retell(&self.exchange, &chunk),
+                _ => None,
+            };
+            let Some(retold) = retold else { return Cause::Error.to_api_error().into_response() };
+            bytes = retold;
+        }
+        self.head.headers.remove(CONTENT_LENGTH);
+        self.head.headers.insert(CONTENT_TYPE, body::JSON);
+        Response::from_parts(self.head, body::full(bytes))
+    }
 }

@@ -1,16 +1,18 @@
-//! What the proxy needs to know about a chat request, read once.
+//! What the proxy needs to know about a request, read once.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::ChatRequest;
+use crate::backend::Backend;
+use crate::chat::ChatRequest;
 
 /// Eight times what OpenAI allows. A request for more is relayed without being guarded.
-const MAX_CHOICES: usize = 1024;
+pub const MAX_CHOICES: usize = 1024;
 
 /// Fields that put a grammar on the answer, in any server's spelling.
 const GRAMMARS: [&str; 10] = [
@@ -31,6 +33,7 @@ pub struct Asked {
     pub model: String,
     pub stream: bool,
     pub choices: usize,
+    pub temperature: Option<f64>,
     pub include_usage: Option<bool>,
     pub stop: Vec<String>,
     pub tools: usize,
@@ -47,6 +50,32 @@ pub struct Asked {
     pub split_tool_text: bool,
     /// The last message is the assistant's.
     pub ends_with_assistant: bool,
+    pub resume: Resume,
+    /// Servers make the same prompt of it as of its chat form, token for token.
+    pub renders_as_chat: bool,
+    /// The backend that has the stored state that it refers to.
+    pub pinned_to: Option<Arc<Backend>>,
+    /// The backend keeps its own record of the answer, which a rescue would contradict.
+    pub is_watched_only: bool,
+    /// The usage that a backend reports for one choice doesn't cover the whole prompt.
+    pub has_many_prompts: bool,
+}
+
+/// How a backend can be made to go on from a half-written answer.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Resume {
+    /// On the chat route, with the request in chat's words.
+    AsChat,
+    /// With the answer added to the prompt.
+    ByPrompt,
+    /// It can only start over.
+    #[default]
+    Never,
+}
+
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -64,24 +93,35 @@ struct Part<'a> {
 }
 
 impl Asked {
-    /// Also gives the text of all messages. `None` if this isn't a chat request that we can guard.
-    pub fn read(request: &ChatRequest) -> Option<(Self, String)> {
-        let messages: Vec<Message> = request.get("messages")?;
+    /// Reads the fields that chat and completions spell alike.
+    pub fn from_settings(request: &ChatRequest) -> Self {
         let stop = request.get("stop").or_else(|| Some(vec![request.get("stop")?]));
-        let usage_option = request.get::<Value>("stream_options");
-        let mut asked = Self {
+        let mut stop: Vec<String> = stop.unwrap_or_default();
+        stop.retain(|stop| !stop.is_empty());
+        let options = request.get::<StreamOptions>("stream_options");
+        Self {
             model: request.get("model").unwrap_or_default(),
             stream: request.uses("stream"),
             choices: request.get("n").unwrap_or(1).max(1),
-            include_usage: usage_option.and_then(|options| options["include_usage"].as_bool()),
-            stop: stop.unwrap_or_default(),
-            tools: request.get::<Vec<IgnoredAny>>("tools").map_or(0, |tools| tools.len()),
+            temperature: request.get("temperature"),
+            include_usage: options.and_then(|options| options.include_usage),
+            stop,
             constrained: is_constrained(request),
+            ..Self::default()
+        }
+    }
+
+    /// Also gives the text of all messages. `None` if this isn't a chat request that we can guard.
+    pub fn from_chat(request: &ChatRequest) -> Option<(Self, String)> {
+        let messages: Vec<Message> = request.get("messages")?;
+        let mut asked = Self {
+            tools: request.get::<Vec<IgnoredAny>>("tools").map_or(0, |tools| tools.len()),
             hides_reasoning: request.get("include_reasoning") == Some(false),
             ends_with_assistant: messages.last()?.role == "assistant",
-            ..Self::default()
+            resume: Resume::AsChat,
+            renders_as_chat: true,
+            ..Self::from_settings(request)
         };
-        asked.stop.retain(|stop| !stop.is_empty());
         let mut text = String::new();
         for message in &messages {
             asked.read_message(message, &mut text);

@@ -1,0 +1,151 @@
+//! Streams of chunks with `choices`, as chat and completions give. After a rescue they look as they
+//! did before it: one id, one finish for each choice, one usage and one `[DONE]`.
+
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde_json::{Map, Value, json};
+
+use super::event::json_of;
+use super::{Delta, Event, Finish, Marker, Payload, Piece, Usage, Writer};
+use crate::body::ApiError;
+use crate::chat::ChatRequest;
+use crate::dialect::Ways;
+use crate::exchange::Exchange;
+
+/// The `stop_reason` of an answer that the guard ended.
+pub const LOOP_STOP_REASON: &str = "plumbline:loop";
+
+/// What differs between the APIs that stream this way.
+pub trait Choices: Send + Sync {
+    const ID_PREFIX: &str;
+    const OBJECT: &str;
+
+    /// Notes a delta that the client got as it came.
+    fn follow(&mut self, _delta: &Delta) {}
+
+    /// The choice as the client should get it: our text, and the backend's logprobs and the like.
+    ///
+    /// `is_moved` says that it comes from another response than the one that began the stream.
+    fn write(&mut self, piece: &Piece, is_moved: bool) -> Map<String, Value>;
+}
+
+pub struct Chunks<C> {
+    exchange: Arc<Exchange>,
+    choices: C,
+    /// The source of the envelope, which most streams never need.
+    first_chunk: Option<Vec<u8>>,
+    /// The fields that every chunk has in common.
+    envelope: Option<Map<String, Value>>,
+    has_usage: bool,
+}
+
+impl<C: Choices> Chunks<C> {
+    pub fn new(exchange: &Arc<Exchange>, choices: C) -> Self {
+        let exchange = Arc::clone(exchange);
+        Self { exchange, choices, first_chunk: None, envelope: None, has_usage: false }
+    }
+
+    /// From the first chunk that the client got, else from `source`, else made up.
+    fn envelope(&mut self, source: &Value) -> Map<String, Value> {
+        let Self { exchange, first_chunk, envelope, .. } = self;
+        let make = || {
+            let first = first_chunk.as_deref().map(json_of);
+            let first = first.as_ref().unwrap_or(source);
+            let fields = [
+                ("id", json!(format!("{}-{}", C::ID_PREFIX, exchange.id))),
+                ("object", json!(C::OBJECT)),
+                ("created", json!(unix_time())),
+                ("model", json!(exchange.asked.model)),
+            ];
+            let field = |(name, default): (&str, Value)| {
+                (name.to_owned(), first.get(name).cloned().unwrap_or(default))
+            };
+            fields.into_iter().map(field).collect()
+        };
+        envelope.get_or_insert_with(make).clone()
+    }
+}
+
+impl<C: Choices> Writer for Chunks<C> {
+    fn follow(&mut self, event: &Event) {
+        let Payload::Chunk(chunk) = &event.payload else { return };
+        if self.first_chunk.is_none() && !chunk.deltas.is_empty() {
+            self.first_chunk = Some(event.raw.to_vec());
+        }
+        self.has_usage |= chunk.usage.is_some() && chunk.deltas.is_empty();
+        chunk.deltas.iter().for_each(|delta| self.choices.follow(delta));
+    }
+
+    fn id(&mut self) -> Option<String> {
+        self.first_chunk.as_ref()?;
+        self.envelope(&Value::Null).get("id")?.as_str().map(str::to_owned)
+    }
+
+    fn write(&mut self, out: &mut Vec<u8>, piece: &Piece) {
+        let mut chunk = self.envelope(piece.source);
+        let mut choice = self.choices.write(piece, chunk.get("id") != piece.source.get("id"));
+        let reason = choice.entry("finish_reason").or_insert(Value::Null);
+        if let Some(finish) = piece.delta.finish.filter(|_| reason.is_null()) {
+            *reason = json!(if finish == Finish::Length { "length" } else { "stop" });
+        }
+        if piece.marker == Some(Marker::Ended) {
+            mark_loop(&mut choice);
+        }
+        chunk.insert("choices".into(), json!([choice]));
+        if let Some(marker @ Marker::Rescued(_)) = piece.marker {
+            chunk.insert("plumbline".into(), marker.to_json());
+        }
+        write_data(out, &chunk.into());
+    }
+
+    fn needs_usage(&self) -> bool {
+        let Exchange { asked, request, shared, .. } = &*self.exchange;
+        let by_default = || {
+            shared.fleet.home().dialect().reports_usage_unasked()
+                && request.raw("stream_options").is_some()
+        };
+        !self.has_usage && asked.include_usage.unwrap_or_else(by_default)
+    }
+
+    fn end(&mut self, out: &mut Vec<u8>, usage: Option<Usage>) {
+        if let Some(usage) = usage {
+            let mut chunk = self.envelope(&Value::Null);
+            chunk.insert("choices".into(), json!([]));
+            chunk.insert("usage".into(), json!(usage));
+            write_data(out, &chunk.into());
+        }
+        out.extend_from_slice(b"data: [DONE]\n\n");
+    }
+
+    fn fail(&mut self, out: &mut Vec<u8>, theirs: Option<&[u8]>, ours: &ApiError) {
+        match theirs.filter(|event| event.starts_with(b"data:")) {
+            Some(event) => out.extend_from_slice(event),
+            None => write_data(out, &ours.to_json()),
+        }
+        self.end(out, None);
+    }
+}
+
+/// Makes a written choice say that the guard ended it. Clients know no better word than "length".
+pub fn mark_loop(choice: &mut Map<String, Value>) {
+    choice.insert("finish_reason".into(), json!("length"));
+    choice.insert("stop_reason".into(), json!(LOOP_STOP_REASON));
+}
+
+/// Asks for just the choice that is number `index` among those of one prompt.
+pub fn ask_one_choice(request: &mut ChatRequest, index: usize) {
+    request.retain(|field| field != "n" && field != "best_of");
+    // As servers do for the choices of one request, which would otherwise all come out the same.
+    if let Some(seed) = request.get::<i64>("seed").filter(|&seed| seed >= 0 && index > 0) {
+        request.set("seed", seed.saturating_add(index as i64));
+    }
+}
+
+pub fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
+}
+
+fn write_data(out: &mut Vec<u8>, json: &Value) {
+    out.extend(format!("data: {json}\n\n").bytes());
+}
