@@ -18,7 +18,7 @@ pub struct Limits {
     #[serde(deserialize_with = "values::size")]
     #[schemars(with = "values::Size")]
     pub body_size: u64,
-    /// The most that the bodies of all guarded requests hold in memory together.
+    /// The most that guarded requests, and whole answers on their way out, hold in memory together.
     #[serde(deserialize_with = "values::size")]
     #[schemars(with = "values::Size")]
     pub buffered_size: u64,

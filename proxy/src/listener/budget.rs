@@ -49,6 +49,13 @@ impl Budget {
     pub fn charge(self: &Arc<Self>) -> Charge {
         Charge { budget: Arc::clone(self), bytes: 0 }
     }
+
+    /// Charges for a finished answer, room or no room: it is new requests that have to wait.
+    pub fn hold(self: &Arc<Self>, answer: Bytes) -> Bytes {
+        let bytes = answer.len() as u64;
+        self.0.fetch_add(bytes, Ordering::Relaxed);
+        Charge { budget: Arc::clone(self), bytes }.attach(answer)
+    }
 }
 
 impl Charge {

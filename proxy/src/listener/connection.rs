@@ -18,7 +18,7 @@ use super::seats::Seat;
 use super::socket::Socket;
 use super::streams::Streams;
 use super::watchdog::{Order, Watchdog};
-use super::{Door, GRACE, Limit, Routes};
+use super::{Door, GRACE, Limit, Routes, limit};
 use crate::tls::{Acceptor, Transport};
 use crate::wakes::Wakes;
 
@@ -70,7 +70,7 @@ async fn greet(
 ) -> Option<(Socket, bool)> {
     let transport: Transport = match tls {
         Some(tls) => (timeout(link.limits.header_timeout, tls.accept(socket)).await)
-            .inspect_err(|_| link.door.count(Limit::HeaderTimeout))
+            .inspect_err(|_| link.door.count(Limit::HeaderTimeout.name()))
             .ok()?
             .inspect_err(|error| tracing::debug!(%error, "a client's TLS handshake failed"))
             .ok()?,
@@ -102,10 +102,10 @@ async fn serve_http1(
     match end {
         Ok(Ok(())) if link.erred.load(Relaxed) => {}
         // hyper has answered these itself.
-        Ok(Err(error)) if error.is_parse_too_large() => link.door.count(Limit::HeaderSize),
+        Ok(Err(error)) if error.is_parse_too_large() => link.door.count(limit::HEADER_SIZE),
         Ok(Err(error)) if error.is_parse() => {}
         Err(Order::HeadIsLate) => {
-            link.door.count(Limit::HeaderTimeout);
+            link.door.count(Limit::HeaderTimeout.name());
             let json = Limit::HeaderTimeout.error(&link.limits).to_json().to_string();
             let response = format!(
                 "HTTP/1.1 408 Request Timeout\r\ncontent-type: application/json\r\n\

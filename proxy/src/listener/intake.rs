@@ -20,6 +20,9 @@ use super::{Door, Limit, Routes, streams};
 use crate::body::Body;
 use crate::headers;
 
+/// This much goes into the socket at once, and waits for no client.
+const LARGEST_UNCHARGED_RESPONSE: usize = 64 << 10;
+
 /// What a connection's socket, requests and watchdog know of each other.
 pub(super) struct Link {
     pub door: Arc<Door>,
@@ -70,7 +73,7 @@ impl Open {
         if is_http2 && link.is_seated {
             seat = door.seats.for_stream(door.capacity());
             if seat.is_none() {
-                door.count(Limit::Connections);
+                door.count(Limit::Connections.name());
             }
         }
         Self { link, seat }
@@ -106,6 +109,11 @@ pub(super) fn answer<R: Routes>(
         link.erred.store(status >= StatusCode::BAD_REQUEST, Relaxed);
         if link.is_leaving.load(Relaxed) && !is_http2 && status != StatusCode::SWITCHING_PROTOCOLS {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        if let Body::Whole(bytes) = response.body_mut()
+            && bytes.len() > LARGEST_UNCHARGED_RESPONSE
+        {
+            *bytes = link.door.current.get().buffered.hold(std::mem::take(bytes));
         }
         Ok(response.map(|body| Outgoing { body, is_http2, _open: open }))
     }

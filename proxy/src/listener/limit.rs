@@ -9,39 +9,35 @@ use super::Budget;
 use crate::body::{ApiError, Response};
 use crate::shared::Shared;
 
+/// The names of the limits past which there is no response of ours to give.
+pub const HEADER_SIZE: &str = "header_size";
+pub const SEND_TIMEOUT: &str = "send_timeout";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Limit {
     Connections,
-    HeaderSize,
     HeaderTimeout,
     BodySize,
     BodyTimeout,
     BufferedSize,
     JsonDepth,
-    SendTimeout,
 }
 
 impl Limit {
     /// Its label in `plumbline_refusals_total`, and its key in `[limits]`.
-    fn name(self) -> &'static str {
+    pub(super) fn name(self) -> &'static str {
         match self {
             Self::Connections => "connections",
-            Self::HeaderSize => "header_size",
             Self::HeaderTimeout => "header_timeout",
             Self::BodySize => "body_size",
             Self::BodyTimeout => "body_timeout",
             Self::BufferedSize => "buffered_size",
             Self::JsonDepth => "json_depth",
-            Self::SendTimeout => "send_timeout",
         }
     }
 
-    pub fn count(self, shared: &Shared) {
-        shared.metrics.refusals.count([self.name()]);
-    }
-
     pub fn refuse(self, shared: &Shared) -> Response {
-        self.count(shared);
+        shared.metrics.refusals.count([self.name()]);
         self.response(&shared.config.limits)
     }
 
@@ -61,14 +57,9 @@ impl Limit {
         };
         let (status, code, message) = match self {
             Self::Connections => busy("too many connections are open"),
-            Self::BufferedSize => busy("too many large requests are open"),
+            Self::BufferedSize => busy("too many large requests or answers are held"),
             Self::HeaderTimeout => late("the request's headers", limits.header_timeout),
             Self::BodyTimeout => late("the request body", limits.body_timeout),
-            Self::SendTimeout => late("reading the response", limits.send_timeout),
-            Self::HeaderSize => {
-                let message = "the request's headers are too large".to_owned();
-                (StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "request_too_large", message)
-            }
             Self::BodySize => {
                 let message =
                     format!("the request body is over {} bytes", Budget::largest_body(limits));

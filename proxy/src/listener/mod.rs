@@ -85,8 +85,8 @@ impl Door {
         if self.is_admin { ADMIN_SEATS } else { self.current.get().config.limits.connections }
     }
 
-    fn count(&self, limit: Limit) {
-        limit.count(&self.current.get());
+    fn count(&self, limit: &str) {
+        self.current.get().metrics.refusals.count([limit]);
     }
 }
 
@@ -181,7 +181,7 @@ async fn admit(
     let is_refused = seat.is_none();
     let serving = connection::serve(socket, seat, routes, Arc::clone(door));
     if is_refused {
-        door.count(Limit::Connections);
+        door.count(Limit::Connections.name());
         tokio::spawn(timeout(REFUSAL_TIMEOUT, serving).map(|_| drop(turn)));
     } else {
         tokio::spawn(serving);

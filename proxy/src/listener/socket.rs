@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::intake::Link;
 use super::seats::Seat;
-use super::{Limit, Patience};
+use super::{Patience, limit};
 use crate::tls::Transport;
 
 /// How HTTP/2's preface begins. The method is reserved, so no HTTP/1.1 request begins so.
@@ -65,7 +65,7 @@ impl Socket {
         let poll = send(Pin::new(self.transport.get_mut()), cx);
         self.patience.watch(cx, poll).map(|sent| {
             sent.unwrap_or_else(|| {
-                self.link.door.count(Limit::SendTimeout);
+                self.link.door.count(limit::SEND_TIMEOUT);
                 Err(io::ErrorKind::TimedOut.into())
             })
         })

@@ -12,7 +12,7 @@ use std::task::Poll;
 use hyper::rt::Executor;
 
 use super::intake::Link;
-use super::{Limit, Patience};
+use super::{Patience, limit};
 use crate::wakes::Wakes;
 
 tokio::task_local! {
@@ -48,7 +48,7 @@ async fn run(stream: impl Future<Output = ()>, link: Arc<Link>) {
         if !awaits_client {
             return Poll::Pending;
         }
-        patience.poll_spent(cx).map(|()| link.door.count(Limit::SendTimeout))
+        patience.poll_spent(cx).map(|()| link.door.count(limit::SEND_TIMEOUT))
     });
     Wakes::new().run(watched).await;
 }

@@ -61,7 +61,7 @@ impl<'a> Watchdog<'a> {
 
             let limits = &self.link.limits;
             let shortest = limits.header_timeout.min(limits.idle_timeout);
-            let mut wake = now + if is_ending { GRACE } else { shortest } / 4;
+            let mut wake = now + if is_ending && self.is_http2 { GRACE } else { shortest } / 4;
             if let Some((allowed, order)) = self.allowance(is_ending) {
                 match order {
                     _ if now < self.since + allowed => wake = wake.min(self.since + allowed),

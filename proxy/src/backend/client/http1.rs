@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use http::header::{HOST, TRANSFER_ENCODING};
+use http::header::{CONNECTION, HOST, TE, TRANSFER_ENCODING};
 use http::uri::Authority;
 use http::{HeaderValue, Request, Response, StatusCode, Uri, Version};
 use http_body::{Body as _, Frame};
@@ -20,6 +20,7 @@ use tower::BoxError;
 
 use super::{Failure, MAX_HEAD_BYTES};
 use crate::body::Body;
+use crate::headers;
 use crate::tls::Transport;
 use crate::wakes::Wakes;
 
@@ -67,6 +68,12 @@ impl Connection {
         *request.uri_mut() = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(HOST, self.host.clone());
+        // It is for this hop alone, and HTTP/1.1 has to say so (RFC 9110, section 10.1.4).
+        if request.headers().contains_key(TE)
+            && !headers::lists(request.headers(), &CONNECTION, "te")
+        {
+            request.headers_mut().append(CONNECTION, HeaderValue::from_static("te"));
+        }
         // Otherwise hyper drops the body of a GET.
         if !request.body().is_end_stream() && request.body().size_hint().exact().is_none() {
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));

@@ -142,7 +142,11 @@ impl HttpClient {
                     return Ok(response.map(|body| Received::new(body, connection, pool)));
                 }
                 Err(Failure { unsent: Some(unsent), .. }) if !is_new => request = *unsent,
-                Err(Failure { error, .. }) => return Err(SendError::Cut(describe(&error))),
+                Err(Failure { error, .. }) => {
+                    let error = describe(&error);
+                    tracing::debug!(%server, error, "a request got no response");
+                    return Err(SendError::Cut(error));
+                }
             }
         }
     }

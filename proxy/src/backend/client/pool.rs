@@ -41,7 +41,7 @@ impl Pool {
             offer == Offer::Any
                 && connection.authority == *authority
                 && (streams > 0 || now - *used < IDLE_TIMEOUT)
-                && !connection.is_closed()
+                && !connection.is_spent()
                 && streams < connection.max_streams()
         });
         if let Some((connection, used)) = shared {
@@ -92,7 +92,7 @@ async fn sweep(pool: Weak<Pool>) {
             if Arc::strong_count(connection) > 1 {
                 *used = now;
             }
-            !connection.is_closed() && now - *used < IDLE_TIMEOUT
+            !connection.is_spent() && now - *used < IDLE_TIMEOUT
         });
         let aged = open.idle.partition_point(|(_, used)| now - *used >= IDLE_TIMEOUT);
         let aged: Vec<_> = open.idle.drain(..aged).collect();

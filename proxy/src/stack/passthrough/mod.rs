@@ -39,7 +39,6 @@ pub async fn forward_to(
     // Trailers are relayed, so we can say for our hop what the client said for its own.
     if takes_trailers {
         request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
-        request.headers_mut().append(CONNECTION, HeaderValue::from_static("te"));
     }
     let mut stall = Stall::default();
     let request = request.map(|body| stall.watch(body, shared.config.limits.body_timeout));

@@ -19,7 +19,11 @@ pub struct Stall(Option<Arc<AtomicBool>>);
 
 impl Stall {
     pub fn watch(&mut self, body: Body, limit: Duration) -> Body {
-        if matches!(body, Body::Whole(_)) || body.is_end_stream() {
+        if body.is_end_stream() {
+            // Unlike a stream that has ended, this can be sent again.
+            return body::full(Bytes::new());
+        }
+        if let Body::Whole(_) = body {
             return body;
         }
         let stalled = Arc::clone(self.0.insert(Arc::default()));
