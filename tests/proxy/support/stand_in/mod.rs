@@ -157,6 +157,13 @@ impl StandIn {
         running
     }
 
+    /// On a port that another process has reserved.
+    pub fn start_at(self, address: std::net::SocketAddr) -> Running {
+        let running = Running { server: Arc::new(self), port: Port::at(address) };
+        running.come_up();
+        running
+    }
+
     /// It has its port, and refuses connections.
     pub fn down(self) -> Running {
         Running { server: Arc::new(self), port: Port::reserve() }

@@ -26,9 +26,13 @@ pub struct Port {
 
 impl Port {
     pub fn reserve() -> Self {
+        Self::at(([127, 0, 0, 1], 0).into())
+    }
+
+    pub fn at(address: SocketAddr) -> Self {
         let socket = tokio::net::TcpSocket::new_v4().unwrap();
         socket.set_reuseaddr(true).unwrap();
-        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        socket.bind(address).unwrap();
         Self { address: socket.local_addr().unwrap(), _reserved: socket, listening: None.into() }
     }
 

@@ -1,0 +1,64 @@
+//! Connections to backends: used again, retired in time, and never the cause of a failure.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::SeqCst;
+
+use serde_json::json;
+
+use super::rig::*;
+use crate::support::*;
+
+#[test]
+fn a_connection_is_used_again_after_every_kind_of_response() {
+    for back in Http::BOTH {
+        let origin = Origin::speaking(back);
+        let proxy = proxy_to(&origin, "");
+        let mut caller = Caller::plain(&proxy.url, Http::One);
+        let mut used = HashSet::new();
+        for _ in 0..20 {
+            let stream = caller.begin(CHAT, &[("x-flood", "1")], &streamed(json!({})).to_string());
+            assert!(finish(stream.unwrap()).text().ends_with("[DONE]\n\n"));
+            used.insert(caller.chat(whole(json!({}))).json()["connection"].to_string());
+            used.insert(caller.get("/echo", &[]).json()["connection"].to_string());
+        }
+        // Health checks take a turn, and a busy machine may let one grow old.
+        assert!(used.len() < 8, "{back:?}: {used:?}");
+    }
+}
+
+#[test]
+fn idle_connections_are_closed_by_the_proxy() {
+    let origin = Origin::speaking(Http::One);
+    let proxy = proxy_to(&origin, "");
+    let uploads: Vec<Raw> = (0..8).map(|_| Raw::promising(&proxy.url, "/echo", 1)).collect();
+    let open = || origin.counts.open_connections.load(SeqCst);
+    wait_until("each has a connection", || open() >= 8);
+    for upload in uploads {
+        assert_eq!(upload.sent("x").reply().status, 200);
+    }
+    wait_until("only the health check's is left", || open() <= 1);
+}
+
+#[test]
+fn a_connection_that_the_backend_has_closed_costs_no_request() {
+    let a = StandIn::new(Vllm).start();
+    let proxy = Proxy::before(&[&a], "mode = 'bypass'");
+    for _ in 0..10 {
+        a.crash();
+        a.come_up();
+        assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
+    }
+}
+
+#[test]
+fn streams_past_a_backends_limit_get_another_connection_and_slow_ones_hold_up_nobody() {
+    let origin = Origin::speaking(Http::Two);
+    let proxy = proxy_to(&origin, "");
+    let mut caller = Caller::plain(&proxy.url, Http::Two);
+    let unread: Vec<_> =
+        (0..10).map(|_| caller.begin("/flood", &[("x-flood", "1000000")], "").unwrap()).collect();
+    assert_eq!(origin.counts.open_floods.load(SeqCst), 10);
+    assert!(caller.get("/flood", &[("x-flood", "100")]).text().ends_with("[DONE]\n\n"));
+    drop(unread);
+    wait_until("they are aborted", || origin.counts.open_floods.load(SeqCst) == 0);
+}
