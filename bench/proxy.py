@@ -30,6 +30,7 @@ class Load:
     words: int
     gap_us: int | None
     prompt_bytes: int = 850  # With its other fields, a request has 1 KB.
+    http: int = 1
 
     @property
     def units(self) -> int:
@@ -37,6 +38,7 @@ class Load:
         return self.clients * self.each * (1 if self.gap_us is None else self.words)
 
 
+FILES_KEPT = 400
 STREAMS = Load(clients=200, each=1, words=240, gap_us=25_000)
 REQUESTS = Load(clients=32, each=800, words=32, gap_us=None)
 # Many short answers, so that the first token has a 99th percentile.
@@ -65,7 +67,7 @@ class Bench:
         pids = family(server.process.pid) if children else [server.process.pid]
         gap = "whole" if load.gap_us is None else load.gap_us
         port = server.url.rpartition(":")[2]
-        args = [port, load.clients, load.each, load.words, gap, load.prompt_bytes]
+        args = [port, load.http, load.clients, load.each, load.words, gap, load.prompt_bytes]
         before = cpu_seconds(pids)
         with peers.on_core(peers.LOAD_CORE):
             output = subprocess.check_output([self.folder / "examples/load", *map(str, args)])
@@ -138,11 +140,15 @@ def beside_peers(bench: Bench) -> None:
 def at_ten_times(bench: Bench) -> None:
     body = Load(clients=1, each=100, words=32, gap_us=None, prompt_bytes=1_000_000)
     answer = Load(clients=10, each=4, words=10_000, gap_us=0)
-    streams = Load(clients=1_000, each=1, words=20, gap_us=1_000_000)
+    multiplexed = Load(clients=1_000, each=1, words=20, gap_us=1_000_000, http=2)
+    # Over HTTP/1.1 a stream takes two of the process's files.
+    most = min(10_000, (resource.getrlimit(resource.RLIMIT_NOFILE)[0] - FILES_KEPT) // 20 * 10)
+    streams = replace(multiplexed, clients=most // 10, http=1)
     cases = {
         "1 and 10 MB bodies": (body, replace(body, prompt_bytes=10_000_000)),
         "10,000 and 100,000 chunks": (answer, replace(answer, words=100_000)),
-        "1,000 and 10,000 streams": (streams, replace(streams, clients=10_000)),
+        "1,000 and 10,000 streams, HTTP/2": (multiplexed, replace(multiplexed, clients=10_000)),
+        f"{most // 10:,} and {most:,} streams, HTTP/1.1": (streams, replace(streams, clients=most)),
     }
     rows = []
     for name, loads in cases.items():

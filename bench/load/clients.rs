@@ -1,14 +1,15 @@
-//! Clients that each keep one connection, check every answer, and time it.
+//! Clients that keep their connections, check every answer, and time it.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Request;
 use http::header::{CONTENT_TYPE, HOST};
+use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
-use hyper::client::conn::http1;
-use hyper_util::rt::TokioIo;
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use memchr::memmem;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
@@ -18,12 +19,16 @@ use tower::BoxError;
 
 use crate::{MODEL, words};
 
+/// What browsers and proxies put on one connection.
+const HTTP2_STREAMS: u32 = 100;
+
 static OPEN: AtomicUsize = AtomicUsize::new(0);
 static MOST_OPEN: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Clone, Copy)]
 pub struct Load {
     pub port: u16,
+    pub is_http2: bool,
     pub clients: u32,
     pub each: u32,
     pub words: u32,
@@ -54,8 +59,15 @@ pub async fn run(load: Load) -> Result<Value, BoxError> {
     });
     let body = Bytes::from(request.to_string());
     let mut clients = JoinSet::new();
+    let mut shared = None;
     for number in 0..load.clients {
-        clients.spawn(client(load, number, body.clone()));
+        if load.is_http2 && number % HTTP2_STREAMS == 0 {
+            let (sender, connection) =
+                http2::handshake(TokioExecutor::new(), connect(load).await?).await?;
+            tokio::spawn(connection);
+            shared = Some(sender);
+        }
+        clients.spawn(client(load, number, shared.clone(), body.clone()));
     }
     let mut all = Times::default();
     for times in clients.join_all().await {
@@ -70,23 +82,55 @@ pub async fn run(load: Load) -> Result<Value, BoxError> {
     }))
 }
 
-async fn client(load: Load, number: u32, body: Bytes) -> Result<Times, BoxError> {
-    // Starts are spread over half an answer's length: all streams overlap, and don't beat in step.
-    sleep(load.gap.unwrap_or_default() * load.words / 2 * number / load.clients).await;
+async fn connect(load: Load) -> std::io::Result<TokioIo<TcpStream>> {
     let socket = TcpStream::connect(("127.0.0.1", load.port)).await?;
     socket.set_nodelay(true)?;
-    let (mut sender, connection) = http1::handshake(TokioIo::new(socket)).await?;
-    tokio::spawn(connection);
+    Ok(TokioIo::new(socket))
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Full<Bytes>>),
+    Http2(http2::SendRequest<Full<Bytes>>),
+}
+
+impl Sender {
+    async fn post(&mut self, body: Bytes) -> Result<Response<Incoming>, BoxError> {
+        let request = Request::builder().method("POST").header(CONTENT_TYPE, "application/json");
+        Ok(match self {
+            Self::Http1(sender) => {
+                let request = request.uri("/v1/chat/completions").header(HOST, "127.0.0.1");
+                sender.ready().await?;
+                sender.send_request(request.body(Full::new(body))?).await?
+            }
+            Self::Http2(sender) => {
+                let request = request.uri("http://127.0.0.1/v1/chat/completions");
+                sender.send_request(request.body(Full::new(body))?).await?
+            }
+        })
+    }
+}
+
+async fn client(
+    load: Load,
+    number: u32,
+    shared: Option<http2::SendRequest<Full<Bytes>>>,
+    body: Bytes,
+) -> Result<Times, BoxError> {
+    // Starts are spread over half an answer's length: all streams overlap, and don't beat in step.
+    sleep(load.gap.unwrap_or_default() * load.words / 2 * number / load.clients).await;
+    let mut sender = match shared {
+        Some(sender) => Sender::Http2(sender),
+        None => {
+            let (sender, connection) = http1::handshake(connect(load).await?).await?;
+            tokio::spawn(connection);
+            Sender::Http1(sender)
+        }
+    };
     let word = memmem::Finder::new(r#""content":" "#);
     let mut times = Times::default();
     for _ in 0..load.each {
-        let request = Request::post("/v1/chat/completions")
-            .header(HOST, "127.0.0.1")
-            .header(CONTENT_TYPE, "application/json")
-            .body(Full::new(body.clone()))?;
-        sender.ready().await?;
         let mut last = Instant::now();
-        let mut response = sender.send_request(request).await?;
+        let mut response = sender.post(body.clone()).await?;
         if !response.status().is_success() {
             return Err(format!("a request got {}", response.status()).into());
         }

@@ -1,12 +1,12 @@
 //! Both ends of the proxy benchmark, on loopback. `bench/proxy.py` drives it.
 //!
 //! ```text
-//! load backend                                 prints its port, and answers as vLLM does
-//! load PORT CLIENTS EACH WORDS GAP_US BYTES    prints what the clients saw, as JSON
+//! load backend                                      prints its port, and answers as vLLM does
+//! load PORT HTTP CLIENTS EACH WORDS GAP_US BYTES    prints what the clients saw, as JSON
 //! ```
 //!
 //! Each of CLIENTS sends EACH requests with a prompt of BYTES, for answers of WORDS words. Those
-//! are streamed GAP_US apart, or come whole if GAP_US is `whole`.
+//! are streamed GAP_US apart, or come whole if GAP_US is `whole`. HTTP is the version, 1 or 2.
 
 mod backend;
 mod clients;
@@ -20,14 +20,17 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let [port, clients, each, words, gap, bytes] = args.as_slice() else {
+    let [port, http, clients, each, words, gap, bytes] = args.as_slice() else {
         return match args == ["backend"] {
             true => backend::serve().await,
-            false => Err("usage: load backend | load PORT CLIENTS EACH WORDS GAP_US BYTES".into()),
+            false => {
+                Err("usage: load backend | load PORT HTTP CLIENTS EACH WORDS GAP_US BYTES".into())
+            }
         };
     };
     let load = clients::Load {
         port: port.parse()?,
+        is_http2: http == "2",
         clients: clients.parse()?,
         each: each.parse()?,
         words: words.parse()?,
