@@ -1,6 +1,6 @@
 //! Feeds the detector scores drawn from those that `bench/verdicts.py` measured on real servers.
 //!
-//!     cargo bench -p plumbline-verdict -- RESULTS
+//!     cargo bench -p plumbline-verdict --bench detector -- RESULTS
 
 use std::error::Error;
 use std::path::Path;

@@ -1,7 +1,7 @@
 """Runs `check` and the live shadow against real servers, healthy and with each of eight faults.
 
     PLUMBLINE_TEST_DATA=... python bench/verdicts.py RESULTS [CASE ...]
-    cargo bench -p plumbline-verdict -- RESULTS
+    cargo bench -p plumbline-verdict --bench detector -- RESULTS
 
 Each case leaves RESULTS/CASE.json, and is skipped if that exists. The second command feeds the
 scores in those files to the detector. The exit code is 1 if a case misses what it must show.

@@ -2,10 +2,12 @@
 //!
 //! One request gives a [`Divergence`] at its first token and [`AnswerEvidence`] over the rest,
 //! each with a score from 0 to 1. A [`Detector`] adds up one backend's scores.
+//! [`canary`] compares a new backend with the others.
 //!
 //! Nothing here does I/O: `proxy` and `shadow` both use these types and meet nowhere else.
 
 mod answer;
+pub mod canary;
 mod detector;
 mod first_token;
 pub mod protocol;
