@@ -22,7 +22,7 @@ pub use backend::{Backend, BackendPrecision, Dialect, Role, Sampling};
 pub use condition::RequestFacts;
 pub use file::Error;
 pub use limits::{Limits, Shutdown};
-pub use rollout::Rollout;
+pub use rollout::{Margins, Rollout};
 pub use rules::Plan;
 pub use schema::{
     Admission, Canonicalize, CanonicalizeMode, Config, Device, Guard, Incidents, Mode, Model,

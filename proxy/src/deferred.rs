@@ -32,7 +32,7 @@ pub async fn run(current: Current) {
 /// Waits for the model, so that a backend that has just come up is probed and examined with it.
 /// True if `shared` has been replaced meanwhile.
 pub async fn supersedes(current: &Current, shared: &Arc<Shared>, backend: &Backend) -> bool {
-    if !lacks_model(shared) || backend.config.role != Role::Serve {
+    if !lacks_model(shared) || shared.fleet.role_of(backend) != Role::Serve {
         return false;
     }
     let mut failed = shared.model_failed.subscribe();
@@ -48,8 +48,7 @@ fn lacks_model(shared: &Shared) -> bool {
 
 async fn keep_trying(current: &Current, shared: &Arc<Shared>) {
     loop {
-        let backends =
-            shared.fleet.all().iter().filter(|backend| backend.config.role == Role::Serve);
+        let backends = shared.fleet.serving();
         let waits: Vec<_> = backends.map(|backend| Box::pin(comes_up(backend))).collect();
         if !waits.is_empty() {
             select_all(waits).await;

@@ -4,6 +4,7 @@ mod check;
 mod completions;
 mod config;
 mod demo;
+mod operate;
 mod reference;
 mod render;
 mod scan;
@@ -29,6 +30,8 @@ pub enum Command {
     Check(check::Args),
     /// Show a running proxy
     Status(status::Args),
+    #[command(flatten)]
+    Operate(operate::Args),
     /// Serve the reference model: scoring for the shadow, and plain chat completions
     Reference(reference::Args),
     /// Find loops in saved answers
@@ -61,6 +64,7 @@ impl Command {
             Self::Demo(args) => demo::run(args),
             Self::Check(args) => check::run(args),
             Self::Status(args) => status::run(args),
+            Self::Operate(args) => operate::run(args),
             Self::Config(args) => config::run(args),
             Self::Completions(args) => completions::run(args),
             Self::Reference(args) => reference::run(args),

@@ -9,14 +9,16 @@ use serde_json::Value;
 use super::Outcome;
 use crate::{http, table};
 
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The proxy's admin listener
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:9090")]
-    admin: String,
+    pub admin: String,
     /// Print the JSON of /status
     #[arg(long)]
-    json: bool,
+    pub json: bool,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
@@ -27,14 +29,18 @@ pub fn run(args: Args) -> Result<Outcome> {
 }
 
 /// `admin` is a port, an address or a URL.
-pub fn fetch(admin: &str) -> Result<Value> {
-    let base = match admin.trim_end_matches('/') {
+pub fn base_url(admin: &str) -> String {
+    match admin.trim_end_matches('/') {
         port if port.parse::<u16>().is_ok() => format!("http://127.0.0.1:{port}"),
         url if url.contains("://") => url.to_owned(),
         address => format!("http://{address}"),
-    };
+    }
+}
+
+pub fn fetch(admin: &str) -> Result<Value> {
+    let base = base_url(admin);
     let get = || -> Result<Value> {
-        let response = http::agent(Duration::from_secs(5)).get(format!("{base}/status")).call()?;
+        let response = http::agent(TIMEOUT).get(format!("{base}/status")).call()?;
         let status = http::json(response)?;
         anyhow::ensure!(status["backends"].is_array(), "something else answers there");
         Ok(status)
@@ -42,14 +48,18 @@ pub fn fetch(admin: &str) -> Result<Value> {
     get().with_context(|| format!("no Plumbline admin listener at {base}"))
 }
 
-pub fn describe(status: &Value) -> String {
-    let text = |value: &Value| match value {
+/// A value that is safe to show on a terminal.
+pub fn text(value: &Value) -> String {
+    match value {
         Value::String(text) => text.chars().filter(|c| !c.is_control()).collect(),
         Value::Null => "-".to_owned(),
         other => other.to_string(),
-    };
+    }
+}
+
+pub fn describe(status: &Value) -> String {
     let readiness =
-        if status["ready"] == true { "ready" } else { "NOT READY: no serving backend is up" };
+        if status["ready"] == true { "ready" } else { "NOT READY: no serving backend is healthy" };
     let heading = format!(
         "Plumbline {}, mode {}, {readiness}\nmodel {}, reference {}\n\n",
         text(&status["version"]),
@@ -62,6 +72,7 @@ pub fn describe(status: &Value) -> String {
         ("ROLE", "role"),
         ("STATE", "state"),
         ("SERVER", "dialect"),
+        ("IN FLIGHT", "in_flight"),
         ("ANSWERS", "answers"),
         ("LOOPS", "loops"),
         ("FAILURES", "failures"),
@@ -80,16 +91,67 @@ pub fn describe(status: &Value) -> String {
     }
     let mut notes = String::new();
     for backend in status["backends"].as_array().into_iter().flatten() {
+        let [name, charge, order] = ["name", "ejected_for", "order"].map(|key| text(&backend[key]));
         if backend["state"] == "ejected" {
-            notes += &format!(
-                "\n{} is ejected for: {}\n",
-                text(&backend["name"]),
-                text(&backend["ejected_for"])
-            );
+            notes += &format!("\n{name} is ejected for: {charge}\n");
+        } else if backend["ejected_for"].is_string() && status["mode"] != "guard" {
+            notes += &format!("\nIn guard mode {name} would be ejected for: {charge}\n");
+        }
+        if backend["order"].is_string() {
+            notes += &format!("\n{name} is under the order to {order}, until it is re-admitted\n");
         }
     }
     if status["reference_doubted"] == true {
         notes += "\nThe reference disagrees with every backend: suspect it, or the model's source and revision.\n";
     }
+    let rollout = &status["rollout"];
+    if rollout.is_object() {
+        notes += &format!("\n{}\n{}", rollout_summary(rollout), comparison(rollout));
+    }
     heading + &table::format(&rows) + &notes
+}
+
+pub fn rollout_summary(rollout: &Value) -> String {
+    let field = |key: &str| text(&rollout[key]);
+    let mut lines =
+        format!("The rollout of {} is {}", field("canary"), field("state").replace('_', " "));
+    if rollout["state"] == "running" {
+        let (step, steps, share) = (field("step"), field("steps"), percent(&rollout["share"], 1));
+        let awaited = rollout["waiting_for"].as_array().into_iter().flatten();
+        let awaited = awaited.map(text).collect::<Vec<_>>().join(", ");
+        lines += &format!(": step {step} of {steps}, with {share} of the requests\n");
+        if rollout["paused"].is_string() {
+            lines += &format!("Paused: {}\n", field("paused"));
+        } else if !awaited.is_empty() {
+            lines += &format!("Waiting for: {awaited}\n");
+        }
+    } else {
+        lines += &format!(" since {}: {}\n", field("since"), field("reason"));
+    }
+    if rollout["saved"] == false {
+        lines += "NOT SAVED: that takes a state_dir that can be read and written\n";
+    }
+    lines
+}
+
+fn comparison(rollout: &Value) -> String {
+    let titles = ["MEASURE", "CANARY", "STABLE", "TO PROMOTION", "TO ROLLBACK"];
+    let mut rows = vec![titles.map(str::to_owned).to_vec()];
+    for (name, measure) in rollout["measures"].as_object().into_iter().flatten() {
+        let rate = |group: &Value| match group["rate"] {
+            Value::Null => "no data".to_owned(),
+            _ => format!("{} of {}", percent(&group["rate"], 1), text(&group["samples"])),
+        };
+        let mut row = vec![text(&name.as_str().into())];
+        row.extend(["canary", "stable"].map(|group| rate(&measure[group])));
+        row.extend(
+            ["promotion", "rollback"].map(|toward| percent(&measure["evidence"][toward], 0)),
+        );
+        rows.push(row);
+    }
+    table::format(&rows)
+}
+
+fn percent(share: &Value, decimals: usize) -> String {
+    format!("{:.decimals$}%", 100.0 * share.as_f64().unwrap_or(0.0))
 }

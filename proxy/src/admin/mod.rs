@@ -1,93 +1,70 @@
-//! The admin listener's routes. None changes anything or shows users' text.
+//! The admin listener's routes. Those that only read show no user's text, and are open. Orders
+//! have to get past `access`.
+
+mod access;
+mod orders;
+mod status;
 
 use std::convert::Infallible;
-use std::future::{Ready, ready};
 
-use http::{HeaderValue, Request, StatusCode};
-use hyper::body::Incoming;
-use plumbline_config::{Mode, Role};
-use serde_json::{Value, json};
+use http::header::{ALLOW, WWW_AUTHENTICATE};
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, StatusCode};
 use tower::Service;
 
-use crate::backend::Backend;
-use crate::body::{JSON, Response, reply};
-use crate::court;
-use crate::dialect::Ways;
+use crate::body::{ApiError, JSON, Response, reply};
 use crate::metrics;
 use crate::shared::{Current, Shared};
+use orders::Command;
 
 const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
 const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
 
-pub fn service(
+pub fn service<B>(
     current: Current,
-) -> impl Service<
-    Request<Incoming>,
-    Response = Response,
-    Error = Infallible,
-    Future = Ready<Result<Response, Infallible>>,
-> + Clone {
-    tower::service_fn(move |request: Request<Incoming>| {
-        let shared = current.get();
-        ready(Ok(match request.uri().path() {
-            "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
-            "/readyz" if shared.lifecycle.is_stopping() => {
-                reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "stopping\n")
+) -> impl Service<Request<B>, Response = Response, Error = Infallible, Future: Send> + Clone {
+    tower::service_fn(move |request: Request<B>| route(current.clone(), request.into_parts().0))
+}
+
+async fn route(current: Current, request: Parts) -> Result<Response, Infallible> {
+    let shared = current.get();
+    Ok(match request.uri.path() {
+        "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
+        "/readyz" if shared.lifecycle.is_stopping() => {
+            reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "stopping\n")
+        }
+        "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
+        "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
+        "/metrics" => reply(StatusCode::OK, METRICS, metrics::page(&shared)),
+        "/status" => status(&shared).await,
+        path => match Command::at(path) {
+            Some(command) => obey(&shared, &request, command).await,
+            None => {
+                reply(StatusCode::NOT_FOUND, TEXT, "try /status, /metrics, /healthz or /readyz\n")
             }
-            "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
-            "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
-            "/metrics" => reply(StatusCode::OK, METRICS, metrics::page(&shared)),
-            "/status" => reply(StatusCode::OK, JSON, status(&shared).to_string()),
-            _ => reply(StatusCode::NOT_FOUND, TEXT, "try /status, /metrics, /healthz or /readyz\n"),
-        }))
+        },
     })
 }
 
-fn status(shared: &Shared) -> Value {
-    let backends: Vec<Value> =
-        shared.fleet.all().iter().map(|backend| backend_status(shared, backend)).collect();
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "mode": match shared.config.mode {
-            Mode::Guard => "guard",
-            Mode::Observe => "observe",
-            Mode::Bypass => "bypass",
-        },
-        "ready": shared.fleet.is_ready(),
-        "model": shared.config.model.as_ref().map(|model| &model.source),
-        "reference": shared.shadow.reference.status(),
-        "reference_doubted": court::doubts_reference(shared),
-        "backends": backends,
-    })
+async fn status(shared: &Shared) -> Response {
+    reply(StatusCode::OK, JSON, status::status(shared).await.to_string())
 }
 
-fn backend_status(shared: &Shared, backend: &Backend) -> Value {
-    let weight = shared.fleet.share_of(backend);
-    let (tally, record) = (backend.tally(), backend.record());
-    json!({
-        "name": backend.name(),
-        "url": backend.config.url.to_string(),
-        "role": if backend.config.role == Role::Serve { "serve" } else { "fallback" },
-        "state": backend.state().name(),
-        "weight": weight,
-        "ejected_for": record.ejection.map(|(charge, _)| charge.name()),
-        "engine": backend.profile().engine,
-        "dialect": backend.profile().dialect.map(Ways::name),
-        "in_flight": backend.in_flight(),
-        "answers": tally.answers,
-        "loops": tally.loops,
-        "failures": tally.failures,
-        "takeovers": tally.takeovers,
-        "prompt_mismatches": tally.prompt_mismatches,
-        "first_token": {
-            "checks": tally.first_token_checks,
-            "mismatches": tally.first_token_mismatches,
-            "last_noise": tally.last_noise,
-        },
-        "answer": {"checks": tally.answer_checks, "mismatches": tally.answer_mismatches},
-        "tolerance": backend.tolerance().map(plumbline_verdict::Tolerance::get),
-        "exam": record.grade.name(),
-        "suspicion": record.detector.suspicion(),
-        "convictions": record.convictions,
-    })
+async fn obey(shared: &Shared, request: &Parts, command: Command) -> Response {
+    let result = if request.method == Method::POST {
+        access::check(&shared.config, request).and_then(|()| command.carry_out(shared))
+    } else {
+        Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "not_a_post", "an order must be a POST"))
+    };
+    let mut refusal = match result {
+        Ok(()) => return status(shared).await,
+        Err(error) => error.into_response(),
+    };
+    let (name, value) = match refusal.status() {
+        StatusCode::METHOD_NOT_ALLOWED => (ALLOW, "POST"),
+        StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),
+        _ => return refusal,
+    };
+    refusal.headers_mut().insert(name, HeaderValue::from_static(value));
+    refusal
 }

@@ -1,20 +1,13 @@
-//! A backend's state, and whether it is up. Who is admitted or ejected is for `crate::court` to say.
-//!
-//! ```text
-//!          ┌── passes its exam ──▶ healthy ◀── passes an exam ──┐
-//! probing ─┤                          │ confirmed conviction    │
-//!    ▲     └── fails it ──────────────┴───────────────────▶ ejected
-//!    │
-//!    └── passes a check ── down ◀── any state: refuses a connection, or fails two checks
-//! ```
+//! Checks whether a backend is up, and puts all events through its state machine.
 
-use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use plumbline_config::Mode;
+use tokio::time::Instant;
 
-use super::{Backend, SendError, Sender, profile};
+use super::{Backend, Condition, Event, Health, Life, SendError, Sender, State, profile};
 use crate::shared::Current;
 use crate::{court, deferred};
 
@@ -24,42 +17,35 @@ const INTERVAL_WHILE_DOWN: Duration = Duration::from_millis(250);
 /// The wait before probing again a backend whose probes went unanswered.
 const REPROBE_INTERVAL: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    /// Not yet looked at, or just up and being examined.
-    Probing,
-    Healthy,
-    Down,
-    /// Up, but its answers are wrong.
-    Ejected,
-}
+impl Life {
+    pub fn health(&self) -> Health {
+        Health::unpack(self.health.load(Ordering::Acquire))
+    }
 
-impl State {
-    pub const ALL: [Self; 4] = [Self::Probing, Self::Healthy, Self::Down, Self::Ejected];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Probing => "probing",
-            Self::Healthy => "healthy",
-            Self::Down => "down",
-            Self::Ejected => "ejected",
-        }
+    /// The one way in which its health changes. True if the event changed its condition.
+    pub fn apply(&self, event: Event) -> bool {
+        let step = |byte| Some(Health::unpack(byte).after(event).pack());
+        let (Ok(before) | Err(before)) =
+            self.health.fetch_update(Ordering::AcqRel, Ordering::Acquire, step);
+        self.changed.notify_waiters();
+        let before = Health::unpack(before);
+        before.condition != before.after(event).condition
     }
 }
 
 impl Backend {
     pub fn state(&self) -> State {
-        *self.state.borrow()
-    }
-
-    /// False, and no change, if it has left `from` meanwhile.
-    pub fn move_state(&self, from: State, to: State) -> bool {
-        self.state.send_if_modified(|state| *state == from && std::mem::replace(state, to) != to)
+        self.health().state(self.exams_count)
     }
 
     /// Waits until its state is one that `accept` likes.
     pub async fn reaches(&self, accept: impl Fn(State) -> bool) {
-        let _ = self.state.subscribe().wait_for(|&state| accept(state)).await;
+        while !accept(self.state()) {
+            let changed = self.changed.notified();
+            if !accept(self.state()) {
+                changed.await;
+            }
+        }
     }
 
     /// Whether it refuses connections right now, as after a crash.
@@ -75,12 +61,13 @@ impl Backend {
 
     pub(super) fn mark_refused(&self, error: &SendError) {
         if matches!(error, SendError::Refused(_)) {
-            self.mark_down(error);
+            self.note_failure(error);
         }
     }
 
-    fn mark_down(&self, why: &dyn Display) {
-        if self.state.send_replace(State::Down) != State::Down {
+    fn note_failure(&self, why: &SendError) {
+        let is_refusal = matches!(why, SendError::Refused(_));
+        if self.apply(if is_refusal { Event::Refused } else { Event::CheckFailed }) {
             tracing::warn!(backend = self.name(), %why, "backend is down");
             self.recheck.notify_one();
         }
@@ -99,7 +86,6 @@ impl Backend {
 
 /// Keeps one backend's state and profile current, until a reload removes it.
 pub async fn monitor(current: Current, id: usize) {
-    let mut failed_last_time = false;
     let mut reprobe_at = None;
     let mut probed_with = None;
     while let Some((shared, backend)) = current.backend(id) {
@@ -110,31 +96,31 @@ pub async fn monitor(current: Current, id: usize) {
         let setting = Some((model, is_bypassed, entry.dialect, entry.model.clone(), keys));
         if probed_with != setting {
             probed_with = setting;
-            reprobe_at = Some(tokio::time::Instant::now());
+            reprobe_at = Some(Instant::now());
         }
-        let result = backend.check().await;
-        let was_up = matches!(backend.state(), State::Healthy | State::Ejected);
-        match &result {
-            // One slow or failed check of a busy server is not an outage.
-            Err(SendError::Cut(_) | SendError::TimedOut) if was_up && !failed_last_time => {}
-            Err(error) => backend.mark_down(error),
-            Ok(()) if was_up && reprobe_at.is_none_or(|at| tokio::time::Instant::now() < at) => {}
-            Ok(()) if !was_up && deferred::supersedes(&current, &shared, &backend).await => {
+        match backend.check().await {
+            Err(error) => backend.note_failure(&error),
+            Ok(())
+                if !backend.health().is_up()
+                    && deferred::supersedes(&current, &shared, &backend).await =>
+            {
                 continue;
             }
             Ok(()) => {
-                if !was_up {
-                    backend.state.send_replace(State::Probing);
+                backend.apply(Event::CheckPassed);
+                let is_new = backend.health().condition == Condition::Probing;
+                if is_new {
                     backend.tally().logged.clear();
                 }
-                let is_complete = profile::learn(&shared, &backend).await;
-                reprobe_at = (!is_complete).then(|| tokio::time::Instant::now() + REPROBE_INTERVAL);
-                if !was_up {
+                if is_new || reprobe_at.is_some_and(|at| Instant::now() >= at) {
+                    let is_complete = profile::learn(&shared, &backend).await;
+                    reprobe_at = (!is_complete).then(|| Instant::now() + REPROBE_INTERVAL);
+                }
+                if is_new {
                     court::admit(&shared, &backend).await;
                 }
             }
         }
-        failed_last_time = result.is_err();
         let is_down = backend.state() == State::Down;
         let interval = if is_down { INTERVAL_WHILE_DOWN } else { INTERVAL_WHILE_UP };
         let _ = tokio::time::timeout(interval, backend.recheck.notified()).await;

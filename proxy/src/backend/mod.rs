@@ -3,27 +3,31 @@
 mod client;
 mod fleet;
 mod health;
+mod machine;
 pub mod pool;
 mod profile;
 
 use std::ops::Deref;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use http::{HeaderMap, Request};
-use plumbline_config::Dialect;
-use tokio::sync::{Notify, watch};
+use plumbline_config::{Dialect, Mode, Role};
+use tokio::sync::Notify;
 
 pub use client::{HttpClient, Received, Reply, SendError, describe, read_all};
 pub use fleet::Fleet;
-pub use health::{State, monitor};
+pub use health::monitor;
+pub use machine::{Condition, Event, Health, Order, State};
 pub use profile::{Prober, Profile, identify};
 
 use crate::body::Body;
 use crate::chat::{self, ChatRequest};
 use crate::court::Record;
 use crate::headers;
+use crate::rollout::PhaseCell;
 use crate::shared::Error;
 
 /// For a prompt that the backend has just seen, and so most likely has in its cache.
@@ -32,6 +36,8 @@ const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
 pub struct Backend {
     pub config: plumbline_config::Backend,
     client: HttpClient,
+    /// Whether failing an exam keeps it from traffic.
+    exams_count: bool,
     life: Arc<Life>,
 }
 
@@ -39,13 +45,19 @@ pub struct Backend {
 pub struct Life {
     /// No other backend of this process has had it.
     pub id: usize,
-    state: watch::Sender<State>,
+    /// How its rollout stands, if it is a canary.
+    pub phase: PhaseCell,
+    /// A packed [`Health`].
+    health: AtomicU8,
+    changed: Notify,
     /// Asks the monitor to look again now.
     recheck: Notify,
-    profile: Mutex<Arc<Profile>>,
+    profile: ArcSwap<Profile>,
     tally: Mutex<Tally>,
     record: Mutex<Record>,
     in_flight: AtomicUsize,
+    /// The number of its latest lease, among those of all backends.
+    last_lease: AtomicU64,
 }
 
 impl Life {
@@ -54,12 +66,15 @@ impl Life {
         let profile = Profile { dialect: config.dialect, ..Profile::default() };
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            state: watch::Sender::new(State::Probing),
+            phase: PhaseCell::default(),
+            health: AtomicU8::new(Health::default().pack()),
+            changed: Notify::new(),
             recheck: Notify::new(),
-            profile: Mutex::new(Arc::new(profile)),
+            profile: ArcSwap::from_pointee(profile),
             tally: Mutex::default(),
             record: Mutex::default(),
             in_flight: AtomicUsize::new(0),
+            last_lease: AtomicU64::new(0),
         }
     }
 }
@@ -100,13 +115,26 @@ pub enum Sender<'a> {
 
 impl Backend {
     /// `before` are the backends of the configuration that this one replaces.
-    fn new(config: plumbline_config::Backend, before: &[Arc<Self>]) -> Result<Self, Error> {
-        let same = before.iter().find(|old| {
-            (old.name(), &old.config.url, &old.config.revision)
-                == (config.name(), &config.url, &config.revision)
+    fn new(
+        config: plumbline_config::Backend,
+        mode: Mode,
+        before: &[Arc<Self>],
+    ) -> Result<Self, Error> {
+        let namesake = before.iter().find(|old| old.name() == config.name());
+        let same = namesake.filter(|old| {
+            (&old.config.url, &old.config.revision) == (&config.url, &config.revision)
         });
         let life = same.map_or_else(|| Arc::new(Life::new(&config)), |old| Arc::clone(&old.life));
-        Ok(Self { client: HttpClient::new(config.tls.as_ref())?, life, config })
+        // An order is given to a name, often so that the server behind it can be replaced. But a
+        // new canary starts afresh.
+        if let Some(order) = namesake.and_then(|old| old.health().order)
+            && same.is_none()
+            && config.role != Role::Canary
+        {
+            life.apply(Event::Ordered(order));
+        }
+        let exams_count = mode == Mode::Guard && !config.pool;
+        Ok(Self { client: HttpClient::new(config.tls.as_ref())?, exams_count, life, config })
     }
 
     pub fn name(&self) -> &str {
@@ -114,22 +142,22 @@ impl Backend {
     }
 
     pub fn profile(&self) -> Arc<Profile> {
-        Arc::clone(&lock(&self.profile))
+        self.profile.load_full()
     }
 
     pub fn set_profile(&self, profile: Profile) {
-        *lock(&self.profile) = Arc::new(profile);
+        self.profile.store(Arc::new(profile));
     }
 
     /// Until a server is recognised, it is taken to speak plain OpenAI.
     pub fn dialect(&self) -> Dialect {
-        self.profile().dialect.unwrap_or(Dialect::Openai)
+        self.profile.load().dialect.unwrap_or(Dialect::Openai)
     }
 
     /// Whether it serves its own weights, with no adapter, under this name.
     pub fn is_base_name(&self, name: &str) -> bool {
         self.config.model.as_deref() == Some(name)
-            || self.profile().base_names.iter().any(|base| base == name)
+            || self.profile.load().base_names.iter().any(|base| base == name)
     }
 
     pub fn tally(&self) -> MutexGuard<'_, Tally> {
@@ -193,6 +221,8 @@ pub struct Lease(Arc<Backend>);
 
 impl Lease {
     pub fn new(backend: Arc<Backend>) -> Self {
+        static LEASES: AtomicU64 = AtomicU64::new(1);
+        backend.last_lease.store(LEASES.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
         backend.in_flight.fetch_add(1, Ordering::Relaxed);
         Self(backend)
     }

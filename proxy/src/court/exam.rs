@@ -48,6 +48,13 @@ impl Grade {
     }
 }
 
+impl Judgement {
+    /// Whether the whole answer was scored, and nothing was found.
+    pub(super) fn is_clean(&self) -> bool {
+        self.answer.is_ok() && self.score() == 0.0 && self.flaw(true).is_none()
+    }
+}
+
 struct Mark {
     is_degenerate: bool,
     judgement: Option<Judgement>,
@@ -62,10 +69,7 @@ pub async fn examine(shared: &Shared, backend: &Backend, patience: Duration) -> 
     let judgements = || marks.iter().filter_map(|mark| mark.judgement.as_ref());
     // Healthy models loop too, and then the reference would have written the same.
     let is_garbage = |mark: &&Mark| {
-        let is_faithful = |judgement: &Judgement| {
-            judgement.answer.is_ok() && judgement.score() == 0.0 && judgement.flaw(true).is_none()
-        };
-        mark.is_degenerate && !mark.judgement.as_ref().is_some_and(is_faithful)
+        mark.is_degenerate && !mark.judgement.as_ref().is_some_and(Judgement::is_clean)
     };
     let has_nan = judgements().any(|judgement| judgement.flaw(false) == Some(Flaw::NanLogprobs));
     let grade = if has_nan || marks.iter().filter(is_garbage).count() * 2 > marks.len().max(3) {

@@ -50,6 +50,8 @@ pub struct Record {
     pub(super) pending: Option<Charge>,
     /// Something looked bad that proves nothing by itself.
     pub(super) is_suspected: bool,
+    /// A rollout waits for the reference to grade it.
+    pub(super) is_summoned: bool,
     /// The latest requests that it got wrong, for a peer to try.
     pub(super) exhibits: VecDeque<Arc<Exchange>>,
     pub grade: Grade,
@@ -69,6 +71,7 @@ impl Default for Record {
             convictions: 0,
             pending: None,
             is_suspected: false,
+            is_summoned: false,
             exhibits: VecDeque::new(),
             grade: Grade::Unknown,
             examined_at: None,
@@ -108,6 +111,10 @@ impl Record {
             .min(LONGEST_WAIT.max(first_wait));
         self.strikes = self.strikes.saturating_add(1);
         self.ejection = Some((charge, Instant::now() + wait));
+    }
+
+    pub(super) fn acquit(&mut self) {
+        (self.ejection, self.pending, self.detector) = (None, None, Detector::default());
     }
 
     /// A restarted server is a new one, but its probes come out of the same share.

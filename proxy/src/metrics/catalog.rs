@@ -141,7 +141,7 @@ catalog! {
         /// 1 for the state that a backend is in.
         backend_state: Gauge "backend_state" [
             backend: Backend,
-            state: OneOf(&["probing", "healthy", "down", "ejected"])
+            state: OneOf(&["probing", "healthy", "down", "ejected", "draining"])
         ];
         /// 1 for what is known of a backend's answers now, in any mode.
         backend_verdict: Gauge "backend_verdict" [

@@ -27,9 +27,10 @@ pub fn page(shared: &Shared) -> String {
 
     let doubted = court::doubts_reference(shared);
     metrics.backend_info.clear();
-    backends.iter().for_each(|backend| describe_backend(metrics, backend, doubted));
+    backends.iter().for_each(|backend| describe_backend(shared, backend, doubted));
     metrics.reference_doubted.set([], doubted);
     describe_proxy(shared);
+    shared.rollout.publish(shared);
     process::measure(metrics);
     TextEncoder::new().encode_to_string(&metrics.registry.gather()).unwrap_or_default()
 }
@@ -58,9 +59,9 @@ fn describe_proxy(shared: &Shared) {
     }
 }
 
-fn describe_backend(metrics: &Metrics, backend: &Backend, reference_is_doubted: bool) {
-    let (name, profile) = (backend.name(), backend.profile());
-    let role = match backend.config.role {
+fn describe_backend(shared: &Shared, backend: &Backend, reference_is_doubted: bool) {
+    let (metrics, name, profile) = (&shared.metrics, backend.name(), backend.profile());
+    let role = match shared.fleet.role_of(backend) {
         Role::Fallback => "fallback",
         Role::Canary => "canary",
         _ => "serve",

@@ -1,51 +1,265 @@
 //! Gives a canary a growing share of the requests, and promotes it or rolls it back.
+//!
+//! ```text
+//! running ── passes every step, or the operator says so ──────────▶ promoted
+//!    │                                                                ▲ │ the operator
+//!    └── is worse, is ejected, or the operator says so ──▶ rolled_back ◀┘
+//! ```
+//!
+//! Requests only draw a [`Ticket`] and report to it. All else happens on a tick.
 
-use plumbline_config::{Config, Plan};
+mod gates;
+mod keeper;
+mod phase;
+mod report;
+mod store;
+mod ticket;
 
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use plumbline_config::{Config, Mode};
+use plumbline_verdict::canary::{Decision, Group, Measure, Trial};
+
+pub use phase::{Phase, PhaseCell};
+pub use ticket::{FirstAttempt, Ticket};
+
+use crate::backend::{Backend, State};
+use crate::court;
 use crate::shared::{Current, Shared};
+use keeper::Keeper;
+use store::{Identity, Progress};
 
-/// What one backend made of a request, before any rescue.
-#[derive(Clone, Copy, Default)]
-pub struct FirstAttempt {
-    pub looped: bool,
-    pub failed: bool,
-    pub hit_length: bool,
+const TICK: Duration = Duration::from_millis(100);
+const BY_OPERATOR: &str = "the operator said so";
+
+/// The rollout's state, which outlives reloads.
+pub struct Rollout {
+    /// `None` without a canary.
+    run: Mutex<Option<Run>>,
+    keeper: Keeper,
 }
 
-impl FirstAttempt {
-    /// The worst that happened.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self { looped: true, .. } => "loop",
-            Self { failed: true, .. } => "error",
-            Self { hit_length: true, .. } => "length",
-            _ => "ok",
+/// One canary's rollout.
+struct Run {
+    canary: Arc<Backend>,
+    settings: plumbline_config::Rollout,
+    progress: Progress,
+    /// Open requests keep the trial that they were drawn for.
+    trial: Arc<Mutex<Trial>>,
+    /// How long this step has been comparing requests.
+    lasted: Duration,
+    /// What is wrong with the state file. It may hold a rollback, so the canary gets no share.
+    unread: Option<String>,
+}
+
+impl Rollout {
+    pub fn new(config: &Config) -> Self {
+        let path = config.state_dir.as_ref().map(|folder| folder.join(store::FILE_NAME));
+        Self { run: Mutex::default(), keeper: Keeper::new(path) }
+    }
+
+    /// Takes in a configuration, before any request sees it.
+    pub fn adopt(&self, shared: &Shared) {
+        let (mut slot, settings) = (lock(&self.run), &shared.config.rollout);
+        let before = slot.take();
+        let Some(canary) = shared.fleet.canary() else { return };
+        let run = match before {
+            Some(old) if old.canary.id != canary.id => {
+                if old.progress.state == Phase::Promoted {
+                    tracing::info!(
+                        backend = old.canary.name(),
+                        "the promoted canary is replaced, so the backends with role \"serve\" serve"
+                    );
+                }
+                self.begin(canary, settings, Ok(None))
+            }
+            Some(old) if old.unread.is_none() => {
+                let is_same_test = (&old.settings.steps, old.settings.margins)
+                    == (&settings.steps, settings.margins);
+                let new = Run::new(canary, settings, old.progress);
+                if is_same_test { Run { trial: old.trial, lasted: old.lasted, ..new } } else { new }
+            }
+            _ => self.begin(canary, settings, self.keeper.recall()),
+        };
+        canary.phase.set(run.progress.state);
+        *slot = Some(run);
+    }
+
+    /// Goes on from what was `recalled`, if that is about this canary.
+    fn begin(
+        &self,
+        canary: &Arc<Backend>,
+        settings: &plumbline_config::Rollout,
+        recalled: Result<Option<Progress>, String>,
+    ) -> Run {
+        let (backend, identity) = (canary.name(), Identity::of(canary));
+        let known = recalled.clone().ok().flatten().filter(|progress| progress.canary == identity);
+        let run = Run::new(canary, settings, known.unwrap_or_else(|| Progress::new(identity)));
+        if let Err(error) = recalled {
+            let unread =
+                format!("{error}. Promote it, roll it back, or remove the file and reload");
+            tracing::error!(backend, "the canary gets no share, because {unread}");
+            return Run { unread: Some(unread), ..run };
+        }
+        let (state, step) = (run.progress.state.name(), run.progress.step);
+        tracing::info!(backend, state, step, "rollout");
+        if self.keeper.path.is_none() {
+            tracing::warn!("without a state_dir, a restart begins the rollout again");
+        }
+        self.keeper.keep(&run.progress);
+        run
+    }
+
+    fn trial_of(&self, canary: &Backend) -> Option<Arc<Mutex<Trial>>> {
+        let slot = lock(&self.run);
+        let run = slot.as_ref().filter(|run| run.canary.id == canary.id && run.unread.is_none())?;
+        Some(Arc::clone(&run.trial))
+    }
+
+    /// Carries out the operator's decision. The error says why it can't be.
+    pub fn order(&self, phase: Phase) -> Result<(), String> {
+        let mut slot = lock(&self.run);
+        let run = slot.as_mut().ok_or("no backend has role = \"canary\"")?;
+        if run.progress.state == phase {
+            return Ok(());
+        }
+        let (name, state) = (run.canary.name(), run.canary.state());
+        if phase == Phase::Promoted && state != State::Healthy {
+            return Err(format!(
+                "`{name}` is {}, and must be healthy to be promoted",
+                state.name()
+            ));
+        }
+        self.decide(run, phase, BY_OPERATOR.to_owned());
+        Ok(())
+    }
+
+    /// Acts on an ejection that no tick has seen yet, and lets decisions reach the disk. So a
+    /// decision that has been reported isn't lost in a crash.
+    pub async fn catch_up(&self, shared: &Shared) {
+        self.if_running(shared, |run| self.heed_ejection(shared, run));
+        self.keeper.flush().await;
+    }
+
+    fn if_running(&self, shared: &Shared, act: impl FnOnce(&mut Run)) {
+        let canary = shared.fleet.canary().filter(|_| shared.config.mode == Mode::Guard);
+        if let Some(run) = lock(&self.run).as_mut()
+            && canary.is_some_and(|canary| canary.id == run.canary.id)
+            && run.progress.state == Phase::Running
+            && run.unread.is_none()
+        {
+            act(run);
+        }
+    }
+
+    fn heed_ejection(&self, shared: &Shared, run: &mut Run) {
+        if let Some(charge) = gates::ejection(shared, &run.canary) {
+            self.decide(run, Phase::RolledBack, format!("it was ejected: {charge}"));
+        }
+    }
+
+    fn review(&self, shared: &Shared, run: &mut Run, elapsed: Duration) {
+        let is_comparing = gates::pause(shared, &run.canary).is_none();
+        run.lasted += if is_comparing { elapsed } else { Duration::ZERO };
+        let has_lasted = is_comparing && run.lasted >= run.settings.min_step;
+        let vouched = Measure::ALL.map(|measure| gates::is_vouched(shared, &run.canary, measure));
+        let trial = Arc::clone(&run.trial);
+        let mut trial = lock(&trial);
+        match trial.review(has_lasted, |measure| vouched[measure as usize]) {
+            Some(Decision::RollBack(measure)) => {
+                let [canary, stable] =
+                    Group::ALL.map(|group| 100.0 * trial.rate(measure, group).unwrap_or(0.0));
+                let (name, samples) = (measure.name(), trial.samples(measure, Group::Canary));
+                let reason = format!("{name}: {canary:.1}% of {samples}, against {stable:.1}%");
+                self.decide(run, Phase::RolledBack, reason);
+            }
+            Some(Decision::Promote) => {
+                self.decide(run, Phase::Promoted, "it passed every step".to_owned());
+            }
+            Some(Decision::Advance) => {
+                let (step, share) = (trial.step() + 1, trial.share());
+                (run.progress.step, run.progress.since) = (step, store::now());
+                run.lasted = Duration::ZERO;
+                self.keeper.keep(&run.progress);
+                tracing::info!(
+                    backend = run.canary.name(),
+                    step,
+                    share,
+                    "the canary passed a step"
+                );
+            }
+            None => {
+                let is_cleared = |it: Measure| trial.is_cleared(it, vouched[it as usize]);
+                let mut awaited = Measure::ALL.into_iter().filter(|&it| !is_cleared(it));
+                if awaited.next() == Some(Measure::Scores) {
+                    court::summon(shared, &run.canary);
+                }
+            }
+        }
+    }
+
+    fn decide(&self, run: &mut Run, phase: Phase, reason: String) {
+        run.canary.phase.set(phase);
+        let backend = run.canary.name();
+        match phase {
+            Phase::RolledBack => tracing::warn!(backend, reason, "the canary is rolled back"),
+            _ => tracing::info!(backend, reason, "the canary is promoted"),
+        }
+        let progress = &mut run.progress;
+        (progress.state, progress.reason, progress.since) = (phase, Some(reason), store::now());
+        run.unread = None;
+        self.keeper.keep(progress);
+    }
+}
+
+impl Run {
+    fn new(
+        canary: &Arc<Backend>,
+        settings: &plumbline_config::Rollout,
+        mut progress: Progress,
+    ) -> Self {
+        let shares: Vec<f64> = settings.steps.iter().map(|share| share.get()).collect();
+        let margins = settings.margins;
+        let trial = Trial::new(&shares, progress.step.saturating_sub(1), |measure| match measure {
+            Measure::Loops => margins.loops.get(),
+            Measure::Errors => margins.errors.get(),
+            Measure::Length => margins.length.get(),
+            Measure::Prompts => margins.prompts.get(),
+            Measure::Scores => margins.scores.get(),
+        });
+        progress.step = trial.step() + 1;
+        Self {
+            canary: Arc::clone(canary),
+            settings: settings.clone(),
+            progress,
+            trial: Arc::new(Mutex::new(trial)),
+            lasted: Duration::ZERO,
+            unread: None,
         }
     }
 }
 
-/// One request's part in the comparison.
-pub struct Ticket;
-
-impl Ticket {
-    pub fn draw(_shared: &Shared, _plan: &Plan) -> Self {
-        Self
-    }
-
-    pub fn first_attempt(&self, _attempt: FirstAttempt) {}
-}
-
-/// The rollout's state, which outlives reloads.
-pub struct Rollout;
-
-impl Rollout {
-    pub fn new(_config: &Config) -> Self {
-        Self
-    }
-
-    /// Takes in a configuration, before any request sees it.
-    pub fn adopt(&self, _shared: &Shared) {}
-}
-
 /// Moves the rollout along, for ever.
-pub async fn run(_current: Current) {}
+pub async fn run(current: Current) {
+    let rollout = Arc::clone(&current.get().rollout);
+    let ticking = async {
+        loop {
+            let shared = current.get();
+            if shared.fleet.canary().is_none() {
+                current.replaced(&shared).await;
+            }
+            let start = tokio::time::Instant::now();
+            tokio::time::sleep(TICK).await;
+            let shared = current.get();
+            rollout.if_running(&shared, |run| rollout.heed_ejection(&shared, run));
+            rollout.if_running(&shared, |run| rollout.review(&shared, run, start.elapsed()));
+        }
+    };
+    tokio::join!(ticking, rollout.keeper.run());
+}
+
+/// These locks guard plain values, which no panic can leave half written.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -12,7 +12,7 @@ use tokio::process::Command;
 use tokio::time::Instant;
 
 use super::reference::{Endpoint, Standing};
-use crate::backend::{Backend, State};
+use crate::backend::Backend;
 use crate::shared::{Current, Shared};
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
@@ -24,7 +24,7 @@ const CANNOT_RUN: i32 = 2;
 pub async fn supervise(shared: &Shared, current: &Current, program: &Path) {
     let standing = &shared.shadow.reference.standing;
     // A server claims its share of the GPU as it starts, and would find our memory missing.
-    let is_up = |backend: &Arc<Backend>| matches!(backend.state(), State::Healthy | State::Ejected);
+    let is_up = |backend: &Arc<Backend>| backend.health().is_up();
     while !current.get().fleet.serving().any(is_up) {
         tokio::time::sleep(LOOK_INTERVAL).await;
     }

@@ -4,4 +4,4 @@ mod admission;
 mod check;
 mod field_failures;
 mod live;
-mod rig;
+pub mod rig;

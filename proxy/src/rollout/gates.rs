@@ -1,0 +1,48 @@
+//! What a rollout depends on apart from its statistics.
+
+use plumbline_config::{CanonicalizeMode, Mode};
+use plumbline_verdict::canary::Measure;
+
+use crate::backend::{Backend, State};
+use crate::court;
+use crate::shared::Shared;
+
+/// Why no requests can be compared now, if none can.
+pub fn pause(shared: &Shared, canary: &Backend) -> Option<&'static str> {
+    match canary.state() {
+        _ if shared.config.mode != Mode::Guard => Some("the mode is not guard"),
+        State::Probing => Some("the canary is being admitted"),
+        State::Down => Some("the canary is down"),
+        State::Ejected => Some("the canary is ejected"),
+        State::Draining => Some("the canary is drained"),
+        State::Healthy => (shared.fleet.serving().all(|stable| stable.state() != State::Healthy))
+            .then_some("no serving backend is healthy, to compare it with"),
+    }
+}
+
+/// Why the canary is out, if that is certain enough to roll it back.
+pub fn ejection(shared: &Shared, canary: &Backend) -> Option<&'static str> {
+    let is_out = canary.state() == State::Ejected && !court::may_be_acquitted(shared, canary);
+    court::ejected_for(canary).filter(|_| is_out)
+}
+
+/// Whether a probe has found the canary no worse on a sampled measure, or this proxy can't take
+/// that measure at all.
+pub fn is_vouched(shared: &Shared, canary: &Backend, measure: Measure) -> bool {
+    let config = &shared.config;
+    match measure {
+        Measure::Loops | Measure::Errors | Measure::Length => false,
+        Measure::Prompts => {
+            config.canonicalize.mode == CanonicalizeMode::Off
+                || canary.profile().template_agrees
+                || shared.fleet.serving().all(|stable| !stable.profile().template_agrees)
+        }
+        Measure::Scores => {
+            let reference = &shared.shadow.reference;
+            // One that the operator named is waited for. Our own may never fit this machine.
+            let cannot_run = config.shadow.url.is_none() && reference.status() == "down";
+            let is_unheard = !reference.is_on() || cannot_run || canary.config.pool;
+            court::reference_accepts(shared, canary).unwrap_or(is_unheard)
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The rollout as `/status` and `/metrics` show it.
+
+use plumbline_verdict::canary::{Group, Measure, Toward, Trial};
+use serde_json::{Map, Value, json};
+
+use super::{Phase, Rollout, Run, gates, lock};
+use crate::shared::Shared;
+
+const DIRECTIONS: [(Toward, &str); 2] =
+    [(Toward::Promotion, "promotion"), (Toward::Rollback, "rollback")];
+
+impl Run {
+    fn pause(&self, shared: &Shared) -> Option<&str> {
+        self.unread.as_deref().or_else(|| gates::pause(shared, &self.canary))
+    }
+
+    fn share(&self, shared: &Shared, trial: &Trial) -> f64 {
+        match self.progress.state {
+            Phase::Running if self.pause(shared).is_none() => trial.share(),
+            Phase::Running | Phase::RolledBack => 0.0,
+            Phase::Promoted => 1.0,
+        }
+    }
+
+    /// The setting and the measures that keep the step from passing.
+    fn awaited(&self, shared: &Shared, trial: &Trial) -> Vec<&'static str> {
+        let is_cleared = |it| trial.is_cleared(it, gates::is_vouched(shared, &self.canary, it));
+        let measures = Measure::ALL.into_iter().filter(|&it| !is_cleared(it)).map(Measure::name);
+        let time = (self.lasted < self.settings.min_step).then_some("min_step");
+        time.into_iter().chain(measures).collect()
+    }
+}
+
+impl Rollout {
+    /// The share of the requests that is drawn for a canary on trial.
+    pub fn drawn_share(&self, shared: &Shared) -> f64 {
+        let slot = lock(&self.run);
+        let running = slot.as_ref().filter(|run| run.progress.state == Phase::Running);
+        running.map_or(0.0, |run| run.share(shared, &lock(&run.trial)))
+    }
+
+    /// Null without a canary.
+    pub fn status(&self, shared: &Shared) -> Value {
+        let slot = lock(&self.run);
+        let Some(run) = slot.as_ref() else { return Value::Null };
+        let (trial, progress) = (lock(&run.trial), &run.progress);
+        let is_running = progress.state == Phase::Running;
+        let describe = |measure: Measure| {
+            let mut entry = json!({});
+            for group in Group::ALL {
+                let (samples, rate) = (trial.samples(measure, group), trial.rate(measure, group));
+                entry[group.name()] = json!({"samples": samples, "rate": rate});
+            }
+            for (toward, name) in DIRECTIONS {
+                entry["evidence"][name] = trial.evidence(measure, toward).into();
+            }
+            (measure.name().to_owned(), entry)
+        };
+        json!({
+            "state": progress.state,
+            "canary": progress.canary.name,
+            "revision": progress.canary.revision,
+            "reason": progress.reason,
+            "since": progress.since,
+            "step": progress.step,
+            "steps": run.settings.steps.len(),
+            "share": run.share(shared, &trial),
+            "paused": run.pause(shared).filter(|_| is_running),
+            "waiting_for": if is_running { run.awaited(shared, &trial) } else { Vec::new() },
+            "saved": self.keeper.is_saved() && run.unread.is_none(),
+            "measures": Map::from_iter(Measure::ALL.map(describe)),
+        })
+    }
+
+    /// Sets the rollout's gauges, for a scrape.
+    pub fn publish(&self, shared: &Shared) {
+        let (slot, metrics) = (lock(&self.run), &shared.metrics);
+        metrics.rollout_state.clear();
+        metrics.rollout_share.clear();
+        metrics.rollout_step.clear();
+        metrics.rollout_samples.clear();
+        metrics.rollout_rate.clear();
+        metrics.rollout_evidence.clear();
+        let Some(run) = slot.as_ref() else { return };
+        let trial = lock(&run.trial);
+        for phase in Phase::ALL {
+            metrics.rollout_state.set([phase.name()], phase == run.progress.state);
+        }
+        metrics.rollout_share.set([], run.share(shared, &trial));
+        metrics.rollout_step.set([], run.progress.step as f64);
+        for group in Group::ALL {
+            metrics
+                .rollout_samples
+                .set([group.name()], trial.samples(Measure::Loops, group) as f64);
+        }
+        for measure in Measure::ALL {
+            for group in Group::ALL {
+                if let Some(rate) = trial.rate(measure, group) {
+                    metrics.rollout_rate.set([measure.name(), group.name()], rate);
+                }
+            }
+            for (toward, name) in DIRECTIONS {
+                metrics
+                    .rollout_evidence
+                    .set([measure.name(), name], trial.evidence(measure, toward));
+            }
+        }
+    }
+}
