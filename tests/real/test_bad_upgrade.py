@@ -1,7 +1,5 @@
 """An upgrade between real llama-servers: to one that writes garbage, and to one that is fine."""
 
-import itertools
-
 import pytest
 
 import servers
@@ -13,6 +11,8 @@ pytestmark = pytest.mark.real
 QUESTION = "What is the capital of France?"
 MAX_TOKENS = 200
 MAX_REQUESTS = 300
+# More would only take the CPU from the exams.
+REQUESTS_DURING_ADMISSION = 4
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +46,15 @@ def upgrade(plumbline, stack, llama, tmp_path):
 
 
 def ask_until_decided(proxy, good_answer):
-    for count in itertools.count():
+    for count in range(MAX_REQUESTS):
         answer = ask(proxy, QUESTION, stream=False, max_tokens=MAX_TOKENS)
         assert (answer.text, answer.finish_reason) == (good_answer, "stop")
+        if count == REQUESTS_DURING_ADMISSION:
+            proxy.wait_for(lambda: "probing" not in proxy.states().values())
         rollout = proxy.status()["rollout"]
         if rollout["state"] != "running":
             return rollout
-        assert count < MAX_REQUESTS, rollout
+    pytest.fail(f"undecided: {rollout}")
 
 
 def first_attempts(proxy, name):

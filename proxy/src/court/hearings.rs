@@ -33,7 +33,10 @@ fn holds_exams(shared: &Shared, backend: &Backend) -> bool {
 pub async fn admit(shared: &Shared, backend: &Backend) {
     backend.record().reopen();
     if shared.config.admission.enabled && holds_exams(shared, backend) {
-        let grade = sit(shared, backend, ADMISSION_PATIENCE).await;
+        // Nobody waits for a canary, so it isn't let in for being slow.
+        let patience =
+            if shared.fleet.is_on_trial(backend) { PATIENCE } else { ADMISSION_PATIENCE };
+        let grade = sit(shared, backend, patience).await;
         // If the reference was too slow, it is heard in the background.
         backend.record().met_reference &= grade != Grade::Plausible;
         if let Some(charge) = fails(shared, backend, grade) {
