@@ -127,6 +127,12 @@ impl Fleet {
         Lineup { fleet: self, plan, first, has_begun: false, others: None }
     }
 
+    /// The same for a request that only `backend` can answer.
+    pub fn only<'a>(&'a self, backend: &'a Arc<Backend>, plan: &'a Plan) -> Lineup<'a> {
+        let others = Some(Vec::new().into_iter());
+        Lineup { fleet: self, plan, first: Some(backend), has_begun: false, others }
+    }
+
     /// The backends that may take an answer over, best first.
     pub fn for_rescue(&self, plan: &Plan) -> Vec<Arc<Backend>> {
         self.ranked(plan, |backend| !self.is_set_aside(backend))

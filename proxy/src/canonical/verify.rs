@@ -117,6 +117,7 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
         return Err("count_only");
     }
     let describe = || reported.describe(prompt, tokenizer, exchange.plan.log_text);
+    exchange.ticket.prompt_checked(backend, likeness.agrees());
     record(shared, backend, &exchange.id, &reported, likeness, fault, describe);
     Ok(())
 }

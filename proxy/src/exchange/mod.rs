@@ -67,7 +67,10 @@ impl Exchange {
             .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
         let prompt_text = plumbline_guard::Prompt::new(text);
         Self {
-            ticket: Ticket::draw(&shared, &plan),
+            ticket: match asked.pinned_to {
+                Some(_) => Ticket::default(),
+                None => Ticket::draw(&shared, &plan),
+            },
             shared,
             id,
             api,
@@ -124,7 +127,7 @@ impl Exchange {
         {
             return Err(cannot_move("messages"));
         }
-        let is_peer = backend.config.role == Role::Serve && ours.dialect.is_none();
+        let is_peer = self.shared.fleet.role_of(backend) == Role::Serve && ours.dialect.is_none();
         if ours.dialect != theirs.dialect && !is_peer {
             dialect::translate(&mut request, backend.dialect()).map_err(cannot_move)?;
         } else if self.original.is_some() {

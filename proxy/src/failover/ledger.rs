@@ -109,7 +109,8 @@ impl Ledger {
             self.missed("attempts");
             return false;
         }
-        if cause == Cause::Down {
+        // A canary is expected to fail, and must not use up the others' rescues.
+        if cause == Cause::Down || shared.fleet.is_on_trial(current) {
             return true;
         }
         if shared.budget.spend() {

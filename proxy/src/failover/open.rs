@@ -43,7 +43,7 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
         let _ = tokio::time::timeout(ADMISSION_WAIT, admitted).await;
     }
     let backends = match pinned {
-        Some(backend) => vec![Arc::clone(backend)],
+        Some(backend) => fleet.only(backend, &exchange.plan),
         None => fleet.for_request(&exchange.plan, &exchange.ticket),
     };
     let first = backends.first().unwrap_or(fleet.home());
@@ -53,6 +53,7 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
     let mut ledger = Ledger::new(Arc::clone(&exchange), Arc::clone(meant_for));
     let mut last_cause = Cause::Down;
     let mut server_error = None;
+    let mut canarys_refusal: Option<Opened> = None;
 
     for backend in backends {
         let Ok(request) = exchange.outgoing(&backend, Wish { as_stream, ..Wish::default() }).await
@@ -72,7 +73,20 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
                 server_error.get_or_insert(opened);
                 Cause::Error
             }
+            // It may be the canary's fault, as with a wrong model name. The next backend will show.
+            Ok(opened)
+                if opened.response.status().is_client_error() && fleet.is_on_trial(&backend) =>
+            {
+                canarys_refusal = Some(opened);
+                continue;
+            }
             Ok(opened) => {
+                if let Some(refusal) =
+                    canarys_refusal.filter(|_| opened.response.status().is_success())
+                {
+                    ledger.backend_failed(&refusal.lease, Cause::Error);
+                    left = Some((Arc::clone(&refusal.lease), Cause::Error));
+                }
                 if let Some((from, cause)) = left.filter(|(from, _)| from.id != backend.id) {
                     ledger.took_over(&from, &backend, cause, "restart", None);
                 }
@@ -83,6 +97,9 @@ pub async fn open(exchange: Arc<Exchange>, as_stream: bool) -> Result<(Ledger, O
         };
         ledger.backend_failed(&backend, last_cause);
         left.get_or_insert((backend, last_cause));
+    }
+    if let Some(refusal) = canarys_refusal {
+        return Ok((ledger, refusal));
     }
     ledger.conclude(Outcome::Failed, None);
     Err(match server_error {

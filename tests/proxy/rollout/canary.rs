@@ -18,6 +18,22 @@ fn failures_and_refusals_are_rescued_for_free_and_roll_it_back() {
 }
 
 #[test]
+fn a_request_that_every_backend_refuses_is_the_clients_fault() {
+    let [old, new] =
+        [0; 2].map(|_| StandIn::new(Vllm).says(Script::fails(Fault::Status(400))).start());
+    let proxy = start(&upgrade(&old, &new, MOST));
+    wait_until("the canary has refused one", || {
+        let reply = proxy.chat(whole(json!({})));
+        assert_eq!((reply.status, reply.header("x-plumbline-rescued")), (400, None));
+        !new.calls().is_empty()
+    });
+    assert_eq!(proxy.metric("backend_failures_total", &[]), 0);
+    old.crash();
+    proxy.reaches(&["down", "healthy"]);
+    assert_eq!(proxy.chat(whole(json!({}))).status, 400);
+}
+
+#[test]
 fn answers_that_never_end_roll_it_back_unless_the_stable_ones_are_as_long() {
     let endless = || Script::of(STORY).fails_after(8, Fault::Finish("length"));
     for (old_says, state) in [(Script::of(STORY), "rolled_back"), (endless(), "promoted")] {
