@@ -48,19 +48,8 @@ impl Trial {
         if let Some(Observed { reported: Reported::Ids(ids), .. }) = &observed {
             used.ids = Some(ids.clone());
         }
-        let probed = probe::first_token(backend, &request, model.tokenizer()).await;
-        let first_token_skipped = probed.as_ref().err().copied();
-        let first_token = probed.ok().map(|(first, _)| first);
-        let case = Case {
-            backend,
-            request: &request,
-            prompt: &prompt,
-            is_forced: false,
-            used,
-            first_token,
-            handed: &Default::default(),
-            answer: &answer,
-        };
+        let mut case = Case::new(backend, &request, &prompt, used, &answer);
+        let first_token_skipped = case.probe_first_token(model).await.err();
         let judgement = judge::judge(shared, model, case).await;
         Ok(Self {
             name,

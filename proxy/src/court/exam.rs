@@ -48,13 +48,6 @@ impl Grade {
     }
 }
 
-impl Judgement {
-    /// Whether the whole answer was scored, and nothing was found.
-    pub(super) fn is_clean(&self) -> bool {
-        self.answer.is_ok() && self.score() == 0.0 && self.flaw(true).is_none()
-    }
-}
-
 struct Mark {
     is_degenerate: bool,
     judgement: Option<Judgement>,
@@ -115,20 +108,8 @@ async fn mark(
             return None;
         }
         shared.metrics.probes.count([backend.name()]);
-        let first_token = probe::first_token(backend, &request, model.tokenizer())
-            .await
-            .ok()
-            .map(|(first, _)| first);
-        let case = Case {
-            backend,
-            request: &request,
-            prompt,
-            is_forced,
-            used,
-            first_token,
-            handed: &Default::default(),
-            answer: &answer,
-        };
+        let mut case = Case { is_forced, ..Case::new(backend, &request, prompt, used, &answer) };
+        let _ = case.probe_first_token(model).await;
         judge::judge(shared, model, case).await.ok()
     };
     let judgement = tokio::time::timeout_at(deadline, judging).await.ok().flatten();

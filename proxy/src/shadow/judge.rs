@@ -6,7 +6,7 @@ use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores};
 use plumbline_verdict::{AnswerEvidence, Candidate, Divergence, Reading, Sampler, Tolerance};
 
 use super::answer::Answer;
-use super::probe::{FirstToken, PromptUsed, Skip};
+use super::probe::{self, FirstToken, PromptUsed, Skip};
 use super::tokens::Tokens;
 use crate::backend::Backend;
 use crate::canonical::Model;
@@ -31,6 +31,37 @@ pub struct Case<'a> {
     /// The reasoning and content that the answer continues.
     pub handed: &'a (String, String),
     pub answer: &'a Answer,
+}
+
+impl<'a> Case<'a> {
+    /// For an answer from its start, to a prompt that the backend made by itself.
+    pub fn new(
+        backend: &'a Backend,
+        request: &'a ChatRequest,
+        prompt: &'a Prompt,
+        used: PromptUsed,
+        answer: &'a Answer,
+    ) -> Self {
+        const NOTHING: &(String, String) = &(String::new(), String::new());
+        Self {
+            backend,
+            request,
+            prompt,
+            is_forced: false,
+            used,
+            first_token: None,
+            handed: NOTHING,
+            answer,
+        }
+    }
+
+    /// Asks the backend for its first token. Gives what the reply says of its prompt.
+    pub async fn probe_first_token(&mut self, model: &Model) -> Result<PromptUsed, Skip> {
+        let (first_token, used) =
+            probe::first_token(self.backend, self.request, model.tokenizer()).await?;
+        self.first_token = Some(first_token);
+        Ok(used)
+    }
 }
 
 pub struct Judgement {
@@ -64,6 +95,11 @@ pub enum Flaw {
 }
 
 impl Judgement {
+    /// Whether the whole answer was scored, and nothing was found.
+    pub fn is_clean(&self) -> bool {
+        self.answer.is_ok() && self.score() == 0.0 && self.flaw(true).is_none()
+    }
+
     /// From 0 to 1.
     pub fn score(&self) -> f64 {
         let first =

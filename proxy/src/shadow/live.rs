@@ -49,21 +49,11 @@ pub async fn judge_again(exchange: &Exchange, peer: &Backend) -> Result<Judgemen
     let prompt = exchange.prompt().await.ok_or("render_failed")?;
     let (mut answer, used) =
         probe::answer(peer, &request, REPLAY_TOKENS).await.map_err(|_| "probe_failed")?;
-    let first_token =
-        probe::first_token(peer, &request, model.tokenizer()).await.ok().map(|(first, _)| first);
     // Our way of reading a text can mislead, and the peer's answer has to pass it too.
     answer.ids = None;
     let is_forced = canonical::is_forced(exchange, peer).await;
-    let case = Case {
-        backend: peer,
-        request: &request,
-        prompt,
-        is_forced,
-        used,
-        first_token,
-        handed: &Default::default(),
-        answer: &answer,
-    };
+    let mut case = Case { is_forced, ..Case::new(peer, &request, prompt, used, &answer) };
+    let _ = case.probe_first_token(model).await;
     judge::judge_up_to(&exchange.shared, model, case, exchange.plan.max_answer_tokens).await
 }
 
@@ -91,39 +81,32 @@ async fn judge_part(
         return Err("remote_media");
     }
 
-    let mut used = PromptUsed { ids: None, count };
-    let mut first_token = None;
+    let (used, unheard) = (PromptUsed { ids: None, count }, Answer::default());
+    let mut case =
+        Case { handed: &part.handed, ..Case::new(backend, &request, prompt, used, &part.answer) };
     if is_first {
         let probed = match court::pay_for_probe(&exchange.shared, backend) {
-            true => probe::first_token(backend, &request, model.tokenizer()).await,
+            true => case.probe_first_token(model).await,
             false => Err("probe_share"),
         };
         match probed {
-            Ok(probed) => (first_token, used) = (Some(probed.0), probed.1),
+            Ok(used) => case.used = used,
             Err(reason) => skip(exchange, "first_token", reason),
         }
     }
-    let is_forced = canonical::is_forced(exchange, backend).await;
+    case.is_forced = canonical::is_forced(exchange, backend).await;
     // Such a server's prompt is wrong at the right length, and we can't know its ids.
-    if prompt.media > 0 && backend.dialect().moves_images() && !is_forced {
+    if prompt.media > 0 && backend.dialect().moves_images() && !case.is_forced {
         return Err("prompt_differs");
     }
     // The probe went by the chat route, so the first token is judged on its own prompt in any case.
-    let counts_agree = count.zip(used.count).is_none_or(|(answered, probed)| answered == probed);
+    let counts_agree =
+        count.zip(case.used.count).is_none_or(|(answered, probed)| answered == probed);
     let is_exact = exchange.original.is_none() || (exchange.asked.renders_as_chat && counts_agree);
-    if !is_exact && first_token.is_none() {
-        return Err("other_api");
+    if !is_exact {
+        case.first_token.as_ref().ok_or("other_api")?;
+        case.answer = &unheard;
     }
-    let case = Case {
-        backend,
-        request: &request,
-        prompt,
-        is_forced,
-        used,
-        first_token,
-        handed: &part.handed,
-        answer: if is_exact { &part.answer } else { &Answer::default() },
-    };
     let judgement =
         judge::judge_up_to(&exchange.shared, model, case, exchange.plan.max_answer_tokens).await?;
     Ok(if is_exact { judgement } else { Judgement { answer: Err("other_api"), ..judgement } })
@@ -140,16 +123,8 @@ async fn judge_plain(
 ) -> Result<Judgement, Skip> {
     let model = exchange.shared.model.as_ref().ok_or("no_reference")?;
     let (prompt, used) = plain::prompt(model, backend, request, count).await?;
-    let case = Case {
-        backend,
-        request,
-        prompt: &prompt,
-        is_forced: true,
-        used,
-        first_token: None,
-        handed,
-        answer,
-    };
+    let case =
+        Case { is_forced: true, handed, ..Case::new(backend, request, &prompt, used, answer) };
     judge::judge_up_to(&exchange.shared, model, case, exchange.plan.max_answer_tokens).await
 }
 
