@@ -104,11 +104,8 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
     };
     let likeness = reported.compare(prompt, tokenizer);
     // The same text split another way changes the count too, and only ids could tell.
-    if likeness == Likeness::Count
-        && !is_forced
-        && !may_ask
-        && dialect::reads_back(backend, has_media)
-    {
+    let is_rationed = !is_forced && !may_ask && dialect::reads_back(backend, has_media);
+    if likeness == Likeness::Count && is_rationed {
         return Err("rationed");
     }
     let fault = force::known_fault(exchange, backend).filter(|_| !is_forced);
@@ -117,7 +114,10 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
         return Err("count_only");
     }
     let describe = || reported.describe(prompt, tokenizer, exchange.plan.log_text);
-    exchange.ticket.prompt_checked(backend, likeness.agrees());
+    // Equal counts would drown out the few read-backs, which alone show a wrong token.
+    if !is_rationed {
+        exchange.ticket.prompt_checked(backend, likeness.agrees());
+    }
     record(shared, backend, &exchange.id, &reported, likeness, fault, describe);
     Ok(())
 }
