@@ -13,6 +13,7 @@ mod audio;
 mod broken_backends;
 mod credentials;
 mod deferred_model;
+mod drained;
 mod edge;
 mod enforcing;
 mod field_failures;

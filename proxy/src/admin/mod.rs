@@ -2,6 +2,7 @@
 //! have to get past `access`.
 
 mod access;
+mod drained;
 mod orders;
 mod status;
 
@@ -35,6 +36,7 @@ async fn route(current: Current, request: Parts) -> Result<Response, Infallible>
         }
         "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
         "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
+        "/drained" => drained::wait(&current).await,
         "/metrics" => reply(StatusCode::OK, METRICS, metrics::page(&shared)),
         "/status" => status(&shared).await,
         path => match Command::at(path) {
