@@ -10,6 +10,7 @@ use plumbline_shadow::ServerOptions;
 
 use super::Outcome;
 use access::AccessArgs;
+pub(super) use access::KEY_VARIABLE;
 pub(super) use model::ModelArgs;
 
 #[derive(clap::Args)]

@@ -13,6 +13,7 @@ use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Role,
 use plumbline_verdict::report::{Report, Verdict};
 
 use super::Outcome;
+use super::reference::KEY_VARIABLE;
 use crate::input;
 
 /// A few requests don't meet the worst noise, so a measured tolerance is this many times theirs.
@@ -53,7 +54,8 @@ pub struct Args {
     /// The backend's API key
     #[arg(long, env = "PLUMBLINE_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
-    /// A running `plumbline reference` or trusted vLLM, in place of starting a reference
+    /// A running `plumbline reference` or trusted vLLM, in place of starting a reference; its key
+    /// is read from $PLUMBLINE_REFERENCE_KEY
     #[arg(long, value_name = "URL")]
     reference: Option<BaseUrl>,
     /// Where the reference runs
@@ -169,6 +171,10 @@ impl Args {
         (model.source, model.revision, model.template) =
             (self.model.clone(), self.revision.clone(), self.template.clone());
         config.shadow.url = self.reference.clone();
+        if let (Some(_), Ok(key)) = (&self.reference, std::env::var(KEY_VARIABLE)) {
+            config.shadow.key =
+                Some(key.parse().map_err(anyhow::Error::msg).context(KEY_VARIABLE)?);
+        }
         config.shadow.device = match self.device {
             Where::Auto => Device::Auto,
             Where::Cpu => Device::Cpu,

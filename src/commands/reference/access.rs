@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use plumbline_shadow::Key;
 
 /// No flag takes the key itself, since every user of a machine can read a command line.
-const KEY_VARIABLE: &str = "PLUMBLINE_REFERENCE_KEY";
+pub const KEY_VARIABLE: &str = "PLUMBLINE_REFERENCE_KEY";
 
 #[derive(clap::Args)]
 pub struct AccessArgs {
