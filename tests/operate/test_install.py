@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import subprocess
 import tarfile
 import tomllib
@@ -73,13 +72,10 @@ def test_both_installs_run_the_demo_outside_the_checkout(tmp_path):
     # One folder, so that the dependencies are compiled once.
     target = Path(os.environ.get("CARGO_TARGET_DIR") or ROOT / "target").resolve()
     options = {"cwd": tmp_path, "env": os.environ | {"CARGO_TARGET_DIR": str(target)}}
-    source = tmp_path / "source"
-    output("git", "clone", "--quiet", ROOT, source)
 
-    install = ["install", "--locked", f"--git={source.as_uri()}", f"--root={tmp_path}", "plumbline"]
+    install = ["install", "--locked", f"--git={ROOT.as_uri()}", f"--root={tmp_path}", "plumbline"]
     output("cargo", *install, **options)
-    archive = Path(output(source / "scripts/release", "dist", **options).strip())
-    shutil.rmtree(source)
+    archive = Path(output(RELEASE, "dist", **options).strip())
 
     for binary in (tmp_path / "bin/plumbline", unpacked(archive, tmp_path) / "plumbline"):
         story = output(binary, "demo", cwd=tmp_path, timeout=START_SECONDS)

@@ -1,0 +1,145 @@
+"""The canary's gates. Prometheus's own engine answers the queries, on series made up here."""
+
+import re
+
+import pytest
+import yaml
+from manifests import ROLLOUT, chart, named, run
+
+STABLE = {"ok": 970, "loop": 5, "error": 5, "length": 20}
+
+
+@pytest.fixture(scope="module")
+def rendered():
+    return chart(ROLLOUT)
+
+
+@pytest.fixture
+def measure(rendered, tmp_path):
+    """Argo's word for each metric of a template, ten minutes into a step."""
+
+    def measure(template, series):
+        metrics = rendered.get("AnalysisTemplate", template)["spec"]["metrics"]
+        rows = [{"series": name, "values": values} for name, values in series.items()]
+        return {metric["name"]: judge(metric, evaluate(metric, rows)) for metric in metrics}
+
+    def evaluate(metric, rows):
+        query = re.sub(r"\{\{args\.(\w+)\}\}", r"\1", metric["provider"]["prometheus"]["query"])
+        # Told to expect nothing, promtool prints what it got.
+        case = {"expr": query, "eval_time": "10m", "exp_samples": []}
+        tests = [{"interval": "1m", "input_series": rows, "promql_expr_test": [case]}]
+        (tmp_path / "test.yml").write_text(yaml.safe_dump({"tests": tests}))
+        done = run("promtool", "test", "rules", tmp_path / "test.yml", check=False)
+        if done.returncode == 0:
+            return []
+        [got] = re.findall(r"got: (.*)", done.stdout + done.stderr)
+        return sorted(map(float, re.findall(r"\} ([^,\s]+)", got)), reverse=True)
+
+    return measure
+
+
+def judge(metric, result):
+    """The conditions are in expr, which for these few operators reads like Python."""
+
+    def holds(key):
+        return eval(metric[key].replace("&&", "and"), {"result": result})
+
+    if holds("failureCondition"):
+        return "failed"
+    return "passed" if "successCondition" not in metric or holds("successCondition") else "waits"
+
+
+def attempts(revision, per_minute, pods=1, namespace="models", backend="engine"):
+    labels = f'namespace="{namespace}", backend="{backend}", revision="{revision}"'
+    return {
+        f'plumbline_first_attempts_total{{{labels}, pod="{pod}", outcome="{outcome}"}}': (
+            f"0+{per_minute.get(outcome, 0)}x10"
+        )
+        for pod in range(pods)
+        for outcome in STABLE
+    }
+
+
+def every(word, **but):
+    return {"loop": word, "error": word, "length": word} | but
+
+
+@pytest.mark.parametrize(
+    ("canary", "expected"),
+    [
+        (STABLE, every("passed")),
+        ({"ok": 50}, every("passed")),
+        ({"ok": 27, "loop": 3}, every("passed", loop="failed")),
+        ({"ok": 90, "error": 10}, every("passed", error="failed")),
+        ({"ok": 70, "length": 30}, every("passed", length="failed")),
+        # Surely worse, but within the margin.
+        (STABLE | {"loop": 15}, every("passed")),
+        # Too few to tell either way.
+        ({"ok": 1}, every("waits")),
+        ({"ok": 1, "loop": 0.1}, every("waits")),
+        ({}, every("waits")),
+    ],
+)
+def test_a_canary_is_held_against_the_stable_pods(measure, canary, expected):
+    series = attempts("stable", STABLE, pods=3) | attempts("canary", canary)
+
+    assert measure("llm-answers", series) == expected
+
+
+@pytest.mark.parametrize(
+    "series",
+    [
+        {},
+        attempts("stable", STABLE),
+        attempts("canary", STABLE),
+        attempts("canary", STABLE) | attempts("stable", {}),
+    ],
+)
+def test_no_data_is_not_a_pass(measure, series):
+    assert measure("llm-answers", series) == every("waits")
+
+
+def test_a_model_that_loops_everywhere_blames_no_canary(measure):
+    looping = {"ok": 900, "loop": 100}
+    series = attempts("stable", looping, pods=3) | attempts("canary", looping)
+
+    assert measure("llm-answers", series) == every("passed")
+
+
+def test_a_revisions_pods_are_summed_and_nothing_else_is(measure):
+    others = attempts("canary", {"loop": 500}, namespace="other")
+    others |= attempts("canary", {"error": 500}, backend="fallback")
+    others |= attempts("older", {"length": 500}) | attempts("stable", STABLE)
+
+    assert measure("llm-answers", others | attempts("canary", {"ok": 1})) == every("waits")
+    assert measure("llm-answers", others | attempts("canary", {"ok": 1}, 50)) == every("passed")
+
+
+@pytest.mark.parametrize(
+    ("canary", "stable", "expected"), [(0, 0, "passed"), (1, 0, "failed"), (1, 1, "passed")]
+)
+def test_a_canary_that_alone_is_found_wrong_fails(measure, canary, stable, expected):
+    name = 'plumbline_backend_verdict{namespace="models", backend="engine", verdict="wrong"'
+    series = {
+        f'{name}, revision="canary"}}': f"{canary}+0x10",
+        f'{name}, revision="stable"}}': f"{stable}+0x10",
+    }
+
+    assert measure("llm-verdicts", series) == {"wrong": expected}
+
+
+def test_a_step_without_a_verdict_cannot_run_out_as_a_success(rendered):
+    for metric in rendered.get("AnalysisTemplate", "llm-answers")["spec"]["metrics"]:
+        assert metric["inconclusiveLimit"] == metric["count"] - 1
+
+
+def test_each_step_is_gated_and_gives_its_templates_their_arguments(rendered):
+    canary = rendered.get("Rollout", "llm")["spec"]["strategy"]["canary"]
+    analyses = [canary["analysis"], *(step["analysis"] for step in canary["steps"][1::2])]
+
+    used = [[entry["templateName"] for entry in analysis["templates"]] for analysis in analyses]
+    assert used == [["llm-verdicts"], ["llm-answers", "llm-check"], ["llm-answers"]]
+    for analysis, names in zip(analyses, used, strict=True):
+        for name in names:
+            for argument in rendered.get("AnalysisTemplate", name)["spec"].get("args", []):
+                assert "valueFrom" in named(analysis["args"], argument["name"])
