@@ -62,12 +62,13 @@ impl Target {
         matches!(self, Self::Native(90..))
     }
 
-    pub fn has_hopper_swiglu(self, shape: &Shape) -> bool {
+    /// Whether the MLP's first product, and those of experts, use Hopper's own instructions.
+    pub fn has_hopper_products(self, shape: &Shape) -> bool {
         self == Self::Native(90) && !shape.exact && !shape.tower
     }
 
     pub fn has_hopper_attention(self, shape: &Shape) -> bool {
-        self.has_hopper_swiglu(shape) && shape.padded_dim() == 128
+        self.has_hopper_products(shape) && shape.padded_dim() == 128
     }
 
     fn name(self) -> String {
@@ -114,7 +115,7 @@ impl Nvrtc {
             format!("-DDELTA_DIM={}", shape.delta_dim),
             format!("-DDELTA_TAPS={}", shape.delta_taps),
             format!("-DHAS_EXPERTS={}", u8::from(shape.has_experts)),
-            format!("-DHOPPER_SWIGLU={}", u8::from(target.has_hopper_swiglu(shape))),
+            format!("-DHOPPER_PRODUCTS={}", u8::from(target.has_hopper_products(shape))),
             format!("-DHOPPER_ATTENTION={}", u8::from(target.has_hopper_attention(shape))),
         ]
         .map(|option| CString::new(option).unwrap_or_default());

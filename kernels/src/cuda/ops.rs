@@ -49,7 +49,7 @@ pub struct Ops {
     pub shape: Shape,
     pub stream: Stream,
     pub hopper_attention: bool,
-    pub hopper_swiglu: bool,
+    pub hopper_products: bool,
     pub multiprocessors: usize,
     /// Where quantized weights are unpacked.
     pub unpacked: Address,
@@ -65,7 +65,7 @@ impl Ops {
             shape,
             stream: Stream::new(context)?,
             hopper_attention: cuda.target.has_hopper_attention(&shape),
-            hopper_swiglu: cuda.target.has_hopper_swiglu(&shape),
+            hopper_products: cuda.target.has_hopper_products(&shape),
             multiprocessors: cuda.gpu.multiprocessors as usize,
             unpacked: 0,
             blas: Blas::new(cuda.cublas.clone(), context)?,

@@ -228,7 +228,7 @@ fn gpu_experts_match_the_cpu() {
             ..moe
         },
     ] {
-        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, SLICED]);
+        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, Way::Portable, SLICED]);
     }
 }
 

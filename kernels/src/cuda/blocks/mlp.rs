@@ -48,7 +48,7 @@ impl Weights {
     ) -> Result<bool> {
         let matrix = &self.gate_up.matrix;
         let plain = matches!(matrix.form, Form::Planes { .. }) && self.gate_up.bias(base) == 0;
-        if !(ops.hopper_swiglu && plain && rows >= 2 * MIN_TOKENS) {
+        if !(ops.hopper_products && plain && rows >= 2 * MIN_TOKENS) {
             return Ok(false);
         }
         let (width, clusters) = (matrix.outputs / 2, ops.multiprocessors / 2);

@@ -245,7 +245,7 @@ impl Group {
         // SAFETY: these are the parameters of both kernels in experts.cu.
         unsafe {
             ops.launch(
-                Kernel { name, threads: 128, shared: 3 * 2 * 128 * 128 },
+                Kernel { name, threads: 128, shared: 3 * 2 * 128 * 128 + 1024 },
                 grid,
                 [
                     &out,

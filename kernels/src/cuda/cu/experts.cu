@@ -1,6 +1,6 @@
 // All experts' products in one launch. A block multiplies one tile of choices by 128 rows of its
 // expert's weights, gathering the choices' rows as it loads them. An expert sees few tokens, so
-// the time goes into reading weights, and empty groups of 16 choices are skipped.
+// the time goes into reading weights, and empty groups of choices are skipped.
 
 #if HAS_EXPERTS
 
@@ -20,6 +20,61 @@ struct Experts {
   const ExpertTile* tiles;
 };
 
+// A thread's sums are eight parts, each for a group of 16 choices and a quarter of the weights' rows.
+#if HOPPER_PRODUCTS
+
+DEVICE int group_of(int part) { return part / 4 * 4 + threadIdx.x / 32; }
+DEVICE int quarter_of(int part) { return part % 4; }
+
+// Waits for a stage, and adds its product to `sums`. Once the stage before is free, it calls `refill`.
+template <typename Refill> DEVICE void add_stage(float (&sums)[2][64], u32 weights, int count, Refill refill) {
+  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" :: "n"(EXPERT_STAGES - 2) : "memory");
+  __syncthreads();
+  u64 x = descriptor(weights + PANEL_BYTES);
+  wgmma_begin();
+  UNROLL for (int k = 0; k < 8; k += 2) wgmma(sums[0], x + k, descriptor(weights) + k, true);
+  wgmma_commit();
+  if (count > 64) {
+    wgmma_begin();
+    UNROLL for (int k = 0; k < 8; k += 2) wgmma(sums[1], x + (PANEL_BYTES / 2 >> 4) + k, descriptor(weights) + k, true);
+    wgmma_commit();
+  }
+  refill();
+  wgmma_wait<0>(sums[0]);
+  pin(sums[1]);
+}
+
+#else
+
+DEVICE int group_of(int part) { return part; }
+DEVICE int quarter_of(int) { return threadIdx.x / 32; }
+
+template <typename Refill> DEVICE void add_stage(float (&sums)[2][64], u32 weights, int count, Refill refill) {
+  await_fetches<EXPERT_STAGES - 2>();
+  refill();
+  int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  u32 x = weights + PANEL_BYTES, b[4][2][4];
+  UNROLL for (int k = 0; k < 4; k++) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      int row = 32 * warp + 16 * half + lane % 8 + lane / 16 * 8;
+      load_fragments<false>(b[k][half], weights + swizzled<8>(row, 2 * k + lane / 8 % 2));
+    }
+  }
+  UNROLL for (int group = 0; group < 8; group++) {
+    if (16 * group >= count) break;
+    u32 a[4][4];
+    UNROLL for (int k = 0; k < 4; k++) {
+      load_fragments<false>(a[k], x + swizzled<8>(16 * group + lane % 16, 2 * k + lane / 16));
+    }
+    float* part = sums[group / 4] + group % 4 * 16;
+    UNROLL for (int k = 0; k < 4; k++) {
+      UNROLL for (int pair = 0; pair < 4; pair++) mma(part + 4 * pair, a[k], b[k][pair / 2] + pair % 2 * 2);
+    }
+  }
+}
+
+#endif
+
 // Calls `write(choice, first output, values)` for each thread's run of outputs: eight of them, or
 // if GATED four gates and then their four values.
 template <bool GATED, typename Write> DEVICE void multiply_experts(const Experts& job, Write write) {
@@ -27,8 +82,9 @@ template <bool GATED, typename Write> DEVICE void multiply_experts(const Experts
   await_previous_kernel();
   ExpertTile tile = job.tiles[blockIdx.y];
   if (tile.count == 0) return;
-  u32 panels = shared_address(dynamic_shared);
-  int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  // The swizzle repeats every 1024 bytes.
+  u32 panels = (shared_address(dynamic_shared) + 1023) & ~1023u;
+  int lane = threadIdx.x % 32;
 
   // Weight rows are shuffled on their way in, so that each thread's accumulators are neighbours.
   int weight_rows[8], x_rows[8];
@@ -56,38 +112,20 @@ template <bool GATED, typename Write> DEVICE void multiply_experts(const Experts
     commit_fetches();
   };
 
-  float sums[8][16] = {};
+  float sums[2][64] = {};
   UNROLL for (int step = 0; step < EXPERT_STAGES - 1; step++) fetch(step);
   for (int step = 0; step < steps; step++) {
-    await_fetches<EXPERT_STAGES - 2>();
-    fetch(step + EXPERT_STAGES - 1);
-    u32 weights = panels + step % EXPERT_STAGES * 2 * PANEL_BYTES, x = weights + PANEL_BYTES;
-    u32 b[4][2][4];
-    UNROLL for (int k = 0; k < 4; k++) {
-      UNROLL for (int half = 0; half < 2; half++) {
-        int row = 32 * warp + 16 * half + lane % 8 + lane / 16 * 8;
-        load_fragments<false>(b[k][half], weights + swizzled<8>(row, 2 * k + lane / 8 % 2));
-      }
-    }
-    UNROLL for (int group = 0; group < 8; group++) {
-      if (16 * group >= tile.count) break;
-      u32 a[4][4];
-      UNROLL for (int k = 0; k < 4; k++) {
-        load_fragments<false>(a[k], x + swizzled<8>(16 * group + lane % 16, 2 * k + lane / 16));
-      }
-      UNROLL for (int k = 0; k < 4; k++) {
-        UNROLL for (int pair = 0; pair < 4; pair++) mma(sums[group] + 4 * pair, a[k], b[k][pair / 2] + pair % 2 * 2);
-      }
-    }
+    add_stage(sums, panels + step % EXPERT_STAGES * 2 * PANEL_BYTES, tile.count, [&] { fetch(step + EXPERT_STAGES - 1); });
   }
 
-  int output = ((blockIdx.x * 4 + warp) * 4 + lane % 4) * RUN;
+  auto row = [&](int i) { return 16 * group_of(i / 2) + i % 2 * 8 + lane / 4; };
   u32 choices[16];
-  UNROLL for (int i = 0; i < 16; i++) choices[i] = job.order[tile.first + min(8 * i + lane / 4, tile.count - 1)];
+  UNROLL for (int i = 0; i < 16; i++) choices[i] = job.order[tile.first + min(row(i), tile.count - 1)];
   UNROLL for (int i = 0; i < 16; i++) {
+    int output = ((blockIdx.x * 4 + quarter_of(i / 2)) * 4 + lane % 4) * RUN;
     Eight values;
-    UNROLL for (int j = 0; j < 8; j++) values.at[j] = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-    if (8 * i + lane / 4 < tile.count && output < job.outputs) write((size_t)choices[i], output, values);
+    UNROLL for (int j = 0; j < 8; j++) values.at[j] = sums[i / 8][i / 2 % 4 * 16 + j / 2 * 4 + i % 2 * 2 + j % 2];
+    if (row(i) < tile.count && output < job.outputs) write((size_t)choices[i], output, values);
   }
 }
 

@@ -1,6 +1,6 @@
 // sm_90a's asynchronous machinery: barriers in shared memory, the tensor copy engine and wgmma.
 
-#if HOPPER_ATTENTION || HOPPER_SWIGLU
+#if HOPPER_ATTENTION || HOPPER_PRODUCTS
 
 struct __align__(64) TensorMap {
   u64 opaque[16];

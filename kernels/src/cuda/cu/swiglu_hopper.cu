@@ -6,7 +6,7 @@
 // of tokens. The two blocks of a cluster take neighbouring tiles, and each loads half of the weights
 // for both.
 
-#if HOPPER_SWIGLU
+#if HOPPER_PRODUCTS
 
 constexpr int SWIGLU_STAGES = 4;
 constexpr int MIN_TOKENS = 96, MAX_TOKENS = 160;
