@@ -158,6 +158,13 @@ fn what_is_not_implemented_is_refused_by_name_before_any_weights_are_needed() {
         (json!({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}), "NVFP4_AWQ"),
         (json!({"quantization_config": {"format": "pack-quantized"}}), "pack-quantized"),
         (json!({"quantization_config": {"weight_block_size": [96, 128]}}), "weight_block_size"),
+        (json!({"quantization_config": {"quantization": {"quant_algo": "MXFP8"}}}), "MXFP8"),
+        (
+            json!({"quantization_config": {"quantized_layers": {"lm_head": {"quant_algo": "W4A8_AWQ"}}}}),
+            "W4A8",
+        ),
+        (json!({"text_config": {"quantization_config": {"quant_method": "gptq"}}}), "gptq"),
+        (json!({"compression_config": {"format": "int-quantized"}}), "int-quantized"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
         (json!({"hidden_size": "16"}), "hidden_size"),
@@ -179,4 +186,36 @@ fn a_config_that_does_not_match_its_weights_names_the_tensor() {
         edit_config(model.path(), changes);
         assert_refused(model.path(), &[], words);
     }
+}
+
+#[test]
+fn modelopt_is_known_under_each_of_its_spellings() {
+    let model = tiny_model::write();
+    for settings in [
+        json!({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}),
+        json!({"quant_method": "modelopt", "quantization": {"quant_algo": "fp8_pb_wo"}}),
+        json!({"quant_method": "modelopt_mixed", "quantized_layers": {"x": {"quant_algo": "FP8"}}}),
+    ] {
+        edit_config(model.path(), json!({"quantization_config": settings}));
+        assert!(score(model.path(), &[], ROW).status.success(), "{settings}");
+    }
+    for file in [json!({"quant_algo": "MXFP8"}), json!({"quantization": {"quant_algo": "MXFP8"}})] {
+        fs::write(model.path().join("hf_quant_config.json"), file.to_string()).unwrap();
+        assert_refused(model.path(), &[], "hf_quant_config.json: `quant_algo` is \"MXFP8\"");
+    }
+}
+
+#[test]
+fn a_tensor_that_goes_unused_is_named_unless_it_is_known_to_be_spare() {
+    let warnings = |more: &[&str]| {
+        let output = score(tiny_model::write_with(more).path(), &["--device", "cpu"], ROW);
+        assert!(output.status.success());
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        stderr.lines().filter(|line| line.contains("WARN")).collect::<String>()
+    };
+    let (spare, bias) =
+        ("model.layers.0.self_attn.k_proj.k_scale", "model.layers.0.mlp.up_proj.bias");
+    assert_eq!(warnings(&[spare, "mtp.fc.weight", "model.layers.0.mlp.up_proj.input_scale"]), "");
+    let warning = warnings(&[spare, bias]);
+    assert!(warning.contains(" 1 of") && warning.contains(bias), "{warning}");
 }

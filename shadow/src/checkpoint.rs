@@ -1,5 +1,6 @@
 //! Safetensors files, mapped and looked up by tensor name.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::Display;
 use std::fs::File;
@@ -15,6 +16,19 @@ use crate::{Error, Result};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// Parts of the names of tensors that have no bearing on the reference's scores: heads for
+/// speculative decoding, scales for activations and the KV cache, and frequencies that the config gives.
+const SPARE: [&str; 9] = [
+    "mtp.",
+    ".input_scale",
+    ".input_global_scale",
+    ".output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".inv_freq",
+];
 
 /// The files that hold a model's weights, not yet downloaded.
 pub struct Shards {
@@ -66,6 +80,7 @@ pub struct Stored {
     storage: Storage,
     offset: usize,
     info: TensorInfo,
+    is_used: Cell<bool>,
 }
 
 impl Checkpoint {
@@ -116,6 +131,14 @@ impl Checkpoint {
         }
     }
 
+    /// The tensors that no one has asked for, and that may be meant to change the model.
+    pub fn unused(&self) -> BTreeSet<&str> {
+        let Self::Mapped(tensors) = self else { return BTreeSet::new() };
+        let unused = tensors.iter().filter(|(_, stored)| !stored.is_used.get());
+        let names = unused.map(|(name, _)| name.as_str());
+        names.filter(|name| !SPARE.iter().any(|part| name.contains(part))).collect()
+    }
+
     fn find(&self, name: &str) -> Result<&Stored> {
         let found = if let Self::Mapped(tensors) = self { tensors.get(name) } else { None };
         found.ok_or_else(|| bad(name, "is missing"))
@@ -147,6 +170,7 @@ impl Stored {
     }
 
     fn view(&self, dtype: Dtype, shape: &[usize]) -> Result<Tensor> {
+        self.is_used.set(true);
         Ok(Tensor::new(Arc::clone(&self.storage), self.offset, dtype, shape)?)
     }
 }
@@ -163,7 +187,8 @@ fn map_into(tensors: &mut HashMap<String, Stored>, path: &Path) -> std::result::
         SafeTensors::read_metadata(bytes).map_err(|error| diagnose(bytes, error))?;
     for (name, info) in metadata.tensors() {
         let offset = size_of::<u64>() + header + info.data_offsets.0;
-        tensors.insert(name, Stored { storage: Arc::clone(&storage), offset, info: info.clone() });
+        let (storage, info) = (Arc::clone(&storage), info.clone());
+        tensors.insert(name, Stored { storage, offset, info, is_used: Cell::new(false) });
     }
     Ok(())
 }

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
-use crate::{Error, Result, quantization};
+use crate::{Error, Result};
 use module::Module;
 
 type Describe = fn(&Config, &Checkpoint) -> Result<Description>;
@@ -74,9 +74,6 @@ pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description>
         ) {
             return Err(unsupported("architectures", json!([architecture])));
         }
-    }
-    if let Some(settings) = config.section("quantization_config")? {
-        quantization::check(&settings)?;
     }
     let placeholder_ids = [config.optional("image_token_id")?, config.optional("video_token_id")?];
     Ok(Description { placeholder_ids, ..describe(config, checkpoint)? })

@@ -6,43 +6,49 @@
 use plumbline_canonicalizer::ModelFiles;
 use plumbline_kernels::{Dtype, Scales, Tensor};
 use safetensors::Dtype as Stored;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
 use crate::{Error, Result};
 
 const MODELOPT_FILE: &str = "hf_quant_config.json";
+const ALGORITHMS: [&str; 6] =
+    ["FP8", "FP8_PB_WO", "FP8_PER_CHANNEL_PER_TOKEN", "MIXED_PRECISION", "NVFP4", "W4A16_NVFP4"];
 /// Tensors that would change what a weight means.
 const UNSUPPORTED: [&str; 4] =
     ["pre_quant_scale", "svdquant_lora_a", "weight_g_idx", "weight_zero_point"];
 
-/// Does [`check`] on ModelOpt's own file, which is all that its older checkpoints have.
-pub fn check_modelopt(files: &ModelFiles) -> Result<()> {
+/// Refuses a model that asks for any other scheme, in any of the places where vLLM looks for one.
+pub fn check(files: &ModelFiles, config: &Config) -> Result<()> {
+    for config in config.section("text_config")?.iter().chain([config]) {
+        for key in ["quantization_config", "compression_config"] {
+            config.section(key)?.iter().try_for_each(check_scheme)?;
+        }
+    }
+    // ModelOpt's older checkpoints have only its own file.
     let Some(json) = files.json(MODELOPT_FILE)? else { return Ok(()) };
-    let checked =
-        Config::new(json).and_then(|file| file.section("quantization")?.iter().try_for_each(check));
-    checked.map_err(|error| match error {
+    Config::new(json).and_then(|file| check_scheme(&file)).map_err(|error| match error {
         Error::Config(reason) => Error::Checkpoint(format!("{MODELOPT_FILE}: {reason}")),
         other => other,
     })
 }
 
-/// Refuses a `quantization_config` that asks for any other scheme.
-pub fn check(quantization: &Config) -> Result<()> {
+fn check_scheme(quantization: &Config) -> Result<()> {
+    quantization.section("quantization")?.iter().try_for_each(check_scheme)?;
     let names = |names: &[&str]| names.iter().map(|name| json!(name)).collect::<Vec<_>>();
-    quantization.allow_only("quant_method", &names(&["compressed-tensors", "fp8", "modelopt"]))?;
     quantization.allow_only(
-        "quant_algo",
-        &names(&[
-            "FP8",
-            "FP8_PB_WO",
-            "FP8_PER_CHANNEL_PER_TOKEN",
-            "MIXED_PRECISION",
-            "NVFP4",
-            "W4A16_NVFP4",
-        ]),
+        "quant_method",
+        &names(&["compressed-tensors", "fp8", "modelopt", "modelopt_fp4", "modelopt_mixed"]),
     )?;
+    // ModelOpt writes some in lower case.
+    let algorithm = quantization.optional::<String>("quant_algo")?;
+    let is_known = |name: &str| ALGORITHMS.iter().any(|known| known.eq_ignore_ascii_case(name));
+    if let Some(algorithm) = algorithm.filter(|algorithm| !is_known(algorithm)) {
+        return Err(unsupported("quant_algo", json!(algorithm)));
+    }
+    let layers: Map<_, _> = quantization.optional("quantized_layers")?.unwrap_or_default();
+    layers.into_values().try_for_each(|layer| check_scheme(&Config::new(layer)?))?;
     quantization.allow_only(
         "format",
         &names(&["float-quantized", "mixed-precision", "naive-quantized", "nvfp4-pack-quantized"]),
@@ -54,7 +60,7 @@ pub fn check(quantization: &Config) -> Result<()> {
     }
     check_block(quantization, "weight_block_size")?;
 
-    let groups: serde_json::Map<_, _> = quantization.optional("config_groups")?.unwrap_or_default();
+    let groups: Map<_, _> = quantization.optional("config_groups")?.unwrap_or_default();
     for group in groups.into_values() {
         let Some(weights) = Config::new(group)?.section("weights")? else { continue };
         weights.allow_only("type", &[json!("float")])?;

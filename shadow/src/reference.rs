@@ -88,12 +88,21 @@ impl Reference {
         let missing = || Error::Config(format!("{} has no such file", files.name()));
         let config = Config::new(config.ok_or_else(missing)?)?;
         family::describe(&config, &Checkpoint::Hollow)?;
-        quantization::check_modelopt(files)?;
+        quantization::check(files, &config)?;
 
         let shards = Shards::list(files)?;
         let resident = gpu.is_some() && shards.bytes < options.cuda.gpu_memory;
         memory::check_fit(files.name(), if resident { 0 } else { shards.bytes })?;
-        let model = family::describe(&config, &shards.open(files)?)?;
+        let checkpoint = shards.open(files)?;
+        let model = family::describe(&config, &checkpoint)?;
+        // transformers leaves them out too, but a backend with code of its own may not.
+        let unused = checkpoint.unused();
+        if let Some(first) = unused.first() {
+            let count = unused.len();
+            tracing::warn!(
+                "config.json has no place for {count} of the checkpoint's tensors, such as {first:?}; scoring without them"
+            );
+        }
         // Said only now, so that a model that fails to load gives one message.
         if let Some(absence) = absence {
             tracing::info!("falling back to the CPU: {absence}");

@@ -12,6 +12,11 @@ const END: usize = 256;
 const HIDDEN: usize = 16;
 
 pub fn write() -> TempDir {
+    write_with(&[])
+}
+
+/// With more tensors, of these names.
+pub fn write_with(more: &[&str]) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let config = json!({
         "architectures": ["LlamaForCausalLM"],
@@ -34,7 +39,7 @@ pub fn write() -> TempDir {
     for (name, json) in files {
         fs::write(folder.path().join(name), json.to_string()).unwrap();
     }
-    write_weights(&folder.path().join("model.safetensors"));
+    write_weights(&folder.path().join("model.safetensors"), more);
     folder
 }
 
@@ -59,7 +64,7 @@ fn tokenizer() -> Value {
     })
 }
 
-fn write_weights(path: &Path) {
+fn write_weights(path: &Path, more: &[&str]) {
     let mut tensors = vec![
         ("model.embed_tokens".to_owned(), vec![VOCAB, HIDDEN]),
         ("model.norm".to_owned(), vec![HIDDEN]),
@@ -76,13 +81,14 @@ fn write_weights(path: &Path) {
 
     let mut rng = fastrand::Rng::with_seed(0);
     let (mut header, mut data) = (Map::new(), Vec::new());
-    for (name, shape) in tensors {
+    let tensors = tensors.into_iter().map(|(name, shape)| (format!("{name}.weight"), shape));
+    for (name, shape) in tensors.chain(more.iter().map(|&name| (name.to_owned(), vec![HIDDEN]))) {
         let start = data.len();
         data.extend(
             (0..shape.iter().product()).flat_map(|_: usize| (rng.f32() * 2.0 - 1.0).to_le_bytes()),
         );
         let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
-        header.insert(format!("{name}.weight"), entry);
+        header.insert(name, entry);
     }
     let header = Value::from(header).to_string().into_bytes();
     fs::write(path, [(header.len() as u64).to_le_bytes().to_vec(), header, data].concat()).unwrap();
