@@ -1,6 +1,6 @@
 //! What one prefill takes and gives.
 
-use crate::{Error, Images, Result};
+use crate::{Error, Images, Network, Result};
 
 /// The largest [`Batch::top`].
 pub const MAX_TOP: usize = 256;
@@ -21,7 +21,7 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// In any order.
     pub readouts: Vec<Readout>,
-    /// Only for a model that [takes them](crate::Model::takes_images).
+    /// What stands in for some of the tokens.
     pub images: Option<Images>,
 }
 
@@ -65,18 +65,22 @@ impl Batch {
     }
 
     /// Checks every id and position, so that a device can index without checks.
-    pub fn validate(&self, vocab: usize) -> Result<()> {
+    pub(crate) fn validate(&self, network: &Network) -> Result<()> {
+        let vocab = network.vocab();
         let invalid = |reason: String| Err(Error::Invalid(reason));
         if self.top > MAX_TOP {
             return invalid(format!("top is {}, but may be at most {MAX_TOP}", self.top));
         }
-        for Sequence { tokens, readouts, .. } in &self.sequences {
+        for Sequence { tokens, readouts, images } in &self.sequences {
             if tokens.is_empty() {
                 return invalid("a prompt has no tokens".into());
             }
             let chosen = readouts.iter().flat_map(|readout| &readout.chosen);
             if let Some(id) = tokens.iter().chain(chosen).find(|&&id| id as usize >= vocab) {
                 return invalid(format!("token id {id} is outside the vocabulary of {vocab}"));
+            }
+            if let Some(images) = images {
+                images.validate(tokens.len(), network.hidden(), network.rope.inv_freq.len())?;
             }
             for &Readout { position, temperature, .. } in readouts {
                 if position >= tokens.len() {

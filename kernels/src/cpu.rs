@@ -84,24 +84,14 @@ struct CpuModel {
 
 impl Model for CpuModel {
     fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
-        batch.validate(self.network.vocab())?;
-        let mut extensions = Vec::new();
-        for Sequence { tokens, images, .. } in &batch.sequences {
-            if let Some(images) = images {
-                images.validate(
-                    tokens.len(),
-                    self.network.hidden(),
-                    self.network.rope.inv_freq.len(),
-                )?;
-            }
-            extensions.push(Extension { tokens, images: images.as_ref(), cache: None });
-        }
-        let hidden = self.forward(&mut extensions)?;
+        batch.validate(&self.network)?;
+        let extensions = batch.sequences.iter().map(|Sequence { tokens, images, .. }| Extension {
+            tokens,
+            images: images.as_ref(),
+            cache: None,
+        });
+        let hidden = self.forward(&mut extensions.collect::<Vec<_>>())?;
         Ok(self.read_out(&hidden, batch))
-    }
-
-    fn takes_images(&self) -> bool {
-        true
     }
 
     fn decoder(&self) -> Result<Box<dyn Decoder>> {
@@ -117,7 +107,7 @@ struct CpuDecoder {
 impl Decoder for CpuDecoder {
     fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         let sequences = vec![Sequence { tokens: tokens.to_vec(), ..Sequence::default() }];
-        Batch { sequences, top: 0 }.validate(self.model.network.vocab())?;
+        Batch { sequences, top: 0 }.validate(&self.model.network)?;
         let hidden = self.model.forward(&mut [Extension {
             tokens,
             images: None,

@@ -45,7 +45,7 @@ pub trait Device: Send + Sync {
     /// What to call it in a log line, such as `cpu` or `cuda (NVIDIA H200)`.
     fn name(&self) -> String;
 
-    /// Checks the network with [`Network::validate`] and makes it ready to run.
+    /// Checks that the network's shapes agree, and makes it ready to run.
     fn load(&self, network: Network, precision: Precision) -> Result<Box<dyn Model>>;
 
     /// The same for a vision tower. A device with a memory budget has [`Model::load_tower`] instead.
@@ -62,11 +62,6 @@ pub trait Model: Send + Sync {
     /// The most tokens that one batch may hold, over all its sequences.
     fn max_batch_tokens(&self) -> usize {
         usize::MAX
-    }
-
-    /// Whether a sequence may have [`Sequence::images`].
-    fn takes_images(&self) -> bool {
-        false
     }
 
     /// Loads a vision tower that works in this model's memory and precision, between its batches.

@@ -125,7 +125,7 @@ impl Network {
     }
 
     /// Checks that all shapes agree and none is empty, so that a device can index without checks.
-    pub fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let (vocab, hidden) = (self.vocab(), self.hidden());
         expect("embed_tokens", &self.embed_tokens, &[vocab, hidden])?;
         expect("norm", &self.norm.weight, &[hidden])?;
@@ -172,20 +172,23 @@ impl Attention {
 }
 
 impl GatedMlp {
-    /// The width between the projections.
-    pub fn intermediate(&self) -> usize {
-        self.gate_proj.weight.shape().first().copied().unwrap_or(0)
-    }
-
     fn validate(&self, hidden: usize) -> Result<()> {
         expect("post_attention_layernorm", &self.norm.weight, &[hidden])?;
-        self.gate_proj.validate("gate_proj", self.intermediate(), hidden)?;
-        self.up_proj.validate("up_proj", self.intermediate(), hidden)?;
-        self.down_proj.validate("down_proj", hidden, self.intermediate())
+        validate_mlp([&self.gate_proj, &self.up_proj, &self.down_proj], hidden)
     }
 }
 
+fn validate_mlp([gate, up, down]: [&Linear; 3], hidden: usize) -> Result<()> {
+    gate.validate("gate_proj", gate.outputs(), hidden)?;
+    up.validate("up_proj", gate.outputs(), hidden)?;
+    down.validate("down_proj", hidden, gate.outputs())
+}
+
 impl Linear {
+    pub(crate) fn outputs(&self) -> usize {
+        self.weight.shape().first().copied().unwrap_or(0)
+    }
+
     pub(crate) fn validate(&self, name: &str, outputs: usize, inputs: usize) -> Result<()> {
         expect(name, &self.weight, &[outputs, inputs])?;
         self.bias.iter().try_for_each(|bias| expect(&format!("{name}'s bias"), bias, &[outputs]))

@@ -122,7 +122,7 @@ impl Tensor {
     }
 
     /// How the elements are stored.
-    pub fn dtype(&self) -> Dtype {
+    pub(crate) fn dtype(&self) -> Dtype {
         self.dtype
     }
 
@@ -132,7 +132,7 @@ impl Tensor {
     }
 
     /// The elements as they are stored.
-    pub fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &(*self.storage).as_ref()[self.range.clone()]
     }
 
@@ -162,7 +162,7 @@ impl Tensor {
     ///
     /// # Panics
     /// If the tensor ends before `out` is full.
-    pub fn read(&self, start: usize, out: &mut [f32]) {
+    pub(crate) fn read(&self, start: usize, out: &mut [f32]) {
         fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], one: impl Fn([u8; N]) -> f32) {
             out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = one(bytes));
         }

@@ -114,7 +114,7 @@ pub trait Encoder: Send + Sync {
 impl VisionTower {
     /// The width of the residual stream.
     pub fn width(&self) -> usize {
-        outputs(&self.patch_embed)
+        self.patch_embed.outputs()
     }
 
     /// How many values a patch has.
@@ -128,7 +128,7 @@ impl VisionTower {
     }
 
     /// Checks that all shapes agree and none is empty, so that a device can index without checks.
-    pub fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let (width, heads) = (self.width(), self.heads);
         self.patch_embed.validate("the patch embedding", width, self.patch_values())?;
         expect("the position embedding", &self.position_embedding, &[self.side().pow(2), width])?;
@@ -141,8 +141,8 @@ impl VisionTower {
             for projection in qkv.iter().chain([out_proj]) {
                 projection.validate("a tower's attention", width, width)?;
             }
-            fc1.validate("a tower's fc1", outputs(fc1), width)?;
-            fc2.validate("a tower's fc2", width, outputs(fc1))?;
+            fc1.validate("a tower's fc1", fc1.outputs(), width)?;
+            fc2.validate("a tower's fc2", width, fc1.outputs())?;
         }
         let layers = self.deepstack.iter().map(|(layer, _)| *layer);
         if !layers.chain([self.layers.len()]).is_sorted_by(|a, b| a < b) {
@@ -155,12 +155,15 @@ impl VisionTower {
         mergers.chain([&self.merger]).try_for_each(|Merger { norm, fc1, fc2 }| {
             norm.validate(width).or_else(|_| norm.validate(merged))?;
             fc1.iter().try_for_each(|fc1| fc1.validate("a merger's fc1", merged, merged))?;
-            fc2.validate("a merger's fc2", outputs(&self.merger.fc2), merged)
+            fc2.validate("a merger's fc2", self.merger.fc2.outputs(), merged)
         })
     }
 
     /// Checks that patches are of the kind that this tower takes.
-    pub fn validate_patches(&self, &Patches { values, rows, columns }: &Patches) -> Result<()> {
+    pub(crate) fn validate_patches(
+        &self,
+        &Patches { values, rows, columns }: &Patches,
+    ) -> Result<()> {
         let merges = |side: usize| side > 0 && side.is_multiple_of(self.merge_size);
         let size = rows.saturating_mul(columns).saturating_mul(self.patch_values());
         if merges(rows) && merges(columns) && values.len() == size {
@@ -191,7 +194,7 @@ impl LayerNorm {
 
 impl Images {
     /// Checks the images of a sequence of `length` tokens against a network's sizes.
-    pub fn validate(&self, length: usize, hidden: usize, frequencies: usize) -> Result<()> {
+    pub(crate) fn validate(&self, length: usize, hidden: usize, frequencies: usize) -> Result<()> {
         let Features { embeddings, deepstack } = &self.features;
         let fits = self.tokens.iter().chain([&length]).is_sorted_by(|a, b| a < b)
             && deepstack
@@ -209,8 +212,4 @@ impl Images {
             Err(Error::Invalid("a prompt's images don't fit its tokens or the network".into()))
         }
     }
-}
-
-fn outputs(layer: &Linear) -> usize {
-    layer.weight.shape().first().copied().unwrap_or(0)
 }

@@ -75,7 +75,7 @@ enum Gpu {
 impl Reference {
     /// Checks the device, the config and the room in memory, and only then fetches the weights.
     ///
-    /// A GPU is left untouched until [`Self::warm_up`] or the first [`Self::score`].
+    /// A GPU is left untouched until [`Self::warm_up`] or the first prompt.
     pub fn load(files: &ModelFiles, options: Options) -> Result<Self> {
         let (gpu, absence) = match (options.device != DeviceChoice::Cpu).then(|| open_gpu(&options))
         {
@@ -188,71 +188,59 @@ impl Reference {
         fitting.count().max(1)
     }
 
-    /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
-    pub fn score(&mut self, requests: &[&ScoreRequest]) -> Result<Vec<Result<Scores>>> {
+    pub(crate) fn score(&mut self, requests: &[&ScoreRequest]) -> Result<Vec<Result<Scores>>> {
         self.score_and_embed(requests, |_, _| {})
     }
 
-    /// The same, showing `seen` each image's embeddings, in order, with the index of its request.
+    /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
+    ///
+    /// `seen` is shown each image's embeddings, in order, with the index of its request.
     pub fn score_and_embed(
         &mut self,
         requests: &[&ScoreRequest],
         mut seen: impl FnMut(usize, &Embeddings),
     ) -> Result<Vec<Result<Scores>>> {
         self.try_gpu()?;
-        let (mut on_gpu, mut on_cpu) = (Batch::default(), Batch::default());
-        let mut placed = Vec::new();
+        let mut batch = Batch::default();
+        let mut admitted = Vec::new();
         for (index, request) in requests.iter().enumerate() {
-            let gpu = self.uses_gpu() && (request.images.is_empty() || self.model().takes_images());
-            let sequence = self.sequence(request, gpu, |image| seen(index, image));
+            let sequence = self.sequence(request, |image| seen(index, image));
             if let Err(error @ Error::Device(kernels::Error::Lost(_))) = sequence {
                 return Err(error);
             }
-            placed.push(sequence.map(|sequence| {
-                let batch = if gpu { &mut on_gpu } else { &mut on_cpu };
+            admitted.push(sequence.map(|sequence| {
                 batch.sequences.push(sequence);
                 batch.top = batch.top.max(request.top).max(request.answer_top);
-                gpu
             }));
         }
 
-        let run = |model: &dyn Model, batch: &Batch| match batch.tokens() {
-            0 => Ok(Vec::new().into_iter()),
-            _ => model.score(batch).map(Vec::into_iter),
-        };
         let start = Instant::now();
-        let from_gpu = run(self.model(), &on_gpu);
-        self.gpu_time += start.elapsed();
+        let scored = if batch.tokens() > 0 { self.model().score(&batch) } else { Ok(Vec::new()) };
+        if self.uses_gpu() {
+            self.gpu_time += start.elapsed();
+        }
         self.gpu_time +=
             self.vision.as_ref().map_or(Duration::ZERO, |vision| vision.gpu_time.take());
-        let (mut from_gpu, mut from_cpu) = (from_gpu?, run(&*self.cpu, &on_cpu)?);
-        let results = requests.iter().zip(placed).map(|(request, gpu)| {
-            let rows = if gpu? { from_gpu.next() } else { from_cpu.next() };
-            scoring::scores(request, &rows.unwrap_or_default())
+        let mut scored = scored?.into_iter();
+        let results = requests.iter().zip(admitted).map(|(request, admitted)| {
+            admitted.and_then(|()| scoring::scores(request, &scored.next().unwrap_or_default()))
         });
         Ok(results.collect())
     }
 
-    /// Runs the vision tower alone, on the image in a `data:` URL.
-    pub fn embed(&self, data_url: &str) -> Result<Embeddings> {
-        self.vision()?.embed(data_url)
-    }
-
-    fn sequence(
-        &self,
-        request: &ScoreRequest,
-        on_gpu: bool,
-        seen: impl FnMut(&Embeddings),
-    ) -> Result<Sequence> {
+    fn sequence(&self, request: &ScoreRequest, seen: impl FnMut(&Embeddings)) -> Result<Sequence> {
         self.limits.check(request)?;
         let mut sequence = scoring::sequence(request);
         let (tokens, most) = (sequence.tokens.len(), self.model().max_batch_tokens());
-        if on_gpu && tokens > most {
+        if tokens > most {
             return Err(Error::Request(format!(
                 "{tokens} tokens are more than the {most} that fit in the GPU memory budget"
             )));
         }
         if !request.images.is_empty() {
+            let vision = self.vision.as_ref().map_err(|reason| {
+                Error::Request(format!("the reference takes no images: {reason}"))
+            })?;
             let inspect = |pixels: &Pixels| match pixels.ambiguity {
                 Some(reason) if self.refuses_ambiguous_images => Err(Error::Request(reason.into())),
                 reason => {
@@ -261,21 +249,10 @@ impl Reference {
                 }
             };
             let prompt = request.token_ids.len();
-            sequence.images = Some(self.vision()?.images(
-                &request.images,
-                &sequence.tokens,
-                prompt,
-                inspect,
-                seen,
-            )?);
+            sequence.images =
+                Some(vision.images(&request.images, &sequence.tokens, prompt, inspect, seen)?);
         }
         Ok(sequence)
-    }
-
-    fn vision(&self) -> Result<&Vision> {
-        self.vision
-            .as_ref()
-            .map_err(|reason| Error::Request(format!("the reference takes no images: {reason}")))
     }
 
     fn uses_gpu(&self) -> bool {

@@ -86,10 +86,6 @@ impl Vision {
         }
     }
 
-    pub fn embed(&self, data_url: &str) -> Result<Embeddings> {
-        self.encode(&self.processor.data_url(data_url)?)
-    }
-
     /// The images for `tokens`, whose first `prompt_length` hold the placeholders.
     ///
     /// `inspect` may refuse an image before the tower runs, and `seen` is shown each result.

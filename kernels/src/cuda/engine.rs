@@ -138,15 +138,7 @@ impl Engine {
 
 impl Model for Engine {
     fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
-        batch.validate(self.network.vocab())?;
-        for sequence in &batch.sequences {
-            let Some(images) = &sequence.images else { continue };
-            images.validate(
-                sequence.tokens.len(),
-                self.network.hidden(),
-                self.network.rope.inv_freq.len(),
-            )?;
-        }
+        batch.validate(&self.network)?;
         let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
         if tokens > limit {
             return Err(Error::Invalid(format!(
@@ -170,10 +162,6 @@ impl Model for Engine {
             .iter()
             .map(|sequence| scores.by_ref().take(sequence.readouts.len()).collect())
             .collect())
-    }
-
-    fn takes_images(&self) -> bool {
-        true
     }
 
     fn load_tower(&self, tower: VisionTower) -> Result<Box<dyn Encoder>> {

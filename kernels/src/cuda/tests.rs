@@ -1,6 +1,8 @@
-//! The CUDA device against the CPU device, at sizes that fit no tile. Networks of no block, or of
-//! one, single out the kernels. On a GPU: `cargo test -p plumbline-kernels -- --ignored gpu_`.
+//! The CUDA device against the CPU device, at sizes that fit no tile.
+//!
+//! On a GPU: `cargo test -p plumbline-kernels -- --ignored gpu_`.
 
+mod blocks;
 mod random;
 mod tower;
 
@@ -111,146 +113,6 @@ fn check(recipe: Recipe, batch: &Batch, ways: &[Way]) {
 }
 
 const SLICED: Way = Way::Streamed { tenths: 15, pinned: 1 << 20 };
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_head_matches_the_cpu() {
-    for (vocab, hidden, top, stride) in
-        [(5, 8, 9, 1), (1003, 1032, 0, 1), (20_011, 72, MAX_TOP, 97), (151_936, 16, 20, 400)]
-    {
-        let recipe = Recipe { blocks: "", vocab, hidden, ..SMALL };
-        check(recipe, &recipe.batch(LENGTHS, stride, top), &[Way::Resident, SLICED]);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_head_ranks_rising_logits_and_ties_and_reports_nan() {
-    let recipe = Recipe { blocks: "", vocab: 9001, hidden: 8, ..SMALL };
-    let batch = recipe.batch(&[9], 1, 100);
-    let with_head = |weight: fn(usize) -> f32| {
-        let row = |id| [weight(id), 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0];
-        let values: Vec<f32> = (0..9001).flat_map(row).collect();
-        Network {
-            lm_head: crate::Tensor::from_f32(&values, Dtype::Bf16, &[9001, 8]).unwrap(),
-            ..recipe.network()
-        }
-    };
-    let ids = |scores: Vec<Vec<Scores>>| -> Vec<u32> {
-        scores[0].iter().flat_map(|row| &row.top).map(|token| token.0).collect()
-    };
-    for way in [Way::Resident, SLICED] {
-        let steps = with_head(|id| (id / 40) as f32);
-        assert_eq!(
-            ids(load(&steps, Precision::Exact, way, 9).score(&batch).unwrap()),
-            ids(on_cpu(&steps, &batch))
-        );
-        let spoilt = with_head(|id| if id == 4321 { f32::NAN } else { 1.0 });
-        let scores = load(&spoilt, Precision::Fast, way, 9).score(&batch).unwrap();
-        assert!(scores[0].iter().all(|row| row.log_sum_exp.is_nan()));
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_mlp_matches_the_cpu() {
-    for (hidden, intermediate, biases) in [(8, 3, false), (136, 331, true), (1160, 2059, false)] {
-        let recipe = Recipe { blocks: "m", hidden, intermediate, biases, ..SMALL };
-        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident]);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_mlp_matches_the_cpu_at_every_tile_size() {
-    let recipe = Recipe { blocks: "m", hidden: 328, intermediate: 8500, ..SMALL };
-    let network = recipe.network();
-    let model = load(&network, Precision::Fast, Way::Resident, 0);
-    for tokens in (191..330).step_by(13).chain([1178, 2500]) {
-        let batch = recipe.batch(&[tokens], 1, 3);
-        let difference = difference(&model.score(&batch).unwrap(), &on_cpu(&network, &batch));
-        assert!(difference < 0.1, "off by {difference} at {tokens} tokens");
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_attention_matches_the_cpu_at_every_head_width() {
-    for (head_dim, rotary_pairs, heads, kv_heads) in [
-        (8, 4, 1, 1),
-        (24, 12, 9, 3),
-        (64, 16, 7, 1),
-        (80, 40, 5, 5),
-        (128, 64, 14, 2),
-        (256, 37, 2, 1),
-    ] {
-        let (biases, head_norms) = (heads % 2 == 1, kv_heads < 5);
-        let recipe = Recipe {
-            blocks: "a",
-            head_dim,
-            rotary_pairs,
-            heads,
-            kv_heads,
-            biases,
-            head_norms,
-            gated: matches!(head_dim, 24 | 256),
-            norm_after_rope: matches!(head_dim, 24 | 128),
-            ..SMALL
-        };
-        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident]);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_attention_matches_the_cpu_under_a_sliding_window() {
-    for window in [1, 37, 128, 300] {
-        let recipe = Recipe { blocks: "a", window: Some(window), ..SMALL };
-        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Portable, SLICED]);
-    }
-}
-
-/// Experts come first in these, so that both precisions route on the same values as the CPU.
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_experts_match_the_cpu() {
-    let moe = Recipe { blocks: "e", intermediate: 77, ..SMALL };
-    for recipe in [
-        Recipe { experts: 1, top_k: 1, hidden: 8, intermediate: 3, ..moe },
-        Recipe { biases: true, shared_expert: true, gated: true, ..moe },
-        Recipe { experts: 130, top_k: 8, hidden: 72, shared_expert: true, ..moe },
-        Recipe {
-            experts: 5,
-            top_k: 2,
-            hidden: 1032,
-            intermediate: 200,
-            matrices: Some(Dtype::F16),
-            ..moe
-        },
-    ] {
-        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, Way::Portable, SLICED]);
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn gpu_delta_rule_matches_the_cpu() {
-    for (head_dim, value_dim, heads, kv_heads, taps) in
-        [(8, 8, 1, 1, 1), (24, 40, 9, 3, 3), (128, 128, 6, 2, 4), (256, 72, 2, 2, 8)]
-    {
-        let recipe = Recipe {
-            blocks: "d",
-            head_dim,
-            value_dim,
-            heads,
-            kv_heads,
-            taps,
-            rotary_pairs: 4,
-            ..SMALL
-        };
-        check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, SLICED]);
-    }
-}
 
 #[test]
 #[ignore = "needs a GPU"]

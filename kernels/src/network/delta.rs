@@ -47,7 +47,7 @@ pub struct GatedDeltaNet {
 
 impl GatedDeltaNet {
     /// How many tokens the convolution spans.
-    pub fn taps(&self) -> usize {
+    pub(crate) fn taps(&self) -> usize {
         self.conv1d.shape().last().copied().unwrap_or(0)
     }
 

@@ -1,6 +1,6 @@
 //! A mixture of experts.
 
-use super::{Linear, RmsNorm, expect};
+use super::{Linear, RmsNorm, expect, validate_mlp};
 use crate::{Error, Result};
 
 /// `Σ weight · expert(x)` over the `top_k` experts to which `softmax(router(x))` gives most weight.
@@ -49,10 +49,7 @@ impl Moe {
             gate.validate("shared_expert_gate", 1, hidden)?;
         }
         self.experts.iter().chain(&self.shared_expert).try_for_each(|expert| {
-            let intermediate = expert.gate_proj.weight.shape().first().copied().unwrap_or(0);
-            expert.gate_proj.validate("an expert's gate_proj", intermediate, hidden)?;
-            expert.up_proj.validate("an expert's up_proj", intermediate, hidden)?;
-            expert.down_proj.validate("an expert's down_proj", hidden, intermediate)
+            validate_mlp([&expert.gate_proj, &expert.up_proj, &expert.down_proj], hidden)
         })
     }
 }
