@@ -141,3 +141,16 @@ fn gpu_delta_rule_matches_the_cpu() {
         check(recipe, &recipe.batch(LENGTHS, 1, 3), &[Way::Resident, SLICED]);
     }
 }
+
+/// In a loop a step's keys are nearly equal, which is the hardest case for its triangular system.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_delta_rule_matches_the_cpu_on_looping_text() {
+    let recipe = Recipe { blocks: "d", head_dim: 128, value_dim: 128, ..SMALL };
+    let mut batch = recipe.batch(&[2000, 700, 700], 1, 3);
+    for (sequence, period) in batch.sequences.iter_mut().zip([1, 2, 7]) {
+        let tokens = &mut sequence.tokens;
+        (period..tokens.len()).for_each(|index| tokens[index] = tokens[index - period]);
+    }
+    check(recipe, &batch, &[Way::Resident]);
+}
