@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use rayon::prelude::*;
 
 use crate::{Error, Result};
 pub use packed::Scales;
@@ -158,6 +159,20 @@ impl Tensor {
         Ok(reshaped)
     }
 
+    /// A stack of matrices of ordinary floats with each one transposed, in memory of its own.
+    pub fn transposed(&self) -> Result<Self> {
+        let (&[count, rows @ (1..), columns @ (1..)], 16..) = (&self.shape[..], self.dtype.bits())
+        else {
+            return Err(Error::Unsupported(format!("transposing {self:?}")));
+        };
+        let mut bytes = vec![0; self.range.len()];
+        let size = self.dtype.bytes(rows * columns);
+        let transpose = if self.dtype == Dtype::F32 { transpose::<4> } else { transpose::<2> };
+        let matrices = bytes.par_chunks_mut(size).zip(self.bytes().par_chunks(size));
+        matrices.for_each(|(to, from)| transpose(to, from, rows, columns));
+        Self::new(Arc::new(bytes), 0, self.dtype, &[count, columns, rows])
+    }
+
     /// Fills `out` with the elements from the flat index `start` on, unpacked and scaled.
     ///
     /// # Panics
@@ -191,6 +206,19 @@ impl Tensor {
 
     pub(crate) fn elements(&self) -> usize {
         self.shape.iter().product()
+    }
+}
+
+/// Goes through a band of rows at a time, so that both sides use whole cache lines.
+fn transpose<const BYTES: usize>(to: &mut [u8], from: &[u8], rows: usize, columns: usize) {
+    const BAND: usize = 32;
+    let (to, from) = (to.as_chunks_mut::<BYTES>().0, from.as_chunks().0);
+    for first in (0..rows).step_by(BAND) {
+        for column in 0..columns {
+            for row in first..rows.min(first + BAND) {
+                to[column * rows + row] = from[row * columns + column];
+            }
+        }
     }
 }
 

@@ -12,6 +12,7 @@ mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_vl;
+mod qwen3_vl_moe;
 
 use plumbline_kernels::{Network, VisionTower};
 use serde_json::json;
@@ -35,6 +36,7 @@ const FAMILIES: &[(&str, &str, Describe)] = &[
     ("qwen3_5", "Qwen3_5", qwen3_5::describe),
     ("qwen3_5_moe", "Qwen3_5Moe", qwen3_5_moe::describe),
     ("qwen3_vl", "Qwen3VL", qwen3_vl::describe),
+    ("qwen3_vl_moe", "Qwen3VLMoe", qwen3_vl_moe::describe),
     ("smolvlm", "SmolVLM", idefics3::describe),
 ];
 

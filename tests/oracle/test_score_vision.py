@@ -10,12 +10,14 @@ import pytest
 import requests
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_score_families import (
     DEVICE,
+    EXPERTS,
     HYBRID,
     HYBRID_MOE,
     SMALL,
+    assert_matches,
     assert_scores,
     randomized,
     score,
@@ -45,11 +47,11 @@ QWEN_TOWER = {
     "out_hidden_size": SMALL["hidden_size"],
     "patch_size": 4,
 }
+MROPE = {"rope_parameters": {"rope_type": "default", "mrope_section": [14, 10, 8]}}
+DEEP_STACK = {"deepstack_visual_indexes": [0, 2]}
 QWEN = {
-    "qwen3_vl": (
-        {"rope_parameters": {"rope_type": "default", "mrope_section": [14, 10, 8]}},
-        {"deepstack_visual_indexes": [0, 2]},
-    ),
+    "qwen3_vl": (MROPE, DEEP_STACK),
+    "qwen3_vl_moe": (MROPE | EXPERTS | {"mlp_only_layers": [1]}, DEEP_STACK),
     "qwen3_5": (HYBRID | {"head_dim": 256}, {}),
     "qwen3_5_moe": (HYBRID_MOE, {}),
 }
@@ -125,6 +127,23 @@ def test_qwen(plumbline, tmp_path, model_type):
     assert len(written) == len(images) * len(expected)
     for suffix, values in expected.items():
         assert_embeddings(written[f"line_1.image_0{suffix}"], values)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(72, "bfloat16"), (96, "float32")])
+def test_experts_stored_with_their_inputs_first(plumbline, tmp_path, width, dtype):
+    """As Qwen3-VL's are published. At a width of 96, `gate_up_proj` is square."""
+    text = SMALL | MROPE | EXPERTS | {"moe_intermediate_size": width}
+    config = AutoConfig.for_model(
+        "qwen3_vl_moe", text_config=text, vision_config=QWEN_TOWER | DEEP_STACK
+    )
+    model = randomized(AutoModelForImageTextToText.from_config(config)).to(getattr(torch, dtype))
+    usual, turned = tmp_path / "usual", tmp_path / "turned"
+    model.save_pretrained(usual, save_original_format=False)
+    config.save_pretrained(turned)
+    weights = model.state_dict()
+    weights |= {name: fused.mT.contiguous() for name, fused in weights.items() if "experts" in name}
+    save_file(weights, turned / "model.safetensors")
+    assert_matches(plumbline, turned, [(40, 60)], AutoModelForImageTextToText, oracle=usual)
 
 
 @pytest.mark.parametrize(

@@ -133,8 +133,18 @@ impl Decoder {
                 .map(|i| self.expert(&module.child(i), intermediate, false))
                 .collect();
         }
-        let gate_up = module.tensor("gate_up_proj", &[count, 2 * intermediate, hidden])?;
-        let down = module.tensor("down_proj", &[count, hidden, intermediate])?;
+        // Qwen3-VL's are published with the inputs first. One matrix may be square, but not both.
+        let inputs_first = [[count, hidden, 2 * intermediate], [count, intermediate, hidden]];
+        let (gate_up, down) = match (
+            module.tensor("gate_up_proj", &inputs_first[0]),
+            module.tensor("down_proj", &inputs_first[1]),
+        ) {
+            (Ok(gate_up), Ok(down)) => (gate_up.transposed()?, down.transposed()?),
+            _ => (
+                module.tensor("gate_up_proj", &[count, 2 * intermediate, hidden])?,
+                module.tensor("down_proj", &[count, hidden, intermediate])?,
+            ),
+        };
         let part = |fused: &Tensor, index: usize, rows: usize| {
             Ok::<_, Error>(Linear {
                 weight: fused.rows(index * rows..(index + 1) * rows)?,

@@ -1,6 +1,6 @@
 //! Qwen3-VL, after transformers' `modeling_qwen3_vl.py`: Qwen3 with a tower, a deep stack and M-RoPE.
 
-use plumbline_kernels::{Linear, Merger, VisionLayer, VisionTower};
+use plumbline_kernels::{Block, Linear, Merger, VisionLayer, VisionTower};
 use serde_json::json;
 
 use super::parts::Decoder;
@@ -12,6 +12,17 @@ use crate::{Error, Result, rope};
 const LAYER_NORM_EPS: f32 = 1e-6;
 
 pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description> {
+    let text = Config::new(config.required("text_config")?)?;
+    describe_with(config, &text, checkpoint, |decoder, layer, _| decoder.mlp(layer, false))
+}
+
+/// The model around the block that `mlp` makes of each layer.
+pub fn describe_with(
+    config: &Config,
+    text: &Config,
+    checkpoint: &Checkpoint,
+    mlp: impl Fn(&Decoder, &Module, usize) -> Result<Block>,
+) -> Result<Description> {
     let defaults = json!({
         "head_dim": 128,
         "max_position_embeddings": 128_000,
@@ -19,12 +30,12 @@ pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description>
         "rope_theta": 500_000.0,
         "tie_word_embeddings": config.flag("tie_word_embeddings")?,
     });
-    let decoder = Decoder::new(&Config::new(config.required("text_config")?)?, defaults)?;
+    let decoder = Decoder::new(text, defaults)?;
     let model = Module::root(checkpoint).child("model");
     let rope = decoder.rope_parameters.whole(decoder.head_dim)?;
     let description =
-        decoder.causal_lm_with(&model.child("language_model"), rope, |layer, _| {
-            Ok([qwen3::attention(&decoder, layer, None)?, decoder.mlp(layer, false)?])
+        decoder.causal_lm_with(&model.child("language_model"), rope, |layer, index| {
+            Ok([qwen3::attention(&decoder, layer, None)?, mlp(&decoder, layer, index)?])
         })?;
     let frequencies = description.network.rope.inv_freq.len();
     let sight = || {
