@@ -5,6 +5,7 @@
 
 mod admin;
 mod api;
+mod audio;
 mod backend;
 mod body;
 mod canonical;

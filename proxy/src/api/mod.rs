@@ -4,6 +4,7 @@
 //! [`Format`] turns events into the same [`Delta`]s and, after a rescue, back into events.
 
 mod asked;
+mod audio;
 mod blocks;
 mod chat;
 mod chunks;
@@ -23,6 +24,7 @@ use serde_json::Value;
 
 pub use asked::{Asked, Resume};
 pub use chat::Chat;
+pub use chunks::LOOP_STOP_REASON;
 pub use completions::{Completions, Prompt};
 pub use event::{
     CallDelta, Chunk, Delta, Event, Finish, Frame, Payload, ReasoningField, Silence, Usage,
@@ -43,6 +45,8 @@ pub fn of(method: &Method, path: &str) -> Option<&'static dyn Api> {
         Completions::PATH => &Completions,
         "/v1/responses" | "/responses" => &responses::Responses,
         "/v1/messages" => &messages::Messages,
+        crate::audio::TRANSCRIPTIONS | "/v1/audio/translations" => &audio::Transcriptions,
+        crate::audio::SPEECH => &audio::Speech,
         _ => return None,
     })
 }
@@ -128,7 +132,6 @@ pub struct Understood {
 #[derive(Clone)]
 pub enum Content {
     Json(ChatRequest),
-    #[allow(dead_code)]
     Raw(Bytes),
 }
 

@@ -76,6 +76,17 @@ pub async fn examine(shared: &Shared, backend: &Backend, patience: Duration) -> 
     } else {
         Grade::Plausible
     };
+    // A model that only speaks or listens refuses these questions, or babbles at them.
+    let grade = match grade {
+        Grade::Unknown | Grade::Garbage if !has_nan => {
+            match crate::audio::is_garbage(shared, backend, patience).await {
+                Some(true) => Grade::Garbage,
+                Some(false) => Grade::Plausible,
+                None => grade,
+            }
+        }
+        _ => grade,
+    };
     shared.metrics.exams.count([backend.name(), grade.name()]);
     grade
 }

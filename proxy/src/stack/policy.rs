@@ -74,6 +74,7 @@ fn plan(config: &Config, facts: &RequestFacts) -> Plan {
         if plan.guard.on_loop != OnLoop::Off {
             plan.guard.on_loop = OnLoop::Observe;
         }
+        (plan.guard.first_token_timeout, plan.guard.stall_timeout) = (None, None);
         if plan.canonicalize != CanonicalizeMode::Off {
             plan.canonicalize = CanonicalizeMode::Verify;
         }

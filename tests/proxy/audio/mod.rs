@@ -1,1 +1,5 @@
 //! Transcripts and speech.
+
+mod speech;
+pub mod studio;
+mod transcripts;

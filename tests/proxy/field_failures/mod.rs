@@ -1,5 +1,6 @@
 //! The public bug reports that Plumbline exists for.
 
+mod bad_upgrade_speech;
 mod nan_logits;
 mod reordered_images;
 mod slow_drift;
