@@ -9,14 +9,16 @@ tests:
   - name: a healthy fleet, whose model loops now and then
     interval: 1m
     input_series:
-      - series: plumbline_ejections_total{job="m", instance="p1", backend="a", reason="divergence", action="observed"}
-        values: 0x120
       - series: up{job="m", instance="p1"}
         values: 1x120
       - series: plumbline_ready{job="m", instance="p1"}
         values: 1x120
       - series: plumbline_config_valid{job="m", instance="p1"}
         values: 1x120
+      - series: plumbline_certificates_valid{job="m", instance="p1"}
+        values: 1x15 0x5 1x100
+      - series: plumbline_refusals_total{job="m", instance="p1", limit="header_timeout"}
+        values: 0+60x120
       - series: plumbline_backend_state{job="m", instance="p1", backend="a", state="down"}
         values: 0x120
       - series: plumbline_backend_verdict{job="m", instance="p1", backend="a", verdict="sound"}
@@ -29,7 +31,7 @@ tests:
         values: 0x30 1x90
       - series: plumbline_requests_total{job="m", instance="p1", route="chat"}
         values: 0+600x120
-      - series: plumbline_refusals_total{job="m", instance="p1", limit="body"}
+      - series: plumbline_refusals_total{job="m", instance="p1", limit="body_size"}
         values: 0+1x120
       - series: plumbline_answers_total{job="m", instance="p1", backend="a", outcome="complete"}
         values: 0+585x120
@@ -213,26 +215,6 @@ tests:
             value: 1
       - expr: *firing
         eval_time: 12m
-        exp_samples: []
-
-  - name: a peer confirms a conviction in observe mode
-    interval: 1m
-    input_series:
-      - series: plumbline_backend_verdict{job="m", instance="p1", backend="a", verdict="wrong"}
-        values: 0x60
-      - series: plumbline_ejections_total{job="m", instance="p1", backend="a", reason="divergence", action="observed"}
-        values: 0x10 1x50
-    promql_expr_test:
-      - expr: *firing
-        eval_time: 10m
-        exp_samples: []
-      - expr: *firing
-        eval_time: 15m
-        exp_samples:
-          - labels: '{alertname="PlumblineBackendWrong", severity="critical"}'
-            value: 1
-      - expr: *firing
-        eval_time: 1h
         exp_samples: []
 
   - name: one sidecar loses its engine, and later the other does too
@@ -455,12 +437,24 @@ tests:
           - labels: '{alertname="PlumblineConfigRefused", severity="warning"}'
             value: 1
 
+  - name: renewed certificates are broken
+    interval: 1m
+    input_series:
+      - series: plumbline_certificates_valid{job="m", instance="p1"}
+        values: 1x5 0x30
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - labels: '{alertname="PlumblineCertificatesRefused", severity="warning"}'
+            value: 1
+
   - name: a tenth of the requests meet a limit
     interval: 1m
     input_series:
       - series: plumbline_requests_total{job="m", instance="p1", route="chat"}
         values: 0+600x120
-      - series: plumbline_refusals_total{job="m", instance="p1", limit="body"}
+      - series: plumbline_refusals_total{job="m", instance="p1", limit="body_size"}
         values: 0+60x120
     promql_expr_test:
       - expr: *firing

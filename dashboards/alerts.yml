@@ -5,11 +5,8 @@
 groups:
   - name: plumbline
     rules:
-      # The second half is for a backend that passes its exam, and fails requests that a peer gets right.
       - alert: PlumblineBackendWrong
-        expr: |
-          max without (verdict) (plumbline_backend_verdict{verdict="wrong"}) == 1
-            or sum without (reason, action) (increase(plumbline_ejections_total{action="observed"}[15m])) > 0
+        expr: max without (verdict) (plumbline_backend_verdict{verdict="wrong"}) == 1
         for: 2m
         labels:
           severity: critical
@@ -166,9 +163,19 @@ groups:
           summary: "{{ $labels.job }} refused its changed configuration, and would not start again with it."
           runbook: "It runs on the last good one. `plumbline config check` shows each mistake at its line."
 
+      - alert: PlumblineCertificatesRefused
+        expr: count by (job, namespace) (plumbline_certificates_valid == 0)
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }} can't use its renewed TLS files, and keeps the old ones until they expire."
+          runbook: "The log names the file and what is wrong with it. A key that doesn't match its certificate is the usual cause."
+
+      # Timeouts are left out: they end idle and stalled connections, which is no loss.
       - alert: PlumblineRefusingRequests
         expr: |
-          sum by (job, namespace, limit) (rate(plumbline_refusals_total[5m]))
+          sum by (job, namespace, limit) (rate(plumbline_refusals_total{limit!~".*_timeout"}[5m]))
             / on (job, namespace) group_left () sum by (job, namespace) (rate(plumbline_requests_total[5m])) > 0.01
         for: 15m
         labels:

@@ -20,8 +20,9 @@ VERDICTS: Words = {
 STATES: Words = {
     1: ("healthy", "green"),
     2: ("probing", "blue"),
-    3: ("down", "orange"),
-    4: ("ejected", "red"),
+    3: ("draining", "purple"),
+    4: ("down", "orange"),
+    5: ("ejected", "red"),
 }
 
 
@@ -182,7 +183,7 @@ def traffic() -> list[list[Panel]]:
             graph(
                 "Delay added by Plumbline, p99",
                 "request: before a backend got it. hold: the longest that any of an answer's text "
-                "was kept back. rescue: the wait for another backend, of answers that had one.",
+                "was kept back. rescue: each wait for another backend.",
                 {"{{stage}}": PROCESS.quantile(0.99, "added_delay_seconds", by="stage")},
                 "s",
             ),
@@ -220,7 +221,7 @@ def rescues() -> list[list[Panel]]:
         [
             graph(
                 "Rescued answers",
-                "By the backend that began them.",
+                "By the backend that began them, which after a refusal is the one that took over.",
                 {"{{backend}}": rescued},
                 "cps",
                 stacked=True,

@@ -152,7 +152,7 @@ def board(
     name: str,
     about: str,
     filters: Sequence[dashboard.QueryVariable],
-    rows: Sequence[str | Sequence[Panel]],
+    rows: Sequence[str | list[Panel]],
 ) -> dashboard.Dashboard:
     """Each of `rows` is a heading, or panels that share the width equally."""
     siblings = (

@@ -124,8 +124,8 @@ impl Output {
 impl<S: Subscriber> Layer<S> for Output {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let site = event.metadata();
-        // At this level libraries print the bytes and the text that they handle.
-        if *site.level() == Level::TRACE && !site.target().starts_with("plumbline") {
+        // Below this level libraries print the headers, URLs and text that they handle.
+        if *site.level() > Level::INFO && !site.target().starts_with("plumbline") {
             return;
         }
         if self.spool.as_ref().is_none_or(|spool| spool.throttle.admits(event)) {

@@ -107,7 +107,12 @@ impl Exchange {
                 self.shared.metrics.prompts_skipped.count(["render_failed"]);
                 // A template's message may quote the request.
                 let error = if self.plan.log_text { error } else { "withheld" };
-                tracing::debug!(request_id = self.id, error, "cannot render the prompt");
+                tracing::debug!(
+                    request_id = self.id,
+                    trace_id = self.trace_id(),
+                    error,
+                    "cannot render the prompt"
+                );
             }
             rendered.ok()
         };

@@ -118,7 +118,7 @@ async fn verify(model: &Model, job: &Job, ration: &mut Ration) -> Result<(), &'s
     if !is_rationed {
         exchange.ticket.prompt_checked(backend, likeness.agrees());
     }
-    record(shared, backend, &exchange.id, &reported, likeness, fault, describe);
+    record(shared, backend, Some(exchange), &reported, likeness, fault, describe);
     Ok(())
 }
 
@@ -133,14 +133,14 @@ pub(super) fn record_probe(
     let likeness = reported.compare(prompt, model.tokenizer());
     if !likeness.agrees() && shared.config.canonicalize.mode != CanonicalizeMode::Off {
         let describe = || reported.describe(prompt, model.tokenizer(), true);
-        record(shared, backend, "probe", reported, likeness, None, describe);
+        record(shared, backend, None, reported, likeness, None, describe);
     }
 }
 
 fn record(
     shared: &Shared,
     backend: &Backend,
-    request_id: &str,
+    exchange: Option<&Exchange>,
     reported: &Reported,
     likeness: Likeness,
     known_fault: Option<&'static str>,
@@ -163,10 +163,13 @@ fn record(
     }
     tally.logged.push(kind);
     drop(tally);
+    let request_id = exchange.map_or("probe", |exchange| &exchange.id);
+    let trace_id = exchange.and_then(Exchange::trace_id);
     if likeness.agrees() {
         tracing::info!(
             backend = name,
             request_id,
+            trace_id,
             "the backend splits the same prompt into other tokens: {}",
             describe()
         );
@@ -174,6 +177,7 @@ fn record(
         tracing::warn!(
             backend = name,
             request_id,
+            trace_id,
             kind,
             "prompt mismatch: {}. If the server has a template of its own, give it as \
              model.template; to send the canonical ids, set canonicalize.mode = \"enforce\"",

@@ -95,6 +95,7 @@ pub(super) fn convict(
     };
     tracing::warn!(
         request_id = evidence.map(|(exchange, _)| &exchange.id),
+        trace_id = evidence.and_then(|(exchange, _)| exchange.trace_id()),
         backend = backend.name(),
         reason = charge.name(),
         engine = backend.profile().engine,

@@ -1,6 +1,7 @@
 //! One guarded request, from its plan to its last byte.
 
 mod outgoing;
+mod trace;
 
 use std::sync::{Arc, Mutex};
 
@@ -8,6 +9,7 @@ use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, EXPECT, HOST};
 use http::request::Parts;
 use http::{HeaderMap, Uri};
 use plumbline_config::{Plan, Role};
+use tokio::time::Instant;
 
 pub use outgoing::{Outgoing, Wish};
 
@@ -27,6 +29,8 @@ pub struct Exchange {
     pub shared: Arc<Shared>,
     /// The client's `x-request-id`, or one made up for the logs.
     pub id: String,
+    /// When the whole request had been read.
+    pub arrived: Instant,
     pub api: &'static dyn Api,
     /// The request in the chat API's words.
     pub request: ChatRequest,
@@ -51,6 +55,7 @@ pub struct CannotMove;
 impl Exchange {
     pub fn new(
         shared: Arc<Shared>,
+        arrived: Instant,
         head: Parts,
         api: &'static dyn Api,
         Understood { asked, text, request, original }: Understood,
@@ -73,6 +78,7 @@ impl Exchange {
             },
             shared,
             id,
+            arrived,
             api,
             request,
             original,
@@ -104,7 +110,13 @@ impl Exchange {
         let home = self.shared.fleet.home();
         let (ours, theirs) = (home.profile(), backend.profile());
         let cannot_move = |field: &str| {
-            tracing::debug!(request_id = self.id, backend = backend.name(), field, "cannot move");
+            tracing::debug!(
+                request_id = self.id,
+                trace_id = self.trace_id(),
+                backend = backend.name(),
+                field,
+                "cannot move"
+            );
             CannotMove
         };
         let name = &self.asked.model;

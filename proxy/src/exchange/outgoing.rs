@@ -148,6 +148,10 @@ impl Exchange {
     fn note_sending(&self, backend: &Backend) -> usize {
         let mut sent_to = self.sent_to.lock().unwrap_or_else(PoisonError::into_inner);
         let earlier = sent_to.iter().filter(|&&id| id == backend.id).count();
+        if sent_to.is_empty() {
+            let waited = self.arrived.elapsed().as_secs_f64();
+            self.shared.metrics.of_process().request_delay.observe(waited);
+        }
         sent_to.push(backend.id);
         earlier
     }

@@ -1,6 +1,7 @@
 //! The books of one answer: what went wrong, what was tried, and how it ended.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use plumbline_guard::Level;
 use serde_json::{Value, json};
@@ -52,6 +53,10 @@ pub struct Ledger {
     /// Whether the origin's own `usage` still describes the prompt.
     handed_over: bool,
     concluded: bool,
+    /// Whether it is streamed, and its time to first token is still running.
+    awaits_text: bool,
+    /// The longest that any of its text has been kept back.
+    pub longest_hold: Duration,
     /// What each backend generated, the origin first. Empty if the shadow won't want it.
     parts: Vec<Part>,
 }
@@ -62,6 +67,8 @@ impl Ledger {
         let is_wanted = exchange.plan.sample > 0.0 && exchange.shared.model.is_some();
         Self {
             parts: is_wanted.then(|| Part::new(&origin)).into_iter().collect(),
+            awaits_text: exchange.asked.stream,
+            longest_hold: Duration::ZERO,
             exchange,
             first_tried: Arc::clone(&origin),
             origin,
@@ -128,7 +135,12 @@ impl Ledger {
     /// Records a rescue that wasn't made or didn't work.
     pub fn missed(&self, reason: &'static str) {
         self.exchange.shared.metrics.failed_rescues.count([reason]);
-        tracing::debug!(request_id = self.exchange.id, reason, "a rescue was not possible");
+        tracing::debug!(
+            request_id = self.exchange.id,
+            trace_id = self.exchange.trace_id(),
+            reason,
+            "a rescue was not possible"
+        );
     }
 
     pub fn backend_failed(&mut self, backend: &Backend, cause: Cause) {
@@ -160,8 +172,16 @@ impl Ledger {
         self.mark_first(backend, |attempt| attempt.looped = true);
         court::suspect(&self.exchange.shared, backend);
         self.note(json!({"loop": kind, "level": level, "backend": name, "choice": found.choice, "onset": found.onset}));
-        let request_id = &self.exchange.id;
-        tracing::info!(request_id, backend = name, kind, level, onset = found.onset, "loop");
+        let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
+        tracing::info!(
+            request_id,
+            trace_id,
+            backend = name,
+            kind,
+            level,
+            onset = found.onset,
+            "loop"
+        );
     }
 
     /// Records that `to` has taken the answer over. `completion_id` is the id that the client knows.
@@ -182,6 +202,7 @@ impl Ledger {
         let model_revision = self.exchange.shared.model_revision();
         tracing::info!(
             request_id,
+            trace_id = self.exchange.trace_id(),
             completion_id,
             from,
             to = to.name(),
@@ -226,6 +247,11 @@ impl Ledger {
 
     /// Keeps a delta for the shadow, with whether it raised an alarm.
     pub fn heard(&mut self, part: usize, delta: &Delta, looped: bool) {
+        if self.awaits_text && delta.has_text() {
+            self.awaits_text = false;
+            let series = self.exchange.shared.metrics.of_backend(self.origin.name());
+            series.time_to_first_token.observe(self.exchange.arrived.elapsed().as_secs_f64());
+        }
         if self.first_attempt.is_none() && delta.has_text() {
             self.mark_first(&Arc::clone(&self.origin), |_| {});
         }
@@ -276,17 +302,25 @@ impl Ledger {
             Outcome::Refused => "refused",
             Outcome::Abandoned => "abandoned",
         };
-        shared.metrics.answers.count([origin.name(), label]);
+        let series = shared.metrics.of_backend(origin.name());
+        series.answers.count(label);
+        if outcome == Outcome::Complete {
+            series.answer_duration.observe(exchange.arrived.elapsed().as_secs_f64());
+        }
+        if exchange.asked.stream {
+            shared.metrics.of_process().hold_delay.observe(self.longest_hold.as_secs_f64());
+        }
         origin.tally().answers += 1;
         // An answer that was refused or abandoned before anything was seen says nothing.
         let ran_to_end = outcome == Outcome::Complete && origin.id == self.first_tried.id;
         if let Some(attempt) = self.first_attempt.or(ran_to_end.then(FirstAttempt::default)) {
-            shared.metrics.first_attempts.count([self.first_tried.name(), attempt.name()]);
+            shared.metrics.of_backend(self.first_tried.name()).first_attempts.count(attempt.name());
             exchange.ticket.first_attempt(attempt);
         }
         if matches!(outcome, Outcome::Ended | Outcome::Failed) {
             tracing::warn!(
                 request_id = exchange.id,
+                trace_id = exchange.trace_id(),
                 backend = origin.name(),
                 outcome = label,
                 "not rescued"

@@ -93,7 +93,12 @@ catalog! {
             stage: OneOf(&["request", "hold", "rescue"])
         ] DELAY;
         /// Requests and connections turned away at one of Plumbline's own limits.
-        refusals: Counter "refusals_total" [limit: OneOf(&["connections", "header_size", "header_timeout", "body_size", "body_timeout", "buffered_size", "json_depth", "send_timeout", "event_size"])];
+        refusals: Counter "refusals_total" [
+            limit: OneOf(&[
+                "connections", "header_size", "header_timeout", "body_size", "body_timeout",
+                "buffered_size", "json_depth", "event_size", "send_timeout",
+            ])
+        ];
     }
 
     "Loops and rescues" {
@@ -141,9 +146,9 @@ catalog! {
         /// 1 for the state that a backend is in.
         backend_state: Gauge "backend_state" [
             backend: Backend,
-            state: OneOf(&["probing", "healthy", "down", "ejected", "draining"])
+            state: OneOf(&["probing", "healthy", "draining", "down", "ejected"])
         ];
-        /// 1 for what is known of a backend's answers now, in any mode.
+        /// 1 for what is known of a backend's answers now, in any mode. A pool has none.
         backend_verdict: Gauge "backend_verdict" [
             backend: Backend,
             verdict: OneOf(&["sound", "unverified", "suspect", "wrong"])
@@ -255,6 +260,8 @@ catalog! {
         config_reloads: Counter "config_reloads_total" [result: OneOf(&["applied", "refused"])];
         /// 0 while the configuration file holds something that was refused.
         config_valid: Gauge "config_valid" [];
+        /// 0 while changed TLS files can't be used, and the old ones stay in use.
+        certificates_valid: Gauge "certificates_valid" [];
         /// Incident files.
         incidents: Counter "incidents_total" [result: OneOf(&["written", "dropped", "failed"])];
         /// User and system time, without a supervised reference's. Linux only.

@@ -5,8 +5,9 @@
 
 mod catalog;
 mod family;
+#[cfg(test)]
+mod manual;
 mod process;
-#[expect(dead_code, reason = "the ledger is not timed yet")]
 mod resolved;
 mod scrape;
 

@@ -7,8 +7,8 @@ use prometheus::TextEncoder;
 
 use super::{Metrics, process};
 use crate::backend::{Backend, State};
-use crate::court;
 use crate::shared::Shared;
+use crate::{court, tls};
 
 /// A server's account of itself is shown up to this length.
 const MAX_ENGINE_BYTES: usize = 64;
@@ -27,6 +27,7 @@ pub fn page(shared: &Shared) -> String {
 
     let doubted = court::doubts_reference(shared);
     metrics.backend_info.clear();
+    metrics.backend_verdict.clear();
     backends.iter().for_each(|backend| describe_backend(shared, backend, doubted));
     metrics.reference_doubted.set([], doubted);
     describe_proxy(shared);
@@ -52,6 +53,7 @@ fn describe_proxy(shared: &Shared) {
     metrics.config_info.clear();
     metrics.config_info.set([mode, config.model.as_ref().map_or("", |model| &model.source)], 1);
     metrics.ready.set([], shared.fleet.is_ready() && !shared.lifecycle.is_stopping());
+    metrics.certificates_valid.set([], tls::unusable() == 0);
     if reference.is_on() {
         metrics.reference_up.set([], reference.is_up());
     } else {
@@ -74,6 +76,10 @@ fn describe_backend(shared: &Shared, backend: &Backend, reference_is_doubted: bo
     let current = backend.state();
     for state in State::ALL {
         metrics.backend_state.set([name, state.name()], state == current);
+    }
+    // Each of a pool's answers may come from another server.
+    if backend.config.pool {
+        return;
     }
     let current = verdict(backend, reference_is_doubted);
     for verdict in ["sound", "unverified", "suspect", "wrong"] {

@@ -148,7 +148,13 @@ async fn request_of(exchange: &Exchange, backend: &Backend) -> Result<ChatReques
 
 fn skip(exchange: &Exchange, check: &str, reason: &str) {
     exchange.shared.metrics.shadow_skipped.count([check, reason]);
-    tracing::debug!(request_id = exchange.id, check, reason, "the shadow skipped a check");
+    tracing::debug!(
+        request_id = exchange.id,
+        trace_id = exchange.trace_id(),
+        check,
+        reason,
+        "the shadow skipped a check"
+    );
 }
 
 fn record(
@@ -159,6 +165,7 @@ fn record(
     is_calibrated: bool,
 ) {
     let (metrics, name, request_id) = (&exchange.shared.metrics, backend.name(), &exchange.id);
+    let trace_id = exchange.trace_id();
     let trigger = if is_calibrated { "sample" } else { "rescue" };
     let count = |check, is_mismatch| {
         metrics.shadow_checks.count([
@@ -199,6 +206,7 @@ fn record(
             );
             tracing::warn!(
                 request_id,
+                trace_id,
                 backend = name,
                 trigger,
                 kl,
@@ -220,6 +228,7 @@ fn record(
                 let (at, nats) = (evidence.onset, evidence.peak);
                 tracing::warn!(
                     request_id,
+                    trace_id,
                     backend = name,
                     trigger,
                     nats,
@@ -239,6 +248,15 @@ fn record(
             evidence.map(|evidence| evidence.peak),
             evidence.map(|evidence| evidence.tokens.len()),
         );
-        tracing::debug!(request_id, backend = name, score, noise, nats, tokens, "sample scored");
+        tracing::debug!(
+            request_id,
+            trace_id,
+            backend = name,
+            score,
+            noise,
+            nats,
+            tokens,
+            "sample scored"
+        );
     }
 }

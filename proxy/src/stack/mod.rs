@@ -58,7 +58,7 @@ pub fn service(
             let is_from_pool = pool::is_from_pool(shared, request);
             if !is_from_pool {
                 let api = api::of(request.method(), request.uri().path());
-                shared.metrics.requests.count([api.map_or("other", |api| api.label())]);
+                shared.metrics.of_process().requests.count(api.map_or("other", |api| api.label()));
                 if api.is_some() && shared.config.mode != Mode::Bypass {
                     return guarded.clone().oneshot(arrival).left_future();
                 }

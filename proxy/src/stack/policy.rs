@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request};
 use plumbline_config::{CanonicalizeMode, Config, Mode, OnLoop, Plan, RequestFacts};
+use tokio::time::Instant;
 
 use super::{Arrival, Stage, passthrough};
 use crate::api::{self, Api, Understood};
@@ -22,7 +23,7 @@ impl Stage<Arrival<Bytes>> for Policy {
     type Out = Exchange;
 
     async fn run(&self, arrival: Arrival<Bytes>) -> Result<Exchange, Response> {
-        let Arrival { shared, request, .. } = arrival;
+        let (Arrival { shared, request, .. }, arrived) = (arrival, Instant::now());
         let api = api::of(request.method(), request.uri().path());
         let understood = match api {
             Some(api) => read(api, &shared, &request).await,
@@ -34,7 +35,7 @@ impl Stage<Arrival<Bytes>> for Policy {
         };
         let plan =
             plan(&shared.config, &facts(request.uri().path(), request.headers(), &understood));
-        Ok(Exchange::new(shared, request.into_parts().0, api, understood, plan))
+        Ok(Exchange::new(shared, arrived, request.into_parts().0, api, understood, plan))
     }
 }
 

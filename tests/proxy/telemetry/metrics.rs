@@ -21,7 +21,10 @@ fn every_series_is_there_from_the_start_and_no_client_adds_one() {
         let at_start = series(&proxy);
         let headers =
             [("x-request-id", "mine"), ("user-agent", "mine"), ("x-plumbline-rescue", "mine")];
-        for request in troubles("mine") {
+        // The other modes pass a cut on, and then a client may get no response at all.
+        for request in
+            troubles("mine").into_iter().filter(|it| mode == "guard" || it["user"] != "cut")
+        {
             proxy.chat_with(&headers[..2], request);
         }
         for method in ["GET", "POST", "PATCH"] {

@@ -3,3 +3,5 @@
 mod logs;
 mod metrics;
 mod rig;
+mod timing;
+mod traces;

@@ -102,7 +102,8 @@ pub fn moody() -> StandIn {
     StandIn::new(Vllm).with(|server| server.between_parts = "\n").decides(|call| {
         match call.body["user"].as_str().unwrap_or_default() {
             "loop" => looping(),
-            "cut" => Script::of(STORY).fails_after(5, Fault::Cut),
+            "cut" if call.body["stream"] == true => Script::of(STORY).fails_after(5, Fault::Cut),
+            "cut" => Script::fails(Fault::HangUp),
             "error" => Script::of(STORY).fails_after(5, Fault::Error),
             "500" => Script::fails(Fault::Status(500)),
             "400" => Script::fails(Fault::Status(400)),

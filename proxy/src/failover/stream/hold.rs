@@ -53,6 +53,11 @@ impl Hold {
         self.events.iter().find(|held| self.waits(held, lookout, now)).map(|held| held.until)
     }
 
+    /// When the oldest event came.
+    pub fn since(&self) -> Option<Instant> {
+        self.events.front().map(|held| held.until - self.max_hold)
+    }
+
     fn waits(&self, held: &Held, lookout: &Lookout, now: Instant) -> bool {
         let may_wait = now < held.until && self.bytes <= MAX_BYTES;
         may_wait && held.marks.iter().any(|&mark| lookout.holds(mark))

@@ -245,9 +245,12 @@ impl Leg {
     }
 
     /// Returns when more has arrived, or when the time is up of an event that was held at `now`.
-    pub async fn wait(&mut self, now: Instant) {
+    pub async fn wait(&mut self, ledger: &mut Ledger, now: Instant) {
         let wake = self.hold.deadline(&self.lookout, now);
         self.events.wait(wake).await;
+        if let Some(since) = self.hold.since().filter(|_| wake.is_some()) {
+            ledger.longest_hold = ledger.longest_hold.max(since.elapsed());
+        }
     }
 
     /// The start of a choice's text in one channel that the client hasn't seen.

@@ -138,7 +138,7 @@ impl Relay {
             } else if !leg.read(&mut self.ledger, now) {
                 match self.outbox.take() {
                     Some(bytes) => return Step::Send(bytes),
-                    None => leg.wait(now).await,
+                    None => leg.wait(&mut self.ledger, now).await,
                 }
             }
         }

@@ -39,6 +39,7 @@ pub async fn attempt(
     transcript: &Transcript,
     ahead: &str,
 ) -> Rescue {
+    let _timer = ledger.exchange.shared.metrics.of_process().rescue_delay.start_timer();
     let patience = match trouble.fault {
         Fault::Loop(found) if found.level == Level::Suspect => PATIENCE_WITH_A_WAY_BACK,
         _ => PATIENCE_WITHOUT,
@@ -136,7 +137,7 @@ async fn audition(ledger: &mut Ledger, leg: &mut Leg, cause: Cause) -> Option<Fa
             return None;
         }
         if !leg.read(ledger, now) {
-            leg.wait(now).await;
+            leg.wait(ledger, now).await;
         }
     }
 }

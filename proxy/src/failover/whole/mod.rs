@@ -119,6 +119,7 @@ pub async fn restart<D: Draft>(
     cause: Cause,
     assembles: bool,
 ) -> Option<D> {
+    let _timer = ledger.exchange.shared.metrics.of_process().rescue_delay.start_timer();
     for backend in ledger.candidates(broken.lease(), Remedy::Move) {
         if let Some(draft) = begin(ledger, broken, &backend, cause, Remedy::Move, assembles).await {
             ledger.took_over(broken.lease(), &backend, cause, "restart", None);
@@ -136,6 +137,7 @@ pub async fn redo<D: Draft>(
     level: Level,
     assembles: bool,
 ) -> Option<D> {
+    let _timer = ledger.exchange.shared.metrics.of_process().rescue_delay.start_timer();
     let patience = match level {
         Level::Suspect if first.is_complete() => PATIENCE_WITH_A_WAY_BACK,
         _ => PATIENCE_WITHOUT,
