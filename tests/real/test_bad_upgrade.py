@@ -9,7 +9,8 @@ from servers import backend, table
 pytestmark = pytest.mark.real
 
 QUESTION = "What is the capital of France?"
-MAX_TOKENS = 200
+# Enough of the broken server's dots for the guard to suspect them.
+MAX_TOKENS = 48
 MAX_REQUESTS = 300
 # More would only take the CPU from the exams.
 REQUESTS_DURING_ADMISSION = 4
