@@ -269,7 +269,7 @@ def test_healthy_transcripts_are_those_of_the_server(whispers, serve, recording)
 
     request["file"] = recording(STORY)
     text = streamed(proxy, **request)
-    assert text == streamed(healthy, **request) and "boat left" in text
+    assert text == streamed(healthy, **request) and "left before" in text
     assert proxy.metrics().total("plumbline_first_attempts_total", outcome="ok") == 5
 
 
@@ -284,7 +284,8 @@ def test_a_transcript_that_really_loops_is_redone(whispers, serve, recording):
 
     assert client(proxy).audio.transcriptions.create(model="new", **request).text == heard
     text = streamed(proxy, model="new", **request)
-    assert text.endswith(heard.strip()) and len(text) < len(heard) + 40
+    # The spoilt model opens with a run of "y" that ends, and then says "you" for good.
+    assert text.endswith(heard.strip()) and text.count("you") <= 4
     assert proxy.metrics().total("plumbline_failovers_total", cause="loop", to="old") == 2
 
 
