@@ -9,6 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from servers import REPLY_SECONDS
 
 
+def _text_of(event):
+    """What an event of any API adds to the answer."""
+    delta = event.get("delta", "")
+    texts = [delta if isinstance(delta, str) else delta.get("text")]
+    for choice in event.get("choices", []):
+        texts.append(choice.get("text") or choice.get("delta", {}).get("content"))
+    return "".join(filter(None, texts))
+
+
 @contextmanager
 def breaking(server, after, *, without=()):
     """The URL of a relay to `server` that hangs up once a stream's text contains `after`.
@@ -36,8 +45,7 @@ def breaking(server, after, *, without=()):
                 for line in response:
                     self.wfile.write(line)
                     if line.startswith(b"data: {"):
-                        for choice in json.loads(line.removeprefix(b"data: "))["choices"]:
-                            text += choice["delta"].get("content") or ""
+                        text += _text_of(json.loads(line.removeprefix(b"data: ")))
                     elif after in text:
                         break
             upstream.close()

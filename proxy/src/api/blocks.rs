@@ -4,7 +4,7 @@ use plumbline_guard::Channel;
 use serde_json::Value;
 
 use super::format::cut_before_loop;
-use super::{CallDelta, Delta};
+use super::{CallDelta, Delta, Silence};
 
 /// Far above the parallel tool calls of any real answer.
 pub const MAX_BLOCKS: usize = 4096;
@@ -156,6 +156,9 @@ impl Blocks {
             }
         }
         delta.names_text = self.list.iter().all(|block| block.kind == Kind::Text);
+        if !delta.names_text && !delta.has_text() {
+            delta.silence = Silence::Withheld { id: None };
+        }
         delta
     }
 }

@@ -112,7 +112,7 @@ pub enum Silence {
     None,
     /// A token was generated and its text is the empty string.
     EmptyText,
-    /// A token was generated, and a parser sent nothing for it.
+    /// A token was generated, and a parser sent nothing for it, or nothing that we read.
     Withheld { id: Option<u32> },
     /// The token's logprob is NaN.
     NanLogprob,

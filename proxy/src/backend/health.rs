@@ -48,14 +48,14 @@ impl Backend {
         }
     }
 
-    /// Whether it refuses connections right now, as after a crash.
+    /// Whether it refuses connections right now, or says that its engine is dead.
     pub async fn is_gone(&self) -> bool {
         self.state() == State::Down || {
             let reply = self.call(Sender::Probe, "/health", None, Duration::from_secs(1)).await;
-            matches!(
-                reply.inspect_err(|error| self.mark_refused(error)),
-                Err(SendError::Refused(_))
-            )
+            match reply.inspect_err(|error| self.mark_refused(error)) {
+                Ok(reply) => reply.status.is_server_error(),
+                Err(error) => matches!(error, SendError::Refused(_)),
+            }
         }
     }
 

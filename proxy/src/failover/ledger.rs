@@ -116,8 +116,10 @@ impl Ledger {
             self.missed("attempts");
             return false;
         }
+        // A hung backend stalls all of its streams at once, and works on none of them.
+        let is_hung = cause == Cause::Stall && self.attempts <= self.exchange.asked.choices;
         // A canary is expected to fail, and must not use up the others' rescues.
-        if cause == Cause::Down || shared.fleet.is_on_trial(current) {
+        if cause == Cause::Down || is_hung || shared.fleet.is_on_trial(current) {
             return true;
         }
         if shared.budget.spend() {
@@ -125,7 +127,7 @@ impl Ledger {
             return true;
         }
         // A backend that has crashed does no work, so finishing its answers doubles nothing.
-        let is_free = cause == Cause::Cut && current.is_gone().await;
+        let is_free = matches!(cause, Cause::Cut | Cause::Error) && current.is_gone().await;
         if !is_free {
             self.missed("budget");
         }

@@ -91,6 +91,9 @@ impl TextReader {
         if !is_clear || !delta.echo.is_empty() {
             delta.has_role = true;
             delta.tokens = delta.has_text().into();
+            if !delta.has_text() {
+                delta.silence = Silence::Withheld { id: None };
+            }
             return (delta, is_clear);
         }
         delta.ids = choice.token_ids.unwrap_or_default();

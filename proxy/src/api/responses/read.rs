@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use super::items;
 use super::stored::Registrar;
 use crate::api::blocks::MAX_BLOCKS;
-use crate::api::{CallDelta, Chunk, Delta, Finish, Frame, Payload, Reader, Usage};
+use crate::api::{CallDelta, Chunk, Delta, Finish, Frame, Payload, Reader, Silence, Usage};
 
 pub struct ResponseReader {
     /// `None` if the backend isn't to store the response.
@@ -79,7 +79,9 @@ impl Reader for ResponseReader {
             registrar.note_whole(body);
         }
         let mut delta = Delta { finish: response.finish(), ..items::blocks_of(output).to_delta() };
-        delta.names_text &= !response.has_reasoned();
+        if response.has_reasoned() && !delta.has_text() {
+            (delta.names_text, delta.silence) = (false, Silence::Withheld { id: None });
+        }
         Payload::Chunk(Chunk { usage: response.usage(), ..Chunk::of(delta) })
     }
 }

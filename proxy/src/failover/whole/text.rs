@@ -143,7 +143,7 @@ impl Text {
                 / chunk.deltas.len().max(1) as u64;
             for delta in &mut chunk.deltas {
                 delta.tokens = each;
-                if !delta.has_text() && delta.silence == Silence::None && delta.names_text {
+                if !delta.has_text() && delta.silence == Silence::None {
                     delta.silence = Silence::EmptyText;
                 }
             }
