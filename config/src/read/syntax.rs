@@ -53,6 +53,8 @@ fn stands_alone(line: &str) -> bool {
 
 fn help(line: &str, message: &str) -> Option<&'static str> {
     Some(match line.split_once('=').map(|(_, value)| value.trim_start()) {
+        _ if line.contains('\r') => "save it with LF or CRLF line ends",
+        _ if line.starts_with("```") => "leave out the Markdown fence",
         _ if line.contains(['“', '”', '‘', '’']) => "use straight quotes",
         _ if line.contains('\u{a0}') => "there is a no-break space in this line",
         _ if message.contains("duplicate") && line.starts_with('[') => {

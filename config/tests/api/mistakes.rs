@@ -124,6 +124,7 @@ fn values_that_do_not_go_together_are_shown_at_their_lines() {
     check(&format!("{BACKEND}{}\n{} #! only one canary", canary("b"), canary("c")));
     check("[[backends]]\nurl = 'http://host:99999' #! its port");
     check("[[backends]]\nurl = 'http://host/v1/chat/completions' #! leave out the route");
+    assert!(load(&BACKEND.replace('\n', "\r")).unwrap_err().contains("CRLF line ends"));
     assert!(load("").unwrap_err().contains("no backend serves"));
 }
 

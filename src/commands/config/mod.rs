@@ -5,7 +5,7 @@ mod trial;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use plumbline_config::Config;
 
 use super::Outcome;
@@ -32,6 +32,8 @@ pub fn run(args: Args) -> Result<Outcome> {
     match args {
         Args::Schema => writeln!(out, "{:#}", Config::json_schema())?,
         Args::Check { file, syntax_only, trial } => {
+            let both_piped = file.as_os_str() == "-" && trial.request.as_ref() == Some(&file);
+            ensure!(!both_piped, "the file and --request can't both come from stdin");
             let config = Config::parse(&input::text(&file)?, &file, syntax_only)?;
             config.validate()?;
             for warning in config.warnings() {

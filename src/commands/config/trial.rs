@@ -19,7 +19,7 @@ const ONE_WORD: &str = r#"{"messages": [{"role": "user", "content": "Hi"}]}"#;
 pub struct Args {
     /// Its JSON body, or `-` [default: a one-word chat]
     #[arg(long, value_name = "FILE")]
-    request: Option<PathBuf>,
+    pub request: Option<PathBuf>,
     /// One of its headers; give it once for each
     #[arg(long, value_name = "NAME: VALUE")]
     header: Vec<String>,
