@@ -23,6 +23,8 @@ mod chat;
 mod clock;
 mod error;
 mod files;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod jinja;
 mod profile;
 mod prompt;

@@ -95,7 +95,7 @@ impl Profile {
         Ok(None)
     }
 
-    fn parse(name: &str, toml: &str) -> Result<Self, Error> {
+    pub fn parse(name: &str, toml: &str) -> Result<Self, Error> {
         let profile: Self =
             toml::from_str(toml).map_err(|e| Error::bad_file(name, e.to_string().trim_end()))?;
         profile.check().map_err(|reason| Error::bad_file(name, reason))?;
@@ -140,7 +140,7 @@ impl Profile {
         Ok(request.unexpanded(text.into_string(), ids, placeholder))
     }
 
-    fn lay_out(&self, request: &Request) -> python::Result<Vec<String>> {
+    pub fn lay_out(&self, request: &Request) -> python::Result<Vec<String>> {
         let most = self.images.as_ref().map_or(0, |images| images.max.unwrap_or(usize::MAX));
         if request.media.len() > most {
             return Err(fault!("the model's profile takes at most {most} images"));

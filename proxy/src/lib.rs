@@ -16,6 +16,8 @@ mod deferred;
 mod dialect;
 mod exchange;
 mod failover;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod headers;
 mod incidents;
 mod listener;

@@ -7,7 +7,7 @@ mod config;
 mod exif;
 mod gemma3;
 mod idefics3;
-mod image;
+pub mod image;
 mod internvl;
 mod llava_next;
 mod qwen;

@@ -51,6 +51,17 @@ pub fn of(method: &Method, path: &str) -> Option<&'static dyn Api> {
     })
 }
 
+/// A new reader of each format.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn readers() -> [Box<dyn Reader>; 4] {
+    [
+        Box::new(Chat),
+        Box::<completions::stream::TextReader>::default(),
+        Box::<messages::read::MessageReader>::default(),
+        Box::new(responses::read::ResponseReader::new(None)),
+    ]
+}
+
 pub trait Api: Sync {
     /// The `route` label of its metrics.
     fn label(&self) -> &'static str;

@@ -6,7 +6,7 @@
 
 mod exam;
 mod form;
-mod meter;
+pub mod meter;
 pub mod speech;
 pub mod transcript;
 

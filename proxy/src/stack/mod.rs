@@ -6,7 +6,7 @@
 //! ```
 
 mod access;
-mod limits;
+pub mod limits;
 pub mod passthrough;
 mod policy;
 mod stage;

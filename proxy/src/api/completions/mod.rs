@@ -1,6 +1,6 @@
 //! `/v1/completions`. With a list of prompts, each has `n` choices, numbered one after another.
 
-mod stream;
+pub(super) mod stream;
 
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! `/v1/messages`, Anthropic's API.
 
-mod read;
+pub(super) mod read;
 mod request;
 mod write;
 

@@ -2,7 +2,7 @@
 
 mod items;
 mod output;
-mod read;
+pub(super) mod read;
 mod request;
 pub mod stored;
 mod write;

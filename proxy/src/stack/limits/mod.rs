@@ -13,7 +13,7 @@ use super::{Arrival, Stage};
 use crate::body::{ApiError, Response};
 use crate::listener::{Budget, Limit};
 use crate::shared::Shared;
-use depth::Depth;
+pub use depth::Depth;
 
 #[derive(Clone)]
 pub struct Limits;
