@@ -1,6 +1,6 @@
 //! Many requests through one proxy, while everything around it is killed, stalled and changed.
 //!
-//! `PLUMBLINE_SOAK_REQUESTS` sets how many. Each answer is its request's own, and is checked exactly.
+//! `PLUMBLINE_SOAK_REQUESTS` sets how many. Each answer names its prompt, and is checked exactly.
 
 mod blows;
 mod servers;
@@ -20,6 +20,9 @@ use blows::{BLOWS, Site};
 const CLIENTS: usize = 24;
 /// How often each blow falls.
 const ROUNDS: usize = 4;
+/// Far more than are open at once. If each were new, the tokenizer's cache would look like a leak
+/// until it had reached its 64 MiB.
+const PROMPTS: usize = 1000;
 const MAX_FAILURES: usize = 10;
 
 #[derive(Default)]
@@ -100,7 +103,7 @@ fn ask_until_over(url: &str, load: &Load) {
     let agent = config.timeout_global(Some(PATIENCE)).build().new_agent();
     while !load.is_over.load(SeqCst) {
         let number = load.begun.fetch_add(1, SeqCst);
-        if let Err(why) = ask(&agent, url, number) {
+        if let Err(why) = ask(&agent, url, number % PROMPTS) {
             let mut failures = load.failures.lock().unwrap();
             failures.push(format!("request {number}: {why}"));
             load.is_over.fetch_or(failures.len() >= MAX_FAILURES, SeqCst);
