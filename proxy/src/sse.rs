@@ -41,7 +41,9 @@ impl Splitter {
 
 /// An event's payload: its `data` lines, joined. `None` for a comment.
 pub fn data(event: &[u8]) -> Option<Cow<'_, [u8]>> {
-    let mut lines = (event.split(|&byte| byte == b'\n'))
+    let ends = memchr::memchr_iter(b'\n', event).chain([event.len()]);
+    let mut lines = ends
+        .scan(0, |start, end| event.get(std::mem::replace(start, end + 1)..end))
         .filter_map(|line| line.strip_prefix(b"data:"))
         .map(<[u8]>::trim_ascii);
     let mut data = Cow::Borrowed(lines.next()?);

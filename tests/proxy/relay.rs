@@ -150,3 +150,16 @@ fn every_captured_response_is_unchanged_however_it_is_split() {
         assert_eq!(proxy.metric("loops_total", &["level=certain"]), 0);
     }
 }
+
+#[test]
+fn what_came_before_a_cut_reaches_the_client_in_the_modes_that_rescue_nothing() {
+    for mode in ["observe", "bypass"] {
+        let a = StandIn::new(Vllm).says(Script::of(STORY).fails_after(3, Fault::Cut)).start();
+        let proxy = Proxy::before(&[&a], &format!("mode = '{mode}'"));
+        for _ in 0..20 {
+            let reply = proxy.chat(streamed(json!({})));
+            assert!(reply.broke, "{mode}");
+            assert_eq!(reply.text(), String::from_utf8_lossy(&a.last_call().sent), "{mode}");
+        }
+    }
+}

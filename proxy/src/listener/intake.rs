@@ -5,7 +5,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONNECTION;
@@ -13,6 +14,7 @@ use http::{HeaderValue, Request, Response, StatusCode, Version};
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use plumbline_config::Limits;
+use tokio::time::{Sleep, sleep};
 use tower::{BoxError, ServiceExt};
 
 use super::seats::Seat;
@@ -22,6 +24,9 @@ use crate::headers;
 
 /// This much goes into the socket at once, and waits for no client.
 const LARGEST_UNCHARGED_RESPONSE: usize = 64 << 10;
+
+/// A body's error makes hyper drop what it has yet to write, so the error waits this long.
+const FLUSH_TIME: Duration = Duration::from_millis(20);
 
 /// What a connection's socket, requests and watchdog know of each other.
 pub(super) struct Link {
@@ -115,14 +120,29 @@ pub(super) fn answer<R: Routes>(
         {
             *bytes = link.door.current.get().buffered.hold(std::mem::take(bytes));
         }
-        Ok(response.map(|body| Outgoing { body, is_http2, _open: open }))
+        Ok(response.map(|body| Outgoing { body, is_http2, breaking: None, _open: open }))
     }
 }
 
 pub struct Outgoing {
     body: Body,
     is_http2: bool,
+    breaking: Option<(Pin<Box<Sleep>>, BoxError)>,
     _open: Open,
+}
+
+impl Outgoing {
+    fn next_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let (flushed, _) = match &mut self.breaking {
+            Some(breaking) => breaking,
+            unbroken => match ready!(http_body::Body::poll_frame(Pin::new(&mut self.body), cx)) {
+                Some(Err(error)) => unbroken.insert((Box::pin(sleep(FLUSH_TIME)), error)),
+                frame => return Poll::Ready(frame),
+            },
+        };
+        ready!(flushed.as_mut().poll(cx));
+        Poll::Ready(self.breaking.take().map(|(_, error)| Err(error)))
+    }
 }
 
 impl http_body::Body for Outgoing {
@@ -133,7 +153,7 @@ impl http_body::Body for Outgoing {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(cx);
+        let frame = self.next_frame(cx);
         if self.is_http2 {
             streams::note_poll(frame.is_ready());
         }
@@ -141,7 +161,7 @@ impl http_body::Body for Outgoing {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.breaking.is_none() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -19,6 +19,7 @@ use crate::tls::Transport;
 
 /// How HTTP/2's preface begins. The method is reserved, so no HTTP/1.1 request begins so.
 const HTTP2_METHOD: &[u8] = b"PRI ";
+const SMALL_WRITE: usize = 1024;
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 const LINGER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -99,6 +100,16 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // The kernel takes one small piece more cheaply than a list, and a chunk is three pieces.
+        let size: usize = slices.iter().map(|slice| slice.len()).sum();
+        if size <= SMALL_WRITE {
+            let (mut joined, mut end) = ([0; SMALL_WRITE], 0);
+            for slice in slices {
+                joined[end..][..slice.len()].copy_from_slice(slice);
+                end += slice.len();
+            }
+            return self.poll_write(cx, &joined[..size]);
+        }
         self.link.wrote.store(true, Relaxed);
         self.send(cx, |transport, cx| transport.poll_write_vectored(cx, slices))
     }
