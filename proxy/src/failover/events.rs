@@ -85,13 +85,14 @@ impl Events {
 
     /// Returns when more has arrived or the stream has ended, and at `wake` at the latest.
     pub async fn wait(&mut self, wake: Option<Instant>) {
-        let start = Instant::now();
-        let stall = self.timeout.map(|timeout| start + timeout.saturating_sub(self.silence));
+        // Silence matters only under a timeout, and most streams have none.
+        let timed = self.timeout.map(|timeout| (Instant::now(), timeout));
+        let stall = timed.map(|(start, timeout)| start + timeout.saturating_sub(self.silence));
         let frame = match wake.into_iter().chain(stall).min() {
             Some(deadline) => tokio::time::timeout_at(deadline, self.body.frame()).await,
             None => Ok(self.body.frame().await),
         };
-        self.silence += start.elapsed();
+        self.silence += timed.map_or(Duration::ZERO, |(start, _)| start.elapsed());
         match frame {
             Ok(Some(Ok(frame))) => self.splitter.push(frame.data_ref().map_or(&[], |data| data)),
             Ok(Some(Err(_))) => self.end = Some(End::Broken(Cause::Cut)),

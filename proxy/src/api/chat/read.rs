@@ -11,7 +11,12 @@ use crate::api::{
 
 impl Reader for Chat {
     fn event(&mut self, data: &[u8]) -> Payload {
-        let Ok(wire) = serde_json::from_slice::<WireChunk>(data) else {
+        // Checking the text once is cheaper than having each key and string checked.
+        let wire = match str::from_utf8(data) {
+            Ok(text) => serde_json::from_str::<WireChunk>(text),
+            Err(_) => serde_json::from_slice(data),
+        };
+        let Ok(wire) = wire else {
             return Payload::Unreadable;
         };
         match (wire.error, wire.choices) {

@@ -117,12 +117,12 @@ enum Step {
 impl Relay {
     /// Reads the top leg until there is something to send or to decide.
     async fn follow(&mut self) -> Step {
+        let mut now = Instant::now();
         while let Some(leg) = self.legs.last_mut() {
             // Trouble comes first: the event that raised it must not get out.
             if let Some(trouble) = leg.trouble() {
                 return self.outbox.take().map_or(Step::Mend(trouble), Step::Send);
             }
-            let now = Instant::now();
             while let Some(event) = leg.release(now) {
                 self.outbox.deliver(event);
             }
@@ -140,6 +140,7 @@ impl Relay {
                     Some(bytes) => return Step::Send(bytes),
                     None => leg.wait(&mut self.ledger, now).await,
                 }
+                now = Instant::now();
             }
         }
         self.outbox.take().map_or(Step::Settle, Step::Send)

@@ -15,7 +15,9 @@ use crate::failover::Cause;
 
 pub struct Outbox {
     exchange: Arc<Exchange>,
-    /// Written and not yet taken.
+    /// An event that is next to go out, as it came. Most go out alone, and so are never copied.
+    first: Bytes,
+    /// What is written after that, and not yet taken.
     bytes: Vec<u8>,
     rewriting: bool,
     rescued: Option<Cause>,
@@ -30,6 +32,7 @@ impl Outbox {
     pub fn new(exchange: &Arc<Exchange>) -> Self {
         Self {
             exchange: Arc::clone(exchange),
+            first: Bytes::new(),
             bytes: Vec::new(),
             rewriting: false,
             rescued: None,
@@ -41,7 +44,13 @@ impl Outbox {
     }
 
     pub fn take(&mut self) -> Option<Bytes> {
-        (!self.bytes.is_empty()).then(|| std::mem::take(&mut self.bytes).into())
+        let first = std::mem::take(&mut self.first);
+        if self.bytes.is_empty() {
+            return (!first.is_empty()).then_some(first);
+        }
+        let mut bytes = std::mem::take(&mut self.bytes);
+        bytes.splice(..0, first);
+        Some(bytes.into())
     }
 
     pub fn transcript(&mut self, choice: usize) -> &mut Transcript {
@@ -95,7 +104,11 @@ impl Outbox {
             Payload::Error { .. } | Payload::Unreadable | Payload::Comment => {}
         }
         self.writer.follow(&event);
-        self.bytes.extend_from_slice(&event.raw);
+        if self.first.is_empty() && self.bytes.is_empty() {
+            self.first = event.raw;
+        } else {
+            self.bytes.extend_from_slice(&event.raw);
+        }
     }
 
     pub fn finish_as_loop(&mut self, choice: usize) {
