@@ -2,15 +2,21 @@
 
 mod watch;
 
+use std::io;
+use std::num::NonZero;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use plumbline_config::{Backend, Config, ListenAddress, Role};
 use plumbline_proxy::{Proxy, Stop};
+use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::Outcome;
 use watch::Snapshot;
+
+/// A GPU server has hundreds of cores, and each idle thread is one more to wake for a chunk.
+const MAX_THREADS: usize = 8;
 
 #[derive(Clone, clap::Args)]
 pub struct Args {
@@ -38,7 +44,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     let config = args.config()?;
     let snapshot = snapshot.with_others(config.files());
     let program = std::env::current_exe().context("cannot find the plumbline binary")?;
-    tokio::runtime::Runtime::new()?.block_on(async {
+    runtime()?.block_on(async {
         let hangups = signal(SignalKind::hangup())?;
         let warnings = config.warnings();
         let scheme = if config.tls.is_some() { "https" } else { "http" };
@@ -63,6 +69,15 @@ pub fn run(args: Args) -> Result<Outcome> {
         proxy.run(first).await;
         Ok(Outcome::Fine)
     })
+}
+
+fn runtime() -> io::Result<Runtime> {
+    match std::thread::available_parallelism().map_or(1, NonZero::get) {
+        1 => Builder::new_current_thread().enable_all().build(),
+        cores => {
+            Builder::new_multi_thread().worker_threads(cores.min(MAX_THREADS)).enable_all().build()
+        }
+    }
 }
 
 /// Completes on SIGINT or SIGTERM.
