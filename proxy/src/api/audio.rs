@@ -4,9 +4,8 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::HeaderMap;
 
-use super::{Api, Asked, Content, Relay, Understood};
+use super::{Api, Asked, Content, Relay, Understood, bulk};
 use crate::audio::{Form, speech, transcript};
-use crate::chat::ChatRequest;
 
 /// Translations too.
 pub struct Transcriptions;
@@ -47,7 +46,7 @@ impl Api for Speech {
     }
 
     fn read(&self, _: &HeaderMap, body: Bytes) -> Option<Understood> {
-        let request = ChatRequest::parse(body)?;
+        let request = bulk::parse(body, bulk::MAX_VALUES)?;
         let asked = Asked {
             model: request.get("model").unwrap_or_default(),
             stream: request.uses("stream") || request.uses("stream_format"),

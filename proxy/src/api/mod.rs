@@ -6,6 +6,7 @@
 mod asked;
 mod audio;
 mod blocks;
+mod bulk;
 mod chat;
 mod chunks;
 mod completions;

@@ -73,3 +73,15 @@ fn rules_see_the_facts_of_every_api() {
     proxy.expect("answers_total", &["backend=a"], 2);
     proxy.expect("answers_total", &["backend=b"], 2);
 }
+
+#[test]
+fn a_request_of_very_many_values_is_relayed_unguarded() {
+    let a = saying(Script::of(STORY));
+    let proxy = proxy_for(&[a.url()], 1, "");
+    for route in BOTH {
+        for metadata in [json!(vec![0; 1 << 19]), json!("0,".repeat(1 << 19))] {
+            assert_eq!(ask(&proxy, route, json!({"metadata": metadata})).content(), STORY);
+        }
+    }
+    proxy.expect("answers_total", &[], 2);
+}

@@ -12,7 +12,7 @@ use http::HeaderMap;
 pub use whole::Completion;
 
 use super::chunks::{self, Chunks};
-use super::{Api, Asked, Choice, Content, Format, Reader, Understood, Whole, Writer};
+use super::{Api, Asked, Choice, Content, Format, Reader, Understood, Whole, Writer, bulk};
 use crate::backend::Backend;
 use crate::chat::ChatRequest;
 use crate::exchange::Exchange;
@@ -25,7 +25,7 @@ impl Api for Chat {
     }
 
     fn read(&self, _: &HeaderMap, body: Bytes) -> Option<Understood> {
-        let request = ChatRequest::parse(body)?;
+        let request = bulk::parse(body, bulk::MAX_VALUES)?;
         let (asked, text) = Asked::from_chat(&request)?;
         Some(Understood { asked, text, request, original: None })
     }

@@ -12,7 +12,7 @@ use serde_json::value::RawValue;
 use super::asked::MAX_CHOICES;
 use super::chat::Completion;
 use super::chunks::{self, Choices, Chunks};
-use super::{Api, Asked, Choice, Content, Format, Reader, Resume, Understood, Whole, Writer};
+use super::{Api, Asked, Choice, Content, Format, Reader, Resume, Understood, Whole, Writer, bulk};
 use crate::backend::Backend;
 use crate::chat::ChatRequest;
 use crate::dialect::Ways;
@@ -70,7 +70,8 @@ impl Api for Completions {
     }
 
     fn read(&self, _: &HeaderMap, body: Bytes) -> Option<Understood> {
-        let request = ChatRequest::parse(body).filter(|request| !request.uses("prompt_embeds"))?;
+        let request =
+            bulk::parse(body, bulk::MAX_VALUES).filter(|request| !request.uses("prompt_embeds"))?;
         let prompts = Prompt::all_of(&request)?;
         let mut asked = Asked::from_settings(&request);
         asked.choices = asked.choices.checked_mul(prompts.len()).filter(|&n| n <= MAX_CHOICES)?;

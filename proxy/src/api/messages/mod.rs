@@ -11,10 +11,9 @@ use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
 use super::format::error_message;
-use super::{Api, Chunk, Content, Format, Reader, Understood, Whole, Writer};
+use super::{Api, Chunk, Content, Format, Reader, Understood, Whole, Writer, bulk};
 use crate::backend::Backend;
 use crate::body::ApiError;
-use crate::chat::ChatRequest;
 use crate::exchange::Exchange;
 use write::Message;
 
@@ -26,7 +25,7 @@ impl Api for Messages {
     }
 
     fn read(&self, _: &HeaderMap, body: Bytes) -> Option<Understood> {
-        request::read(ChatRequest::parse(body)?)
+        request::read(bulk::parse(body, bulk::MAX_VALUES_WITH_TWIN)?)
     }
 
     fn format(&self) -> &'static dyn Format {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderMap;
 
-use super::{Api, Choice, Chunk, Content, Format, Reader, Understood, Whole, Writer};
+use super::{Api, Choice, Chunk, Content, Format, Reader, Understood, Whole, Writer, bulk};
 use crate::backend::Backend;
 use crate::chat::ChatRequest;
 use crate::exchange::Exchange;
@@ -27,7 +27,7 @@ impl Api for Responses {
     }
 
     fn read(&self, _: &HeaderMap, body: Bytes) -> Option<Understood> {
-        request::read(ChatRequest::parse(body)?)
+        request::read(bulk::parse(body, bulk::MAX_VALUES_WITH_TWIN)?)
     }
 
     fn resolve(

@@ -111,9 +111,11 @@ fn add_item(twin: &mut Twin, item: Item) {
         }
         _ => {
             twin.at_best(Fidelity::Lost);
-            // The guard should still know its text.
+            // The guard should still know its text. A run of items without any needs one message.
             let parts = parts(twin, item.output);
-            twin.answer_call(item.call_id, parts);
+            if !parts.is_empty() || twin.messages.last().is_none_or(|last| last.role != "tool") {
+                twin.answer_call(item.call_id, parts);
+            }
         }
     }
 }
