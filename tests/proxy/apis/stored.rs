@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 
 use super::front::Front;
 use super::{RESPONSES, ask, post, proxy_for, request};
-use crate::support::{BEFORE_LOOP, Proxy, QUESTION, STORY, Script, StandIn, Vllm, looping};
+use crate::support::{
+    BEFORE_LOOP, Proxy, QUESTION, STORY, Script, StandIn, Vllm, looping, wait_until,
+};
 
 const TO_B: &str = "[[rules]]\nname = 'hot'\nwhen = 'temperature > 1.0'\nbackends = ['b']";
 
@@ -107,4 +109,20 @@ fn the_proxy_keeps_a_response_only_for_its_client_and_only_if_it_may() {
     assert_eq!(status(&proxy, "DELETE", &kept["id"], ""), 200);
     assert_eq!(status(&proxy, "GET", &kept["id"], ""), 404);
     assert_eq!(proxy.send("POST", RESPONSES, &[], &next).status, 404);
+}
+
+#[test]
+fn a_pools_turn_is_written_into_the_next_request_but_not_while_observing() {
+    let a = healthy();
+    for (mode, is_untouched) in [("guard", false), ("observe", true)] {
+        let backend = format!("[[backends]]\nname = 'a'\nurl = '{}'\npool = true", a.url());
+        let proxy = Proxy::start(&format!("mode = '{mode}'\n{backend}"), &[]);
+        wait_until("the backend is probed", || !proxy.states().contains(&"probing".to_owned()));
+        let first = ask(&proxy, RESPONSES, json!({})).json;
+        let next = json!({"previous_response_id": first["id"], "input": "Go on."});
+        ask(&proxy, RESPONSES, next.clone());
+        let (_, sent) = a.state().requests.last().cloned().unwrap();
+        assert_eq!(sent == request(RESPONSES, next), is_untouched, "{sent}");
+        assert_eq!(said(&a), [QUESTION, STORY, "Go on."]);
+    }
 }

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytes::Bytes;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, Method, Request, StatusCode};
+use plumbline_config::Mode;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -106,9 +107,11 @@ impl Registrar {
         lock(&stored.places).insert(stored.hasher.hash_one(id), self.place, 1);
     }
 
-    /// A pool's next request may reach another of its servers.
+    /// A pool's next request may reach another of its servers. Keeping the response alters that
+    /// request, which observing must not.
     pub fn note_whole(&self, response: &[u8]) {
-        if self.is_pool && !self.exchange.asked.is_watched_only {
+        let Exchange { shared, asked, .. } = &*self.exchange;
+        if self.is_pool && shared.config.mode == Mode::Guard && !asked.is_watched_only {
             keep(&self.exchange, &serde_json::from_slice(response).unwrap_or_default());
         }
     }
