@@ -26,9 +26,13 @@ pub fn ejection(shared: &Shared, canary: &Backend) -> Option<&'static str> {
     court::ejected_for(canary).filter(|_| is_out)
 }
 
-/// Whether a probe has found the canary no worse on a sampled measure, or this proxy can't take
-/// that measure at all.
-pub fn is_vouched(shared: &Shared, canary: &Backend, measure: Measure) -> bool {
+/// For each measure, whether a probe has found the canary no worse, or this proxy can't take that
+/// measure at all. It locks the backends' records, so no trial may be locked.
+pub fn vouched(shared: &Shared, canary: &Backend) -> [bool; Measure::ALL.len()] {
+    Measure::ALL.map(|measure| is_vouched(shared, canary, measure))
+}
+
+fn is_vouched(shared: &Shared, canary: &Backend, measure: Measure) -> bool {
     let config = &shared.config;
     match measure {
         Measure::Loops | Measure::Errors | Measure::Length => false,

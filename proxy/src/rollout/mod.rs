@@ -7,6 +7,9 @@
 //! ```
 //!
 //! Requests only draw a [`Ticket`] and report to it. All else happens on a tick.
+//!
+//! Locks are taken in the order run, a backend's record, trial. A record holds past requests, and
+//! dropping one drops its ticket, which reports to the trial.
 
 mod gates;
 mod keeper;
@@ -163,7 +166,7 @@ impl Rollout {
         let is_comparing = gates::pause(shared, &run.canary).is_none();
         run.lasted += if is_comparing { elapsed } else { Duration::ZERO };
         let has_lasted = is_comparing && run.lasted >= run.settings.min_step;
-        let vouched = Measure::ALL.map(|measure| gates::is_vouched(shared, &run.canary, measure));
+        let vouched = gates::vouched(shared, &run.canary);
         let trial = Arc::clone(&run.trial);
         let mut trial = lock(&trial);
         match trial.review(has_lasted, |measure| vouched[measure as usize]) {
@@ -192,7 +195,9 @@ impl Rollout {
             None => {
                 let is_cleared = |it: Measure| trial.is_cleared(it, vouched[it as usize]);
                 let mut awaited = Measure::ALL.into_iter().filter(|&it| !is_cleared(it));
-                if awaited.next() == Some(Measure::Scores) {
+                let awaits_scores = awaited.next() == Some(Measure::Scores);
+                drop(trial);
+                if awaits_scores {
                     court::summon(shared, &run.canary);
                 }
             }

@@ -23,8 +23,8 @@ impl Run {
     }
 
     /// The setting and the measures that keep the step from passing.
-    fn awaited(&self, shared: &Shared, trial: &Trial) -> Vec<&'static str> {
-        let is_cleared = |it| trial.is_cleared(it, gates::is_vouched(shared, &self.canary, it));
+    fn awaited(&self, trial: &Trial, vouched: &[bool]) -> Vec<&'static str> {
+        let is_cleared = |it: Measure| trial.is_cleared(it, vouched[it as usize]);
         let measures = Measure::ALL.into_iter().filter(|&it| !is_cleared(it)).map(Measure::name);
         let time = (self.lasted < self.settings.min_step).then_some("min_step");
         time.into_iter().chain(measures).collect()
@@ -43,6 +43,7 @@ impl Rollout {
     pub fn status(&self, shared: &Shared) -> Value {
         let slot = lock(&self.run);
         let Some(run) = slot.as_ref() else { return Value::Null };
+        let vouched = gates::vouched(shared, &run.canary);
         let (trial, progress) = (lock(&run.trial), &run.progress);
         let is_running = progress.state == Phase::Running;
         let describe = |measure: Measure| {
@@ -66,7 +67,7 @@ impl Rollout {
             "steps": run.settings.steps.len(),
             "share": run.share(shared, &trial),
             "paused": run.pause(shared).filter(|_| is_running),
-            "waiting_for": if is_running { run.awaited(shared, &trial) } else { Vec::new() },
+            "waiting_for": if is_running { run.awaited(&trial, &vouched) } else { Vec::new() },
             "saved": self.keeper.is_saved() && run.unread.is_none(),
             "measures": Map::from_iter(Measure::ALL.map(describe)),
         })
