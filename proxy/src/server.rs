@@ -76,7 +76,9 @@ async fn keep_tasks(tasks: &mut JoinSet<()>, current: &Current, program: PathBuf
             old.close();
         }
         running.get_or_insert_with(|| {
-            let work = shadow::run(Arc::clone(&shared), current.clone(), program.clone());
+            let config = Arc::clone(&shared.config);
+            let work =
+                shadow::run(Arc::clone(&shared.shadow), config, current.clone(), program.clone());
             (Arc::clone(&shared.shadow), tasks.spawn(work))
         });
         current.replaced(&shared).await;

@@ -6,6 +6,7 @@ use std::os::unix::fs::symlink;
 use serde_json::json;
 
 use crate::support::*;
+use crate::verdicts::rig::{Server, convictions, send_until};
 
 fn entry(name: &str, backend: &Running) -> String {
     format!("[[backends]]\nname = '{name}'\nurl = '{}'\n", backend.url())
@@ -140,4 +141,32 @@ fn a_rule_keeps_a_tenant_off_a_backend_for_rescues_too() {
     a.crash();
     assert_eq!(proxy.chat_with(&[("x-team", "private")], whole(json!({}))).status, 502);
     assert_eq!(b.calls().len(), 2);
+}
+
+/// Its certificates are watched for as long as anything holds a configuration.
+#[test]
+fn neither_the_shadow_nor_a_removed_backends_evidence_keeps_an_old_configuration() {
+    let (good, bad, spare) = (Server::healthy(), Server::divergent(), StandIn::new(Vllm).down());
+    let ca = tempfile::NamedTempFile::new().unwrap();
+    let certified = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
+    fs::write(ca.path(), certified.cert.pem()).unwrap();
+    let serving = |url: &str| {
+        format!(
+            "model.source = {:?}\nshadow.url = '{}'\nshadow.sample = 1\n\
+            admission.enabled = false\n[[backends]]\nname = 'a'\nurl = '{url}'\n",
+            good.folder.path(),
+            good.url,
+        )
+    };
+    let fallback = entry("spare", &spare).replace("http:", "https:")
+        + &format!("role = 'fallback'\ntls.ca = {:?}\n", ca.path());
+    let proxy = Proxy::start(&(serving(&bad.url) + &fallback), &[]);
+    wait_until("it is admitted", || proxy.states()[0] == "healthy");
+    proxy.expect("shadow_reference_up", &[], 1);
+    send_until(&proxy, || convictions(&proxy) > 0);
+    fs::write(ca.path(), "").unwrap();
+    wait_until("the CA is missed", || proxy.metric("certificates_valid", &[]) == 0);
+
+    proxy.reload(&serving(&good.url));
+    proxy.expect("certificates_valid", &[], 1);
 }

@@ -66,9 +66,11 @@ pub fn summon(shared: &Shared, canary: &Backend) {
 
 /// Holds one backend's later exams, one at a time, until a reload removes it.
 pub async fn attend(current: Current, id: usize) {
+    let Some((_, mut backend)) = current.backend(id) else { return };
     loop {
         tokio::time::sleep(TICK).await;
-        let Some((shared, backend)) = current.backend(id) else { return };
+        let Some((shared, latest)) = current.backend(id) else { break };
+        backend = latest;
         match backend.health().condition {
             _ if !holds_exams(&shared, &backend) => {}
             Condition::Healthy => match next_hearing(&shared, &backend) {
@@ -85,6 +87,7 @@ pub async fn attend(current: Current, id: usize) {
             Condition::Probing | Condition::Down => {}
         }
     }
+    backend.record().close();
 }
 
 fn next_hearing(shared: &Shared, backend: &Backend) -> Option<Hearing> {

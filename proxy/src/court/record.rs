@@ -54,6 +54,8 @@ pub struct Record {
     pub(super) is_summoned: bool,
     /// The latest requests that it got wrong, for a peer to try.
     pub(super) exhibits: VecDeque<Arc<Exchange>>,
+    /// A reload has removed its backend.
+    is_closed: bool,
     pub grade: Grade,
     pub(super) examined_at: Option<Instant>,
     /// Whether the reference was up for its latest exam.
@@ -73,6 +75,7 @@ impl Default for Record {
             is_suspected: false,
             is_summoned: false,
             exhibits: VecDeque::new(),
+            is_closed: false,
             grade: Grade::Unknown,
             examined_at: None,
             met_reference: false,
@@ -98,6 +101,9 @@ impl Record {
     }
 
     pub(super) fn exhibit(&mut self, exchange: &Arc<Exchange>) {
+        if self.is_closed {
+            return;
+        }
         if self.exhibits.len() == MAX_EXHIBITS {
             self.exhibits.pop_front();
         }
@@ -119,6 +125,13 @@ impl Record {
 
     /// A restarted server is a new one, but its probes come out of the same share.
     pub(super) fn reopen(&mut self) {
-        *self = Self { probes: self.probes, convictions: self.convictions, ..Self::default() };
+        let Self { probes, convictions, is_closed, .. } = *self;
+        *self = Self { probes, convictions, is_closed, ..Self::default() };
+    }
+
+    /// Each exhibit keeps its configuration alive, and that keeps this record alive.
+    pub(super) fn close(&mut self) {
+        self.is_closed = true;
+        self.exhibits.clear();
     }
 }

@@ -26,7 +26,7 @@ pub use supervisor::run_once;
 use crate::backend::HttpClient;
 use crate::exchange::Exchange;
 use crate::queue::Queue;
-use crate::shared::{Current, Error, Shared};
+use crate::shared::{Current, Error};
 use reference::{Reference, Standing};
 
 /// Samples being judged at once, which a reference on a GPU scores as one batch.
@@ -85,16 +85,21 @@ fn is_on(config: &Config) -> bool {
     config.model.is_some() && config.samples() && config.mode != Mode::Bypass
 }
 
-/// Looks after the reference and works through the samples, for ever.
-pub async fn run(shared: Arc<Shared>, current: Current, program: impl AsRef<Path>) {
-    let shadow = &shared.shadow;
+/// Looks after the reference and works through the samples, for ever. It outlives reloads, so it
+/// holds no `Shared`.
+pub async fn run(
+    shadow: Arc<Shadow>,
+    config: Arc<Config>,
+    current: Current,
+    program: impl AsRef<Path>,
+) {
     if !shadow.reference.is_on() {
         return;
     }
     let keep_up = async {
-        match &shared.config.shadow.url {
+        match &config.shadow.url {
             Some(url) => shadow.reference.watch(url).await,
-            None => supervisor::supervise(&shared, &current, program.as_ref()).await,
+            None => supervisor::supervise(&shadow, &config, &current, program.as_ref()).await,
         }
     };
     let judges = (0..JUDGES).map(|_| async {

@@ -11,9 +11,10 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
 use tokio::time::Instant;
 
+use super::Shadow;
 use super::reference::{Endpoint, Standing};
 use crate::backend::Backend;
-use crate::shared::{Current, Shared};
+use crate::shared::Current;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
@@ -21,8 +22,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
 /// The exit code with which the reference says why it can't run. Trying again soon won't help.
 const CANNOT_RUN: i32 = 2;
 
-pub async fn supervise(shared: &Shared, current: &Current, program: &Path) {
-    let standing = &shared.shadow.reference.standing;
+pub async fn supervise(shadow: &Shadow, config: &Config, current: &Current, program: &Path) {
+    let standing = &shadow.reference.standing;
     // A server claims its share of the GPU as it starts, and would find our memory missing.
     let is_up = |backend: &Arc<Backend>| backend.health().is_up();
     while !current.get().fleet.serving().any(is_up) {
@@ -32,7 +33,7 @@ pub async fn supervise(shared: &Shared, current: &Current, program: &Path) {
     let mut backoff = FIRST_BACKOFF;
     loop {
         let started = Instant::now();
-        let ending = run_once(shared, program).await;
+        let ending = run_once(shadow, config, program).await;
         let was_up = matches!(standing.send_replace(Standing::Down), Standing::Up(_));
         if started.elapsed() > LONGEST_BACKOFF {
             backoff = FIRST_BACKOFF;
@@ -48,13 +49,9 @@ pub async fn supervise(shared: &Shared, current: &Current, program: &Path) {
 }
 
 /// Starts the reference, and returns when it has exited.
-pub async fn run_once(shared: &Shared, program: &Path) -> io::Result<ExitStatus> {
+pub async fn run_once(shadow: &Shadow, config: &Config, program: &Path) -> io::Result<ExitStatus> {
     let mut command = Command::new(program);
-    command
-        .args(arguments(&shared.config))
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .kill_on_drop(true);
+    command.args(arguments(config)).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
     let mut child = command.spawn()?;
     // The child exits when this closes, even if we are killed. `wait` would close it early.
     let _lifeline = child.stdin.take();
@@ -62,11 +59,7 @@ pub async fn run_once(shared: &Shared, program: &Path) -> io::Result<ExitStatus>
     let line = output.next_line().await?.unwrap_or_default();
     if let Some(Ok(url)) = line.strip_prefix("listening on ").map(str::parse) {
         tracing::info!(%url, pid = child.id(), "the reference is up");
-        shared
-            .shadow
-            .reference
-            .standing
-            .send_replace(Standing::Up(Endpoint { url, is_vllm: false }));
+        shadow.reference.standing.send_replace(Standing::Up(Endpoint { url, is_vllm: false }));
     }
     child.wait().await
 }
