@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::process::Command;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::*;
@@ -169,4 +171,17 @@ fn neither_the_shadow_nor_a_removed_backends_evidence_keeps_an_old_configuration
 
     proxy.reload(&serving(&good.url));
     proxy.expect("certificates_valid", &[], 1);
+}
+
+#[test]
+fn a_configuration_from_a_pipe_stays_in_force() {
+    let (a, folder) = (StandIn::new(Vllm).start(), tempfile::tempdir().unwrap());
+    let pipe = folder.path().join("pipe");
+    assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let writing = pipe.clone();
+    std::thread::spawn(move || fs::write(writing, "client_keys = ['tenant']"));
+    let proxy = Proxy::start("", &["--config", pipe.to_str().unwrap(), "--backend", &a.url()]);
+    proxy.signal(Signal::HUP);
+    proxy.logged("can't be reloaded");
+    assert_eq!(proxy.chat(whole(json!({}))).status, 401);
 }

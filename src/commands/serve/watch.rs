@@ -64,6 +64,13 @@ impl Snapshot {
 
 /// Reloads on each change and on each SIGHUP, for ever.
 pub async fn reload(args: Args, mut seen: Snapshot, mut hangups: Signal, proxy: Reloader) {
+    // A pipe would read as empty, and with --backend that is valid: it would drop the client keys.
+    if args.config.as_ref().is_some_and(|path| path.exists() && !path.is_file()) {
+        while hangups.recv().await.is_some() {
+            tracing::warn!("the configuration is not a regular file, so it can't be reloaded");
+        }
+        return;
+    }
     let mut refusal: Option<(String, u32)> = None;
     loop {
         let is_asked = timeout(POLL_INTERVAL, hangups.recv()).await.is_ok();
