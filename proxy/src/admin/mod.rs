@@ -7,6 +7,7 @@ mod orders;
 mod status;
 
 use std::convert::Infallible;
+use std::sync::Arc;
 
 use http::header::{ALLOW, WWW_AUTHENTICATE};
 use http::request::Parts;
@@ -37,7 +38,7 @@ async fn route(current: Current, request: Parts) -> Result<Response, Infallible>
         "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
         "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
         "/drained" => drained::wait(&current).await,
-        "/metrics" => reply(StatusCode::OK, METRICS, metrics::page(&shared)),
+        "/metrics" => scrape(shared).await,
         "/status" => status(&shared).await,
         path => match Command::at(path) {
             Some(command) => obey(&shared, &request, command).await,
@@ -46,6 +47,14 @@ async fn route(current: Current, request: Parts) -> Result<Response, Infallible>
             }
         },
     })
+}
+
+/// Off the threads that carry streams: counting the open files takes longer with each connection.
+async fn scrape(shared: Arc<Shared>) -> Response {
+    match tokio::task::spawn_blocking(move || metrics::page(&shared)).await {
+        Ok(page) => reply(StatusCode::OK, METRICS, page),
+        Err(_) => reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "cannot gather the metrics\n"),
+    }
 }
 
 async fn status(shared: &Shared) -> Response {
