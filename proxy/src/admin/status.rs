@@ -1,6 +1,5 @@
 //! The body of `/status`.
 
-use plumbline_config::{Mode, Role};
 use serde_json::{Value, json};
 
 use crate::backend::{Backend, Order};
@@ -20,12 +19,8 @@ pub async fn status(shared: &Shared) -> Value {
         .collect();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "mode": match shared.config.mode {
-            Mode::Guard => "guard",
-            Mode::Observe => "observe",
-            Mode::Bypass => "bypass",
-        },
-        "ready": shared.fleet.is_ready(),
+        "mode": shared.config.mode,
+        "ready": shared.fleet.is_ready() && !shared.lifecycle.is_stopping(),
         "model": shared.config.model.as_ref().map(|model| &model.source),
         "reference": shared.shadow.reference.status(),
         "reference_doubted": court::doubts_reference(shared),
@@ -41,11 +36,7 @@ fn backend_status(shared: &Shared, backend: &Backend, canary_share: f64) -> Valu
     json!({
         "name": backend.name(),
         "url": backend.config.url.to_string(),
-        "role": match shared.fleet.role_of(backend) {
-            Role::Serve => "serve",
-            Role::Canary => "canary",
-            _ => "fallback",
-        },
+        "role": shared.fleet.role_of(backend),
         "state": state.name(),
         "order": backend.health().order.map(Order::name),
         "weight": weight,

@@ -38,6 +38,7 @@ fn sigterm_fails_readiness_and_keeps_serving_while_clients_are_asked_to_reconnec
     wait_until("it is not ready", || proxy.admin("/readyz").status == 503);
     proxy.signal(Signal::TERM);
     assert_eq!(proxy.admin("/healthz").status, 200);
+    assert_eq!(proxy.admin("/status").json()["ready"], false);
     wait_until("a kept connection is ended by a response", || {
         let reply = one.chat(whole(json!({})));
         assert_eq!(reply.whole().content(), STORY);
