@@ -14,16 +14,13 @@ const CHARTS: [Chart; 2] =
 /// Page's CUSUM test on scores from 0 to 1.
 ///
 /// The sums never go below zero, so a healthy month earns no credit. While the mean score is at
-/// most [`Detector::HEALTHY_MEAN`], fewer than one sample in a million raises a false alarm.
+/// most 0.012, fewer than one sample in a million raises a false alarm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detector {
     sums: [f64; 2],
 }
 
 impl Detector {
-    /// A healthy backend's own scores, and room for one request in a hundred that we misjudge wholly.
-    pub const HEALTHY_MEAN: f64 = 0.012;
-
     /// Takes one score. True if the backend is now convicted, and the count then starts afresh.
     pub fn observe(&mut self, score: f64) -> bool {
         for (sum, chart) in self.sums.iter_mut().zip(&CHARTS) {
@@ -45,6 +42,9 @@ impl Detector {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// A healthy backend's own scores, and room for one request in a hundred that we misjudge wholly.
+    const HEALTHY_MEAN: f64 = 0.012;
 
     fn samples_to_convict(
         detector: &mut Detector,
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn false_alarms_are_under_one_in_a_million() {
-        let rates = CHARTS.map(|chart| false_alarm_rate(&chart, Detector::HEALTHY_MEAN));
+        let rates = CHARTS.map(|chart| false_alarm_rate(&chart, HEALTHY_MEAN));
         assert!(rates.iter().sum::<f64>() < 1e-6, "{rates:?}");
     }
 
