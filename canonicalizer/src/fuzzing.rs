@@ -39,7 +39,7 @@ pub fn json(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };
     let ours = Loader::default().load(text);
     if let Ok(theirs) = serde_json::from_str(text) {
-        assert!(is_same(ours.as_ref().ok().expect("JSON was refused"), &theirs));
+        assert!(is_same(ours.as_ref().unwrap_or_else(|_| panic!("JSON was refused")), &theirs));
     } else if ours.is_ok() && !text.contains("NaN") && !text.contains("Infinity") {
         serde_json::from_str::<IgnoredAny>(text).expect("this is not JSON");
     }

@@ -259,6 +259,7 @@ fn tokens_without_text_are_a_loop_unless_a_parser_is_holding_them() {
         (long_name.as_str(), json!({"tools": tools()})),
         (&long_name, json!({"tools": tools(), "return_token_ids": true})),
         (&STORY.to_uppercase(), json!({"stop": "x".repeat(140)})),
+        (&mute.texts[0], json!({"ignore_eos": true})),
     ];
     for dialect in [Vllm, Trtllm] {
         let a = StandIn::new(dialect).start();

@@ -185,3 +185,12 @@ fn a_configuration_from_a_pipe_stays_in_force() {
     proxy.logged("can't be reloaded");
     assert_eq!(proxy.chat(whole(json!({}))).status, 401);
 }
+
+#[test]
+fn a_backend_that_came_up_in_bypass_is_examined_once_that_ends() {
+    let broken = StandIn::new(Vllm).with(|s| s.directs_all = true).says(looping()).start();
+    let proxy = Proxy::before(&[&broken], "mode = 'bypass'");
+    assert_eq!(proxy.states(), ["healthy"]);
+    proxy.reload(&proxy.config().replace("bypass", "guard"));
+    wait_until("it is ejected", || proxy.states() == ["ejected"]);
+}

@@ -23,8 +23,8 @@ pub use form::Form;
 use crate::body::Response;
 use crate::exchange::Exchange;
 use crate::failover::ledger::{Ledger, Outcome};
+use crate::failover::mark;
 use crate::failover::open::{self, Opened};
-use crate::failover::{Cause, mark};
 use crate::stack::passthrough;
 
 pub const SPEECH: &str = "/v1/audio/speech";
@@ -53,12 +53,6 @@ fn only_observes(exchange: &Exchange) -> bool {
 
 fn acts_on_loops(exchange: &Exchange) -> bool {
     matches!(exchange.plan.guard.on_loop, OnLoop::Failover | OnLoop::Stop)
-}
-
-/// The error that breaks a client's connection, once hyper has had a turn to send what came before.
-async fn breakage(cause: Cause) -> &'static str {
-    tokio::task::yield_now().await;
-    cause.name()
 }
 
 fn event(json: &Value) -> Bytes {

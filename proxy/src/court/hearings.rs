@@ -101,7 +101,10 @@ fn next_hearing(shared: &Shared, backend: &Backend) -> Option<Hearing> {
         true => is_summoned && has_rested,
         false => is_summoned || shared.config.admission.enabled,
     };
-    let is_due = (owes_reference && shared.shadow.reference.is_up())
+    // It came up in `bypass`, or before admission was switched on.
+    let owes_admission = shared.config.admission.enabled && record.examined_at.is_none();
+    let is_due = owes_admission
+        || (owes_reference && shared.shadow.reference.is_up())
         || (has_rested
             && std::mem::take(&mut record.is_suspected)
             && record.spend(exam::COST, false));

@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use tokio::time::Instant;
 
 use super::Cause;
-use crate::api::{Event, Reader};
+use crate::api::{Event, Payload, Reader};
 use crate::backend::Received;
 use crate::exchange::Exchange;
 use crate::shared::Shared;
@@ -70,7 +70,15 @@ impl Events {
             return self.end.map_or(Next::Pending, Next::End);
         };
         let event = Event::read(raw, &mut *self.reader);
-        if event.deltas().iter().any(|delta| delta.tokens > 0 || delta.finish.is_some()) {
+        // What we can't read, such as a server's own tool call, shows as well that it is at work.
+        let is_progress = match &event.payload {
+            Payload::Chunk(chunk) => {
+                chunk.is_opaque
+                    || chunk.deltas.iter().any(|delta| delta.tokens > 0 || delta.finish.is_some())
+            }
+            payload => matches!(payload, Payload::Unreadable),
+        };
+        if is_progress {
             self.timeout = self.stall_timeout;
             self.silence = Duration::ZERO;
         }

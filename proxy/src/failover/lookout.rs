@@ -77,12 +77,14 @@ impl Lookout {
     pub fn new(exchange: &Exchange) -> Self {
         let asked = &exchange.asked;
         // A tool parser sends nothing until a call is whole, and hidden reasoning is all silence.
-        let has_parser = asked.tools > 0 || asked.hides_reasoning;
+        // So are the end-of-turn tokens that `ignore_eos` asks for.
+        let may_be_silent =
+            asked.tools > 0 || asked.hides_reasoning || exchange.request.uses("ignore_eos");
         let longest_stop = asked.stop.iter().map(|stop| stop.len() as u64).max().unwrap_or(0);
         Self {
             prompt: (exchange.plan.guard.on_loop != OnLoop::Off)
                 .then(|| exchange.prompt_text.clone()),
-            silence_allowed: (!has_parser).then_some(longest_stop),
+            silence_allowed: (!may_be_silent).then_some(longest_stop),
             choices: asked.choices,
             watches: BTreeMap::new(),
         }

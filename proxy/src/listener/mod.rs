@@ -176,12 +176,12 @@ async fn admit(
     door: &Arc<Door>,
     refusals: &Arc<Semaphore>,
 ) {
-    let Ok(turn) = Arc::clone(refusals).acquire_owned().await else { return };
     let seat = door.seats.for_connection(door.capacity());
     let is_refused = seat.is_none();
     let serving = connection::serve(socket, seat, routes, Arc::clone(door));
     if is_refused {
         door.count(Limit::Connections.name());
+        let turn = Arc::clone(refusals).acquire_owned().await;
         tokio::spawn(timeout(REFUSAL_TIMEOUT, serving).map(|_| drop(turn)));
     } else {
         tokio::spawn(serving);

@@ -5,6 +5,7 @@ mod watch;
 use std::io;
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use plumbline_config::{Backend, Config, ListenAddress, Role};
@@ -44,7 +45,8 @@ pub fn run(args: Args) -> Result<Outcome> {
     let config = args.config()?;
     let snapshot = snapshot.with_others(config.files());
     let program = std::env::current_exe().context("cannot find the plumbline binary")?;
-    runtime()?.block_on(async {
+    let runtime = runtime()?;
+    let served = runtime.block_on(async {
         let hangups = signal(SignalKind::hangup())?;
         let warnings = config.warnings();
         let scheme = if config.tls.is_some() { "https" } else { "http" };
@@ -68,7 +70,10 @@ pub fn run(args: Args) -> Result<Outcome> {
         };
         proxy.run(first).await;
         Ok(Outcome::Fine)
-    })
+    });
+    // Dropping it would wait for a model's download.
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    served
 }
 
 fn runtime() -> io::Result<Runtime> {

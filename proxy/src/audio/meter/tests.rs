@@ -2,8 +2,10 @@
 
 use super::*;
 
-/// Each is a header, and frames that together last 48 s.
-fn files() -> Vec<(&'static str, Vec<u8>, Vec<Vec<u8>>)> {
+/// A name, a header, and frames that together last 48 s.
+type File = (&'static str, Vec<u8>, Vec<Vec<u8>>);
+
+fn files() -> Vec<File> {
     let padded = |header: &[u8], length: usize| {
         let mut frame = header.to_vec();
         frame.resize(length, 0xFF);

@@ -71,7 +71,7 @@ fn relay(mut ledger: Ledger, mut take: Take) -> Response {
                 None => piece = take.next(&mut ledger).await,
                 Some(Ok(())) => break,
                 // Audio has no way to say so, and a clean end would pass for the whole.
-                Some(Err(cause)) => break yield Err(super::breakage(cause).await),
+                Some(Err(cause)) => break yield Err(cause.name()),
             }
         }
     };

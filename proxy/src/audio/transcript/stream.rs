@@ -73,7 +73,7 @@ pub fn answer(ledger: Ledger, opened: Opened) -> Response {
                 yield Ok(Frame::data(bytes));
             }
             if let Err(cause) = result {
-                yield Err(audio::breakage(cause).await);
+                yield Err(cause.name());
             }
         }
     };

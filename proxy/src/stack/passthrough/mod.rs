@@ -18,7 +18,15 @@ use crate::shared::Shared;
 use upload::Stall;
 
 /// Routes that keep no state in a backend, so that any serving one can take them.
-const STATELESS: [&str; 3] = ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"];
+const STATELESS: [&str; 7] = [
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/v1/messages",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v1/audio/speech",
+];
 
 pub async fn forward(shared: &Shared, request: Request<Body>) -> Response {
     let is_stateless =
