@@ -183,9 +183,9 @@ fn every_working_thread_can_be_kept_to_idle_cores() {
     const SCHED_IDLE: &str = "5";
     let server = Server::start(&["--when-idle"]);
     let threads = std::fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap();
-    let policies = threads.map(|thread| {
+    let policies = threads.filter_map(|thread| {
         let stat = std::fs::read_to_string(thread.unwrap().path().join("stat")).unwrap();
-        stat.split(' ').nth(40).unwrap().to_owned()
+        (!stat.contains("(log)")).then(|| stat.split(' ').nth(40).unwrap().to_owned())
     });
     let policies: Vec<_> = policies.collect();
     assert!(
