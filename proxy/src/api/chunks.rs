@@ -4,10 +4,12 @@
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use super::event::json_of;
-use super::{Delta, Event, Finish, Marker, Payload, Piece, Usage, Writer};
+use super::{Chunk, Delta, Event, Finish, Marker, Payload, Piece, Usage, Writer};
 use crate::body::ApiError;
 use crate::chat::ChatRequest;
 use crate::dialect::Ways;
@@ -15,6 +17,41 @@ use crate::exchange::Exchange;
 
 /// The `stop_reason` of an answer that the guard ended.
 pub const LOOP_STOP_REASON: &str = "plumbline:loop";
+
+#[derive(Deserialize)]
+struct WireChunk<C> {
+    choices: Option<Vec<C>>,
+    usage: Option<Usage>,
+    error: Option<Value>,
+}
+
+/// `read_choice` gives a choice's delta, and whether another backend could go on after it.
+pub fn read<C: DeserializeOwned>(
+    data: &[u8],
+    mut read_choice: impl FnMut(usize, C) -> (Delta, bool),
+) -> Payload {
+    // Checking the text once is cheaper than having each key and string checked.
+    let wire = match str::from_utf8(data) {
+        Ok(text) => serde_json::from_str(text),
+        Err(_) => serde_json::from_slice(data),
+    };
+    let Ok(WireChunk { choices, usage, error }) = wire else { return Payload::Unreadable };
+    match (error, choices) {
+        (Some(error), _) => Payload::error(&error),
+        (None, None) if usage.is_none() => Payload::Unreadable,
+        (None, choices) => {
+            let choices = choices.unwrap_or_default();
+            let mut chunk =
+                Chunk { deltas: Vec::with_capacity(choices.len()), usage, ..Chunk::default() };
+            for (slot, choice) in choices.into_iter().enumerate() {
+                let (delta, is_clear) = read_choice(slot, choice);
+                chunk.is_opaque |= !is_clear;
+                chunk.deltas.push(delta);
+            }
+            Payload::Chunk(chunk)
+        }
+    }
+}
 
 /// What differs between the APIs that stream this way.
 pub trait Choices: Send + Sync {

@@ -54,7 +54,7 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
     let keep_reference_up = async {
         match &shared.config.shadow.url {
             Some(url) => reference.watch(url).await,
-            None => drop(shadow::run_once(&shared.shadow, &shared.config, program).await),
+            None => drop(shadow::run_once(&shared.shadow, &shared.config, program, &[]).await),
         }
         reference.give_up();
         std::future::pending().await

@@ -1,4 +1,4 @@
-//! Keeps the tables in docs/metrics.md true. `UPDATE_DOCS=1 cargo test` writes them anew.
+//! Keeps the tables in docs/metrics.md true. `UPDATE=1 cargo test` writes them anew.
 
 use std::fmt::Write;
 use std::{env, fs};
@@ -18,10 +18,10 @@ fn the_manual_lists_every_metric() {
             .unwrap();
         fresh.extend(metrics.into_iter().map(|(kind, definition)| row(kind, definition)));
     }
-    if env::var_os("UPDATE_DOCS").is_some() {
+    if env::var_os("UPDATE").is_some() {
         return fs::write(PAGE, fresh).unwrap();
     }
-    assert!(page == fresh, "docs/metrics.md is stale: run this test with UPDATE_DOCS=1");
+    assert!(page == fresh, "docs/metrics.md is stale: run this test with UPDATE=1");
 }
 
 fn row(kind: &str, Definition { name, help, labels, .. }: &Definition) -> String {

@@ -33,7 +33,7 @@ pub async fn supervise(shadow: &Shadow, config: &Config, current: &Current, prog
     let mut backoff = FIRST_BACKOFF;
     loop {
         let started = Instant::now();
-        let ending = run_once(shadow, config, program).await;
+        let ending = run_once(shadow, config, program, &["--when-idle"]).await;
         let was_up = matches!(standing.send_replace(Standing::Down), Standing::Up(_));
         if started.elapsed() > LONGEST_BACKOFF {
             backoff = FIRST_BACKOFF;
@@ -49,9 +49,19 @@ pub async fn supervise(shadow: &Shadow, config: &Config, current: &Current, prog
 }
 
 /// Starts the reference, and returns when it has exited.
-pub async fn run_once(shadow: &Shadow, config: &Config, program: &Path) -> io::Result<ExitStatus> {
+pub async fn run_once(
+    shadow: &Shadow,
+    config: &Config,
+    program: &Path,
+    flags: &[&str],
+) -> io::Result<ExitStatus> {
     let mut command = Command::new(program);
-    command.args(arguments(config)).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true);
+    command
+        .args(arguments(config))
+        .args(flags)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
     let mut child = command.spawn()?;
     // The child exits when this closes, even if we are killed. `wait` would close it early.
     let _lifeline = child.stdin.take();
@@ -87,9 +97,5 @@ pub(super) fn arguments(config: &Config) -> Vec<String> {
     ];
     let options =
         options.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?)));
-    ["reference", "--supervised", "--when-idle"]
-        .map(str::to_owned)
-        .into_iter()
-        .chain(options)
-        .collect()
+    ["reference", "--supervised"].map(str::to_owned).into_iter().chain(options).collect()
 }

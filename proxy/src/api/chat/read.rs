@@ -5,29 +5,11 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::Chat;
-use crate::api::{
-    CallDelta, Chunk, Delta, Finish, Payload, Reader, ReasoningField, Silence, Usage,
-};
+use crate::api::{CallDelta, Delta, Finish, Payload, Reader, ReasoningField, Silence, chunks};
 
 impl Reader for Chat {
     fn event(&mut self, data: &[u8]) -> Payload {
-        // Checking the text once is cheaper than having each key and string checked.
-        let wire = match str::from_utf8(data) {
-            Ok(text) => serde_json::from_str::<WireChunk>(text),
-            Err(_) => serde_json::from_slice(data),
-        };
-        let Ok(wire) = wire else {
-            return Payload::Unreadable;
-        };
-        match (wire.error, wire.choices) {
-            (Some(error), _) => Payload::error(&error),
-            (None, None) if wire.usage.is_none() => Payload::Unreadable,
-            (None, choices) => Payload::Chunk(Chunk {
-                deltas: choices.into_iter().flatten().enumerate().map(Delta::from_wire).collect(),
-                usage: wire.usage,
-                ..Chunk::default()
-            }),
-        }
+        chunks::read(data, |slot, choice| (Delta::from_wire(slot, choice), true))
     }
 
     fn whole(&mut self, body: &[u8]) -> Payload {
@@ -36,7 +18,7 @@ impl Reader for Chat {
 }
 
 impl Delta {
-    fn from_wire((slot, choice): (usize, WireChoice)) -> Self {
+    fn from_wire(slot: usize, choice: WireChoice) -> Self {
         let text = choice.delta.unwrap_or_default();
         let names_text =
             text.content.is_some() || text.reasoning.is_some() || text.reasoning_content.is_some();
@@ -92,13 +74,6 @@ impl Delta {
         delta.ids = ids;
         delta
     }
-}
-
-#[derive(Deserialize)]
-struct WireChunk {
-    choices: Option<Vec<WireChoice>>,
-    usage: Option<Usage>,
-    error: Option<Value>,
 }
 
 #[derive(Deserialize)]

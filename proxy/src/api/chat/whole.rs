@@ -3,6 +3,7 @@
 use plumbline_guard::Channel;
 use serde_json::{Map, Value, json};
 
+use crate::api::blocks::MAX_BLOCKS;
 use crate::api::chunks::mark_loop;
 use crate::api::format::cut_before_loop;
 use crate::api::{Event, ReasoningField, Usage, Whole};
@@ -144,7 +145,7 @@ fn merge(whole: &mut Map<String, Value>, part: Map<String, Value>) {
 fn merge_by_index(items: &mut Vec<Value>, more: Vec<Value>) {
     for part in more {
         let Value::Object(part) = part else { continue };
-        let mut known = items.iter_mut().rev().filter_map(Value::as_object_mut);
+        let mut known = items.iter_mut().rev().take(MAX_BLOCKS).filter_map(Value::as_object_mut);
         if let Some(item) = known.find(|item| index_of(item) == index_of(&part)) {
             merge(item, part);
         } else {

@@ -6,8 +6,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Map, Value, json};
 
-use crate::api::chunks::Choices;
-use crate::api::{Chunk, Delta, Finish, Payload, Piece, Reader, Silence, Usage};
+use crate::api::chunks::{self, Choices};
+use crate::api::{Delta, Finish, Payload, Piece, Reader, Silence};
 
 #[derive(Default)]
 pub struct TextReader {
@@ -53,22 +53,7 @@ impl Echo {
 
 impl Reader for TextReader {
     fn event(&mut self, data: &[u8]) -> Payload {
-        let Ok(wire) = serde_json::from_slice::<WireChunk>(data) else {
-            return Payload::Unreadable;
-        };
-        match (wire.error, wire.choices) {
-            (Some(error), _) => Payload::error(&error),
-            (None, None) if wire.usage.is_none() => Payload::Unreadable,
-            (None, choices) => {
-                let mut chunk = Chunk { usage: wire.usage, ..Chunk::default() };
-                for (slot, choice) in choices.into_iter().flatten().enumerate() {
-                    let (delta, is_clear) = self.read(slot, choice);
-                    chunk.is_opaque |= !is_clear;
-                    chunk.deltas.push(delta);
-                }
-                Payload::Chunk(chunk)
-            }
-        }
+        chunks::read(data, |slot, choice| self.read(slot, choice))
     }
 
     fn whole(&mut self, body: &[u8]) -> Payload {
@@ -149,13 +134,6 @@ impl Choices for TextWriter {
         self.follow(delta);
         choice
     }
-}
-
-#[derive(Deserialize)]
-struct WireChunk {
-    choices: Option<Vec<WireChoice>>,
-    usage: Option<Usage>,
-    error: Option<Value>,
 }
 
 #[derive(Deserialize)]

@@ -7,6 +7,8 @@ use crate::exchange::Exchange;
 
 /// About two million tokens. A longer answer is still relayed and guarded, but can't be moved.
 const MAX_BYTES: usize = 8 << 20;
+/// The same for tool calls, each piece of which is looked up among them.
+const MAX_CALLS: usize = 4096;
 
 #[derive(Default)]
 pub struct Transcript {
@@ -38,7 +40,7 @@ impl Transcript {
             .iter()
             .map(|call| size_of::<CallDelta>() + call.name.len() + call.arguments.len());
         self.bytes += delta.reasoning.len() + delta.content.len() + call_bytes.sum::<usize>();
-        self.has_gaps |= self.bytes > MAX_BYTES;
+        self.has_gaps |= self.bytes > MAX_BYTES || self.calls.len() > MAX_CALLS;
         if self.has_gaps {
             return;
         }
