@@ -25,6 +25,8 @@ use serde_json::Value;
 
 pub use asked::{Asked, Resume};
 pub use chat::Chat;
+#[cfg(any(test, feature = "fuzzing"))]
+pub use chat::Moulded;
 pub use chunks::LOOP_STOP_REASON;
 pub use completions::{Completions, Prompt};
 pub use event::{
@@ -56,7 +58,7 @@ pub fn of(method: &Method, path: &str) -> Option<&'static dyn Api> {
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn readers() -> [Box<dyn Reader>; 4] {
     [
-        Box::new(Chat),
+        Box::<chat::Moulded>::default(),
         Box::<completions::stream::TextReader>::default(),
         Box::<messages::read::MessageReader>::default(),
         Box::new(responses::read::ResponseReader::new(None)),

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::api::{self, Chat, Event, Payload};
+use crate::api::{self, Event, Moulded, Payload};
 use crate::sse::{self, Splitter};
 
 /// Any chunking gives the same events and loses no byte, and an event's text is its JSON's.
@@ -24,7 +24,8 @@ pub fn stream(input: &[u8]) {
         }
         reader.whole(&rest);
     }
-    for event in events.into_iter().map(|raw| Event::read(raw, &mut Chat)) {
+    let mut reader = Moulded::default();
+    for event in events.into_iter().map(|raw| Event::read(raw, &mut reader)) {
         let (Payload::Chunk(chunk), json) = (&event.payload, event.to_json()) else { continue };
         for (slot, choice) in json["choices"].as_array().into_iter().flatten().enumerate() {
             let content = choice["delta"]["content"].as_str();

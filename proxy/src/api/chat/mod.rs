@@ -1,5 +1,6 @@
 //! `/v1/chat/completions`.
 
+mod mould;
 mod read;
 mod whole;
 mod write;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::HeaderMap;
 
+pub use mould::Moulded;
 pub use whole::Completion;
 
 use super::chunks::{self, Chunks};
@@ -41,7 +43,7 @@ impl Api for Chat {
 
 impl Format for Chat {
     fn reader(&self, _: &Arc<Exchange>, _: &Backend, _: &Content) -> Box<dyn Reader> {
-        Box::new(Self)
+        Box::<Moulded>::default()
     }
 
     fn writer(&self, exchange: &Arc<Exchange>) -> Box<dyn Writer> {
