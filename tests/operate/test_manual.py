@@ -145,7 +145,8 @@ def test_the_configurations_are_accepted(plumbline, page):
     for text in blocks(page, "toml"):
         if "[segments]" in text:
             continue  # A model profile.
-        text += '\n[[backends]]\nname = "another"\nurl = "http://127.0.0.1:1"\n'
+        # Many are fragments, with no backend or with a rule that names this one.
+        text += '\n[[backends]]\nname = "trtllm"\nurl = "http://127.0.0.1:1"\n'
         command = [plumbline, "config", "check", "--syntax-only", "-"]
         assert subprocess.run(command, input=text, text=True).returncode == 0, text
 
@@ -157,4 +158,5 @@ def test_the_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], anchor
+            names = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in names + [f"{name}-1" for name in names if names.count(name) > 1]
