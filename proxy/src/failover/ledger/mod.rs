@@ -1,5 +1,8 @@
 //! The books of one answer: what went wrong, what was tried, and how it ended.
 
+mod attempts;
+mod closing;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,15 +12,12 @@ use serde_json::{Value, json};
 use super::lookout::Loop;
 use super::{Cause, Remedy};
 use crate::api::{Delta, Finish};
-use crate::backend::{Backend, State};
+use crate::backend::Backend;
 use crate::court;
 use crate::exchange::Exchange;
-use crate::incidents::Incident;
 use crate::rollout::FirstAttempt;
 use crate::shadow::Part;
 
-/// No answer tries more often than this for one choice, however many backends there are.
-const MAX_ATTEMPTS_PER_CHOICE: usize = 6;
 const MAX_EVENTS: usize = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,63 +86,6 @@ impl Ledger {
     /// Why the answer was last rescued, if it was.
     pub fn rescued(&self) -> Option<Cause> {
         self.rescued
-    }
-
-    /// Where a rescue from `current` may go, best first.
-    pub fn candidates(&self, current: &Backend, remedy: Remedy) -> Vec<Arc<Backend>> {
-        let mut backends = match &self.exchange.asked.pinned_to {
-            Some(backend) => vec![Arc::clone(backend)],
-            None => self.exchange.shared.fleet.for_rescue(&self.exchange.plan),
-        };
-        backends.retain(|backend| {
-            let is_usable = if backend.id == current.id {
-                remedy == Remedy::Nudge
-            } else {
-                backend.state() != State::Ejected
-            };
-            is_usable && !self.failed.contains(&backend.id)
-        });
-        // The origin may be the one at fault.
-        backends
-            .sort_by_key(|backend| (backend.state() == State::Down, backend.id == self.origin.id));
-        backends
-    }
-
-    /// Pays for one attempt to take over from `current`. False if it may not be made.
-    pub async fn pay(&mut self, current: &Backend, cause: Cause) -> bool {
-        self.attempts += 1;
-        let shared = &self.exchange.shared;
-        if self.attempts > MAX_ATTEMPTS_PER_CHOICE * self.exchange.asked.choices {
-            self.missed("attempts");
-            return false;
-        }
-        // A hung backend stalls all of its streams at once, and works on none of them.
-        let is_hung = cause == Cause::Stall && self.attempts <= self.exchange.asked.choices;
-        // A canary is expected to fail, and must not use up the others' rescues.
-        if cause == Cause::Down || is_hung || shared.fleet.is_on_trial(current) {
-            return true;
-        }
-        if shared.budget.spend() {
-            self.paid = true;
-            return true;
-        }
-        // A backend that has crashed does no work, so finishing its answers doubles nothing.
-        let is_free = matches!(cause, Cause::Cut | Cause::Error) && current.is_gone().await;
-        if !is_free {
-            self.missed("budget");
-        }
-        is_free
-    }
-
-    /// Records a rescue that wasn't made or didn't work.
-    pub fn missed(&self, reason: &'static str) {
-        self.exchange.shared.metrics.failed_rescues.count([reason]);
-        tracing::debug!(
-            request_id = self.exchange.id,
-            trace_id = self.exchange.trace_id(),
-            reason,
-            "a rescue was not possible"
-        );
     }
 
     pub fn backend_failed(&mut self, backend: &Backend, cause: Cause) {
@@ -287,76 +230,5 @@ impl Ledger {
         if tokens > 0 {
             self.exchange.shared.metrics.discarded_tokens.add([backend.name()], tokens);
         }
-    }
-
-    /// Closes the books, once, and hands the exchange to the checks that run after it.
-    pub fn conclude(&mut self, outcome: Outcome, prompt_tokens: Option<u64>) {
-        if std::mem::replace(&mut self.concluded, true) {
-            return;
-        }
-        let (exchange, origin) = (&self.exchange, &self.origin);
-        let shared = &exchange.shared;
-        let label = match outcome {
-            Outcome::Complete if self.rescued.is_some() => "rescued",
-            Outcome::Complete => "complete",
-            Outcome::Ended => "ended",
-            Outcome::Failed => "failed",
-            Outcome::Refused => "refused",
-            Outcome::Abandoned => "abandoned",
-        };
-        let series = shared.metrics.of_backend(origin.name());
-        series.answers.count(label);
-        if outcome == Outcome::Complete {
-            series.answer_duration.observe(exchange.arrived.elapsed().as_secs_f64());
-        }
-        if exchange.asked.stream {
-            shared.metrics.of_process().hold_delay.observe(self.longest_hold.as_secs_f64());
-        }
-        origin.tally().answers += 1;
-        // An answer that was refused or abandoned before anything was seen says nothing.
-        let ran_to_end = outcome == Outcome::Complete && origin.id == self.first_tried.id;
-        if let Some(attempt) = self.first_attempt.or(ran_to_end.then(FirstAttempt::default)) {
-            shared.metrics.of_backend(self.first_tried.name()).first_attempts.count(attempt.name());
-            exchange.ticket.first_attempt(attempt);
-        }
-        if matches!(outcome, Outcome::Ended | Outcome::Failed) {
-            tracing::warn!(
-                request_id = exchange.id,
-                trace_id = exchange.trace_id(),
-                backend = origin.name(),
-                outcome = label,
-                "not rescued"
-            );
-        }
-        if outcome == Outcome::Complete && self.rescued.is_some() && self.paid {
-            shared.budget.refund();
-        }
-        if let Some(cause) = self
-            .rescued
-            .or((outcome == Outcome::Ended).then_some(Cause::Loop))
-            .filter(|_| !self.events.is_empty())
-        {
-            let incident =
-                Incident::new(shared, "rescue", cause.name(), &self.first_tried).about(exchange);
-            let events = std::mem::take(&mut self.events).into();
-            shared
-                .incidents
-                .file(shared, incident.with("outcome", label.into()).with("events", events));
-        }
-        origin.record().earn(shared.config.shadow.probe_share.get());
-        let prompt_tokens = prompt_tokens.filter(|_| !self.handed_over);
-        if matches!(outcome, Outcome::Complete | Outcome::Ended) {
-            shared.verifier.offer(exchange, origin, prompt_tokens);
-        }
-        // Abandoned answers are scored too, or a client could keep the unlikely ones and drop the rest.
-        if outcome != Outcome::Refused && self.parts.iter().any(|part| part.was_heard) {
-            shared.shadow.offer(exchange, std::mem::take(&mut self.parts), prompt_tokens);
-        }
-    }
-}
-
-impl Drop for Ledger {
-    fn drop(&mut self) {
-        self.conclude(Outcome::Abandoned, None);
     }
 }
