@@ -1,6 +1,7 @@
 //! Connections to backends: used again, retired in time, and never the cause of a failure.
 
 use std::collections::HashSet;
+use std::io::{Read, Write};
 use std::sync::atomic::Ordering::SeqCst;
 
 use serde_json::json;
@@ -61,4 +62,28 @@ fn streams_past_a_backends_limit_get_another_connection_and_slow_ones_hold_up_no
     assert!(caller.get("/flood", &[("x-flood", "100")]).text().ends_with("[DONE]\n\n"));
     drop(unread);
     wait_until("they are aborted", || origin.counts.open_floods.load(SeqCst) == 0);
+}
+
+#[test]
+fn a_connection_that_llama_server_is_about_to_close_is_not_used_again() {
+    const STREAM: &str = "HTTP/1.1 200 OK\r\nKeep-Alive: timeout=5, max=100\r\n\
+        Content-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n\
+        e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n";
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().flatten() {
+            // It closes at the worst moment: when the next request has come.
+            std::thread::spawn(move || {
+                let mut bytes = [0; 4096];
+                let _ = socket.read(&mut bytes);
+                let _ = socket.write_all(STREAM.as_bytes());
+                let _ = socket.read(&mut bytes);
+            });
+        }
+    });
+    let proxy = Proxy::start("mode = 'bypass'", &["--backend", &url]);
+    for _ in 0..5 {
+        assert_eq!(proxy.send("GET", "/stream", &[], "").text(), "data: [DONE]\n\n");
+    }
 }

@@ -138,7 +138,7 @@ impl HttpClient {
                     // The version is this hop's. Passed on, an old one would cost the client its
                     // chunks and its connection.
                     *response.version_mut() = Version::HTTP_11;
-                    let pool = Arc::clone(&self.pool);
+                    let pool = stays_open(response.headers()).then(|| Arc::clone(&self.pool));
                     return Ok(response.map(|body| Received::new(body, connection, pool)));
                 }
                 Err(Failure { unsent: Some(unsent), .. }) if !is_new => request = *unsent,
@@ -178,6 +178,12 @@ impl HttpClient {
         };
         tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(SendError::TimedOut))
     }
+}
+
+/// llama-server's HTTP library announces `Keep-Alive`, and yet closes just after each stream. A
+/// request sent in that moment would be cut.
+fn stays_open(response: &HeaderMap) -> bool {
+    !(headers::is_event_stream(response) && response.contains_key("keep-alive"))
 }
 
 pub async fn read_all(body: Received, limit: usize) -> Result<Bytes, SendError> {

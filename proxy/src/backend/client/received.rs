@@ -20,19 +20,22 @@ pub struct Received {
 
 struct Hold {
     connection: Option<Connection>,
-    pool: Arc<Pool>,
+    /// `None` if the connection is not to be used again.
+    pool: Option<Arc<Pool>>,
 }
 
 impl Received {
-    pub(super) fn new(body: Incoming, connection: Connection, pool: Arc<Pool>) -> Self {
+    pub(super) fn new(body: Incoming, connection: Connection, pool: Option<Arc<Pool>>) -> Self {
         Self { body, hold: Hold { connection: Some(connection), pool } }
     }
 }
 
 impl Hold {
     fn release(&mut self) {
-        if let Some(Connection::Http1(connection)) = self.connection.take() {
-            self.pool.put_back(connection);
+        if let Some(Connection::Http1(connection)) = self.connection.take()
+            && let Some(pool) = &self.pool
+        {
+            pool.put_back(connection);
         }
     }
 }
