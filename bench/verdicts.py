@@ -17,6 +17,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.error import HTTPError
 
 import servers
 from servers import MODEL, Json, Server
@@ -66,15 +67,23 @@ def live(binary: Path, server: Server, reference: Server, sent: list[Json]) -> J
         + servers.table("admission", enabled=False)
         + servers.table("shadow", url=reference.url, sample=1, probe_share=1, eject=False)
     )
+    unanswered: list[int] = []
     with servers.serve(binary, config) as proxy, ThreadPoolExecutor(8) as pool:
 
         def settled() -> int:
-            return len(re.findall(r'sample scored|check="all"', proxy.log()))
+            return len(re.findall(r'sample scored|check="all"', proxy.log())) + len(unanswered)
 
         def send(number: int, request: Json) -> None:
             # The shadow drops what it can't keep up with.
             proxy.wait_for(lambda: settled() >= number - 32)
-            servers.post(f"{proxy.url}/v1/chat/completions", request)
+            try:
+                servers.post(f"{proxy.url}/v1/chat/completions", request)
+            except HTTPError as error:
+                # The proxy's own are 502 and above.
+                if error.code != 500:
+                    raise
+                print(f"request {number} has no answer to score: {error.read()!r}", flush=True)
+                unanswered.append(number)
 
         proxy.wait_for(lambda: proxy.status()["reference"] == "up")
         list(pool.map(send, range(len(sent)), sent))
@@ -92,6 +101,7 @@ def live(binary: Path, server: Server, reference: Server, sent: list[Json]) -> J
     skipped = re.findall(r'skipped a check.* check="(\w+)" reason="(\w+)"', log)
     return {
         "scores": scores,
+        "unanswered": unanswered,
         "convicted_at": convictions,
         "largest_first_token_error": max(noise, default=None),
         "skipped": {"/".join(kind): skipped.count(kind) for kind in set(skipped)},
