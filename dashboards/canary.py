@@ -7,7 +7,7 @@ from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from overview import VERDICTS
 from panels import Panel, Words, bars, board, choice, graph, listing, number, timeline
-from promql import Scope
+from promql import Scope, process_filters
 
 PROCESS = Scope(("job", "namespace", "instance"))
 SIDECARS = Scope((*PROCESS.labels, "revision"))
@@ -17,9 +17,7 @@ STATES: Words = {1: ("promoted", "green"), 2: ("running", "blue"), 3: ("rolled_b
 
 def build() -> Dashboard:
     filters = [
-        choice("job", "plumbline_build_info"),
-        choice("namespace", Scope(("job",)).series("build_info")),
-        choice("instance", Scope(("job", "namespace")).series("build_info")),
+        *process_filters(),
         choice("revision", PROCESS.series("build_info")),
     ]
     rows: list[str | list[Panel]] = [

@@ -6,7 +6,7 @@ Every panel adds processes up by backend name, so hundreds of sidecars draw as f
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
 from panels import Panel, Words, bars, board, choice, graph, listing, number, timeline
-from promql import Scope
+from promql import Scope, process_filters
 
 PROCESS = Scope(("job", "namespace", "instance"))
 BACKEND = Scope((*PROCESS.labels, "backend"))
@@ -28,9 +28,7 @@ STATES: Words = {
 
 def build() -> Dashboard:
     filters = [
-        choice("job", "plumbline_build_info"),
-        choice("namespace", Scope(("job",)).series("build_info")),
-        choice("instance", Scope(("job", "namespace")).series("build_info")),
+        *process_filters(),
         choice("backend", PROCESS.series("backend_info")),
     ]
     rows: list[str | list[Panel]] = [

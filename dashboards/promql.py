@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from panels import Words
+from grafana_foundation_sdk.builders import dashboard
+
+from panels import Words, choice
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,12 @@ class Scope:
 
 def _sum(query: str, by: str) -> str:
     return f"sum by ({by}) ({query})" if by else f"sum({query})"
+
+
+def process_filters() -> list[dashboard.QueryVariable]:
+    """Job, namespace and instance, each narrowed by those before it."""
+    return [
+        choice("job", "plumbline_build_info"),
+        choice("namespace", Scope(("job",)).series("build_info")),
+        choice("instance", Scope(("job", "namespace")).series("build_info")),
+    ]

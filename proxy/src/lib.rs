@@ -21,6 +21,7 @@ pub mod fuzzing;
 mod headers;
 mod incidents;
 mod listener;
+mod lock;
 mod metrics;
 mod queue;
 mod reload;

@@ -1,9 +1,11 @@
 //! Work that is left for later, and dropped when too much is waiting.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use tokio::sync::Notify;
+
+use crate::lock::lock;
 
 const MAX_JOBS: usize = 256;
 /// A job keeps its request's body alive.
@@ -21,7 +23,7 @@ impl<T> Queue<T> {
 
     /// False if the queue is full. It never waits.
     pub fn offer(&self, job: T, bytes: usize) -> bool {
-        let mut jobs = self.jobs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut jobs = lock(&self.jobs);
         let waiting: usize = jobs.iter().map(|(_, bytes)| bytes).sum();
         let fits = jobs.len() < MAX_JOBS && waiting + bytes <= MAX_BYTES;
         if fits {
@@ -32,12 +34,12 @@ impl<T> Queue<T> {
     }
 
     pub fn clear(&self) {
-        self.jobs.lock().unwrap_or_else(PoisonError::into_inner).clear();
+        lock(&self.jobs).clear();
     }
 
     pub async fn next(&self) -> T {
         loop {
-            let first = self.jobs.lock().unwrap_or_else(PoisonError::into_inner).pop_front();
+            let first = lock(&self.jobs).pop_front();
             match first {
                 Some((job, _)) => return job,
                 None => self.arrived.notified().await,

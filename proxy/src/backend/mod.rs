@@ -9,7 +9,7 @@ mod profile;
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -27,11 +27,12 @@ use crate::body::Body;
 use crate::chat::{self, ChatRequest};
 use crate::court::Record;
 use crate::headers;
+use crate::lock::lock;
 use crate::rollout::PhaseCell;
 use crate::shared::Error;
 
 /// For a prompt that the backend has just seen, and so most likely has in its cache.
-const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
+pub const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Backend {
     pub config: plumbline_config::Backend,
@@ -240,9 +241,4 @@ impl Drop for Lease {
     fn drop(&mut self) {
         self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
     }
-}
-
-/// These locks guard plain values, which no panic can leave half written.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

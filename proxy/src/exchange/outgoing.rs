@@ -1,6 +1,6 @@
 //! Writes and sends the requests that one exchange makes of its backends.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use http::{Method, Request, Uri};
 use serde_json::json;
@@ -9,6 +9,7 @@ use super::{CannotMove, Exchange};
 use crate::api::{Chat, Choice, Content, Format, Reader, Resume};
 use crate::backend::{Backend, Received, SendError};
 use crate::dialect::{self, Ways};
+use crate::lock::lock;
 use crate::{canonical, chat, headers};
 
 /// How a request is to differ from the client's.
@@ -146,7 +147,7 @@ impl Exchange {
 
     /// Returns how many requests `backend` has had before.
     fn note_sending(&self, backend: &Backend) -> usize {
-        let mut sent_to = self.sent_to.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sent_to = lock(&self.sent_to);
         let earlier = sent_to.iter().filter(|&&id| id == backend.id).count();
         if sent_to.is_empty() {
             let waited = self.arrived.elapsed().as_secs_f64();

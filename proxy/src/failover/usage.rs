@@ -1,15 +1,11 @@
 //! Counts tokens where no backend's `usage` does, because an answer was moved or ended early.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::api::{Content, Payload};
-use crate::backend::Backend;
+use crate::backend::{Backend, PREFILL_TIMEOUT};
 use crate::dialect;
 use crate::exchange::{Exchange, Wish};
-
-/// For a prompt that the backend has just seen, and so most likely has in its cache.
-const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The tokens of `text`, by the model's tokenizer or else the backend's.
 pub async fn ids_of(exchange: &Exchange, backend: &Backend, text: &str) -> Option<Vec<u32>> {

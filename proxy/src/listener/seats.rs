@@ -1,9 +1,11 @@
 //! Counts a listener's connections and HTTP/2 streams, and the file descriptors that they need.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::lock::lock;
 
 /// Kept for the admin listener, refusals, probes and files.
 const RESERVED_FILES: usize = 256;
@@ -80,7 +82,7 @@ impl Seats {
     }
 
     fn lock(&self) -> MutexGuard<'_, Taken> {
-        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.taken)
     }
 }
 

@@ -1,12 +1,13 @@
 //! Writes the page, with the gauges that only mirror some state set just before.
 
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 
 use plumbline_config::{Mode, Role};
 use prometheus::TextEncoder;
 
 use super::{Metrics, process};
 use crate::backend::{Backend, State};
+use crate::lock::lock;
 use crate::shared::Shared;
 use crate::{court, tls};
 
@@ -38,7 +39,7 @@ pub fn page(shared: &Shared) -> String {
 
 impl Metrics {
     pub(super) fn pause_scrapes(&self) -> MutexGuard<'_, ()> {
-        self.scraping.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.scraping)
     }
 }
 

@@ -18,7 +18,7 @@ mod report;
 mod store;
 mod ticket;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use plumbline_config::{Config, Mode};
@@ -29,6 +29,7 @@ pub use ticket::{FirstAttempt, Ticket};
 
 use crate::backend::{Backend, State};
 use crate::court;
+use crate::lock::lock;
 use crate::shared::{Current, Shared};
 use keeper::Keeper;
 use store::{Identity, Progress};
@@ -262,9 +263,4 @@ pub async fn run(current: Current) {
         }
     };
     tokio::join!(ticking, rollout.keeper.run());
-}
-
-/// These locks guard plain values, which no panic can leave half written.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,7 +8,7 @@
 mod recent;
 
 use std::hash::{BuildHasher, RandomState};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use http::header::AUTHORIZATION;
@@ -24,6 +24,7 @@ use crate::body::{self, Body, Response};
 use crate::chat::ChatRequest;
 use crate::exchange::Exchange;
 use crate::headers::API_KEY;
+use crate::lock::lock;
 use crate::shared::Shared;
 use crate::stack::passthrough;
 use recent::Recent;
@@ -246,9 +247,4 @@ pub async fn answer(shared: &Shared, request: Request<Body>) -> Response {
         }
         _ => passthrough::forward_to(shared, &backend, request).await,
     }
-}
-
-/// These locks guard plain maps, which no panic can leave half written.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
