@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
+use plumbline_common::text;
 
 /// The most that one text or one line may hold: well above a request with many images.
 const MAX_BYTES: u64 = 256 << 20;
-const BOM: &[u8] = b"\xEF\xBB\xBF";
 
 /// One line that isn't blank, without its line end.
 pub struct Line {
@@ -19,12 +19,12 @@ pub struct Line {
 
 /// Reads the whole input as UTF-8, without a byte order mark.
 pub fn text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    open(path)?
-        .take(MAX_BYTES + 1)
-        .read_to_end(&mut bytes)
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    decode(bytes).with_context(|| path.display().to_string())
+    match text::read_bytes(open(path)?, MAX_BYTES).and_then(text::decode) {
+        Err(text::Error::Io(cause)) => {
+            Err(cause).with_context(|| format!("cannot read {}", path.display()))
+        }
+        read => read.map_err(describe).with_context(|| path.display().to_string()),
+    }
 }
 
 /// Reads the input a line at a time, skipping blank lines.
@@ -48,7 +48,10 @@ fn read_line(reader: &mut impl BufRead) -> Result<Option<String>> {
     if reader.take(MAX_BYTES + 1).read_until(b'\n', &mut bytes)? == 0 {
         return Ok(None);
     }
-    let mut line = decode(bytes)?;
+    if bytes.len() as u64 > MAX_BYTES {
+        return Err(describe(text::Error::TooLarge { max_bytes: MAX_BYTES }));
+    }
+    let mut line = text::decode(bytes).map_err(describe)?;
     line.truncate(line.trim_end_matches(['\r', '\n']).len());
     Ok(Some(line))
 }
@@ -67,11 +70,11 @@ fn open(path: &Path) -> Result<Box<dyn BufRead>> {
     Ok(reader)
 }
 
-fn decode(mut bytes: Vec<u8>) -> Result<String> {
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "longer than {} MiB", MAX_BYTES >> 20);
-    if bytes.starts_with(BOM) {
-        bytes.drain(..BOM.len());
+/// In words that suit a line as well as a file.
+fn describe(error: text::Error) -> anyhow::Error {
+    match error {
+        text::Error::Io(cause) => cause.into(),
+        text::Error::TooLarge { max_bytes } => anyhow!("longer than {} MiB", max_bytes >> 20),
+        text::Error::NotUtf8 { at } => anyhow!("not UTF-8 at byte {at}"),
     }
-    String::from_utf8(bytes)
-        .map_err(|error| anyhow!("not UTF-8 at byte {}", error.utf8_error().valid_up_to()))
 }

@@ -73,9 +73,7 @@ impl Profile {
     pub fn load(name: &str) -> Result<Self, Error> {
         match BUILT_IN.iter().find(|(known, _)| *known == name) {
             Some((_, toml)) => Self::parse(name, toml),
-            None if Path::new(name).exists() => {
-                Self::parse(name, &files::read_text(name.as_ref())?)
-            }
+            None if Path::new(name).exists() => Self::parse(name, &files::read(name.as_ref())?),
             None => {
                 let names = BUILT_IN.map(|(name, _)| name).join(", ");
                 Err(Error::bad_file(name, format!("no such file or built-in profile ({names})")))

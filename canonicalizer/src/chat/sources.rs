@@ -1,5 +1,6 @@
 //! Where a model keeps its templates, in transformers' order of precedence.
 
+use plumbline_common::text::trim_bom;
 use serde_json::Value;
 
 use crate::canonicalizer::Configs;
@@ -9,7 +10,7 @@ const MAX_NAME_BYTES: usize = 64;
 
 /// The operator's choice: a template's text, or the name of one that the model has.
 pub fn chosen(files: &ModelFiles, configs: &Configs, chosen: String) -> Result<String, Error> {
-    let text = chosen.strip_prefix('\u{feff}').unwrap_or(&chosen);
+    let text = trim_bom(&chosen);
     let is_name = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
     if text.len() > MAX_NAME_BYTES || !text.chars().all(is_name) {
         return Ok(text.to_owned());

@@ -1,12 +1,15 @@
 //! The variables that `huggingface_hub` reads, with its defaults and its order of precedence.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
+
+use plumbline_common::text::{read_text, trim_bom};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// People set enormous timeouts to mean "never"; a clock can't add those.
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+const MAX_TOKEN_BYTES: u64 = 1 << 20;
 
 pub struct Environment {
     pub cache: PathBuf,
@@ -26,7 +29,7 @@ impl Environment {
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
             let file = path("HF_TOKEN_PATH").unwrap_or_else(|| home.join("token"));
-            fs::read_to_string(file).ok().as_deref().and_then(trimmed)
+            read_text(&file, MAX_TOKEN_BYTES).ok().as_deref().and_then(trimmed)
         });
         Self {
             cache: path("HF_HUB_CACHE")
@@ -43,7 +46,7 @@ impl Environment {
 }
 
 fn trimmed(value: &str) -> Option<String> {
-    Some(value.trim_start_matches('\u{feff}').trim().to_owned()).filter(|value| !value.is_empty())
+    Some(trim_bom(value).trim().to_owned()).filter(|value| !value.is_empty())
 }
 
 fn text(name: &str) -> Option<String> {

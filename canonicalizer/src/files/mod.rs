@@ -5,11 +5,11 @@ mod client;
 mod environment;
 mod repo;
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+use plumbline_common::text;
 use serde_json::Value;
 
 use crate::Error;
@@ -91,7 +91,7 @@ impl ModelFiles {
     }
 
     pub(crate) fn text(&self, file: &str) -> Result<Option<String>, Error> {
-        self.get(file)?.map(|path| read_text(&path)).transpose()
+        self.get(file)?.map(|path| read(&path)).transpose()
     }
 
     pub(crate) fn bad_file(&self, file: &str, reason: impl ToString) -> Error {
@@ -109,22 +109,16 @@ impl ModelFiles {
     }
 }
 
-/// Reads a UTF-8 file without its byte order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(Error::io(path))?;
+/// Reads a model's file or a profile.
+pub(crate) fn read(path: &Path) -> Result<String, Error> {
     let bad = |reason: &str| Error::bad_file(path.display(), reason);
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
-        return Err(bad(&format!("larger than {} MiB", MAX_TEXT_BYTES >> 20)));
-    }
-    if bytes.starts_with(b"version https://git-lfs") {
+    let text = text::read_text(path, MAX_TEXT_BYTES).map_err(|error| match error {
+        text::Error::Io(cause) => Error::io(path)(cause),
+        text::Error::TooLarge { .. } => bad(&format!("larger than {} MiB", MAX_TEXT_BYTES >> 20)),
+        text::Error::NotUtf8 { .. } => bad("not UTF-8"),
+    })?;
+    if text.starts_with("version https://git-lfs") {
         return Err(bad("a Git LFS pointer, not the file itself; run `git lfs pull`"));
-    }
-    let mut text = String::from_utf8(bytes).map_err(|_| bad("not UTF-8"))?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
     }
     Ok(text)
 }

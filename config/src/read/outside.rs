@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use toml::de::DeValue;
 
 use super::report::Mistake;
-use crate::file::read_text;
+use crate::file::read_file;
 use crate::validate::Conflict;
 use crate::{ClientTls, Config, Secret};
 
@@ -130,7 +130,7 @@ impl Outside {
 }
 
 fn read(path: &Path) -> Result<String, String> {
-    read_text(path).map_err(|error| match is_key_material(&path.to_string_lossy()) {
+    read_file(path).map_err(|error| match is_key_material(&path.to_string_lossy()) {
         true => "this must be a file's path, not what the file holds".into(),
         false => error.to_string(),
     })

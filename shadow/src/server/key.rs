@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use http::HeaderMap;
-use http::header::AUTHORIZATION;
-use subtle::ConstantTimeEq;
+use plumbline_common::key;
+use plumbline_common::text::trim_bom;
 
 /// A key that can be sent in a header. It is never printed.
 #[derive(Clone)]
@@ -21,11 +21,7 @@ impl Key {
     pub const MAX_BYTES: usize = 4096;
 
     pub(super) fn is_in(&self, headers: &HeaderMap) -> bool {
-        let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        given.and_then(|value| value.split_once(' ')).is_some_and(|(scheme, key)| {
-            scheme.eq_ignore_ascii_case("bearer")
-                && key.trim_start().as_bytes().ct_eq(self.0.as_bytes()).into()
-        })
+        key::is_accepted(key::bearer(headers), [self.0.as_str()])
     }
 }
 
@@ -34,7 +30,7 @@ impl FromStr for Key {
 
     /// Drops what editors and `echo` put around a key: a BOM, spaces and line ends.
     fn from_str(text: &str) -> Result<Self, BadKey> {
-        let key = text.trim_start_matches('\u{feff}').trim();
+        let key = trim_bom(text).trim();
         let fits = (1..=Self::MAX_BYTES).contains(&key.len());
         let is_visible = key.bytes().all(|byte| byte.is_ascii_graphic());
         (fits && is_visible).then(|| Self(key.to_owned())).ok_or(BadKey)
