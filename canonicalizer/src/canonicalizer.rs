@@ -1,10 +1,10 @@
 //! A request's way to its prompt: read, lay out as text, encode, expand.
 
+use plumbline_jinja::{Dict, Loader};
 use serde_json::{Map, Value};
 
 use crate::chat::Chat;
 use crate::profile::Profile;
-use crate::python::{Dict, loads::Loader};
 use crate::request::Request;
 use crate::tokenizer::SpecialTokens;
 use crate::vision::Vision;
@@ -150,5 +150,5 @@ fn variables(special: &SpecialTokens, kwargs: Map<String, Value>) -> Result<Dict
     let tokens = special.iter().map(|(name, token)| (name.to_owned(), token.into()));
     let json = Value::Object(tokens.chain(kwargs).collect()).to_string();
     let variables = Loader::default().load(&json).and_then(|all| all.dict()?.filtered(|_, _| true));
-    variables.map_err(|fault| Error::Template(format!("bad kwargs: {fault}")))
+    variables.map_err(|error| Error::Template(format!("bad kwargs: {error}")))
 }

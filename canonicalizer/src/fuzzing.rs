@@ -3,12 +3,10 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
-use serde::de::IgnoredAny;
-use serde_json::{Value as Json, json};
+use plumbline_jinja::Dict;
+use serde_json::json;
 
 use crate::profile::Profile;
-use crate::python::loads::Loader;
-use crate::python::{Dict, Value};
 use crate::request::Request;
 use crate::vision::image;
 
@@ -34,34 +32,11 @@ pub fn image(file: &[u8]) {
     let _ = image::read(Some(&String::from_utf8_lossy(file)));
 }
 
-/// The reader of Python's JSON agrees with serde_json, but for the numbers that only Python has.
-pub fn json(bytes: &[u8]) {
+/// Any text is read as a request or refused.
+pub fn request(bytes: &[u8]) {
     let Ok(text) = str::from_utf8(bytes) else { return };
-    let ours = Loader::default().load(text);
-    if let Ok(theirs) = serde_json::from_str(text) {
-        assert!(is_same(ours.as_ref().unwrap_or_else(|_| panic!("JSON was refused")), &theirs));
-    } else if ours.is_ok() && !text.contains("NaN") && !text.contains("Infinity") {
-        serde_json::from_str::<IgnoredAny>(text).expect("this is not JSON");
-    }
     for as_is in [false, true] {
         let _ = Request::parse(text, &Dict::default(), as_is);
-    }
-}
-
-fn is_same(ours: &Value, theirs: &Json) -> bool {
-    match (ours, theirs) {
-        (Value::None, Json::Null) | (Value::BigInt(_), Json::Number(_)) => true,
-        (Value::Bool(ours), _) => theirs == ours,
-        (Value::Int(ours), _) => theirs.as_f64() == Some(*ours as f64),
-        (Value::Float(ours), _) => theirs.as_f64() == Some(*ours),
-        (_, Json::String(text)) => ours.as_str() == Some(text),
-        (_, Json::Array(items)) => ours.as_list().is_some_and(|ours| {
-            ours.len() == items.len() && ours.iter().zip(items).all(|(a, b)| is_same(a, b))
-        }),
-        (_, Json::Object(fields)) => (fields.iter()).all(|(name, theirs)| {
-            ours.field(name).map_or(theirs.is_null(), |it| is_same(it, theirs))
-        }),
-        _ => false,
     }
 }
 
@@ -89,7 +64,8 @@ pub fn profile(bytes: &[u8]) {
 
 #[test]
 fn the_properties_hold_for_the_seeds() {
-    for (target, check) in [("image", image as fn(&[u8])), ("json", json), ("profile", profile)] {
+    for (target, check) in [("image", image as fn(&[u8])), ("json", request), ("profile", profile)]
+    {
         for seed in std::fs::read_dir(format!("../fuzz/seeds/{target}")).unwrap() {
             check(&std::fs::read(seed.unwrap().path()).unwrap());
         }

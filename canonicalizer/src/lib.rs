@@ -20,23 +20,20 @@
 
 mod canonicalizer;
 mod chat;
-mod clock;
 mod error;
 mod files;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
-mod jinja;
 mod profile;
 mod prompt;
-mod python;
 mod request;
 mod tokenizer;
 mod vision;
 
 pub use canonicalizer::{Canonicalizer, Options, Settings};
-pub use clock::LocalTime;
 pub use error::Error;
 pub use files::ModelFiles;
+pub use plumbline_jinja::LocalTime;
 pub use prompt::{Grid, Placeholder, Prompt};
 pub use request::image_urls;
 pub use tokenizer::Tokenizer;

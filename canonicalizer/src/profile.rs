@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use plumbline_jinja::{self as jinja, Buffer, Value, exception, is_space};
 use serde::Deserialize;
 
 use crate::chat::joined;
-use crate::python::strings::is_space;
-use crate::python::{self, Buffer, Value, fault};
 use crate::request::{Request, part_type};
 use crate::{Error, Prompt, Tokenizer, files};
 
@@ -138,13 +137,13 @@ impl Profile {
         Ok(request.unexpanded(text.into_string(), ids, placeholder))
     }
 
-    pub fn lay_out(&self, request: &Request) -> python::Result<Vec<String>> {
+    pub fn lay_out(&self, request: &Request) -> jinja::Result<Vec<String>> {
         let most = self.images.as_ref().map_or(0, |images| images.max.unwrap_or(usize::MAX));
         if request.media.len() > most {
-            return Err(fault!("the model's profile takes at most {most} images"));
+            return Err(exception!("the model's profile takes at most {most} images"));
         }
         if request.field("tools").is_some_and(Value::is_true) {
-            return Err(fault!("the model's profile has no place for tools"));
+            return Err(exception!("the model's profile has no place for tools"));
         }
         let Segments { begin, system, user, assistant, generation } = &self.segments;
         let trigger = self.trigger(request)?;
@@ -176,12 +175,13 @@ impl Profile {
             };
             let places_images = |all: &&Vec<String>| all.iter().any(|s| s.contains("{images}"));
             let segments = segments.filter(|all| images == 0 || places_images(all));
-            let segments = segments
-                .ok_or_else(|| fault!("the model's profile has no place for message {index}"))?;
+            let segments = segments.ok_or_else(|| {
+                exception!("the model's profile has no place for message {index}")
+            })?;
             all.extend(self.fill(segments, &Turn { text, images, trigger }));
         }
         if request.continue_final_message {
-            return Err(fault!("the model's profile can continue only the assistant"));
+            return Err(exception!("the model's profile can continue only the assistant"));
         }
         if request.add_generation_prompt {
             all.extend(self.fill(generation, &Turn { trigger, ..Turn::default() }));
@@ -189,7 +189,7 @@ impl Profile {
         Ok(all)
     }
 
-    fn trigger(&self, request: &Request) -> python::Result<&str> {
+    fn trigger(&self, request: &Request) -> jinja::Result<&str> {
         let Some(Trigger { field, default, values }) = &self.trigger else { return Ok("") };
         let given = request.field(field).or_else(|| request.field("extra_body")?.field(field));
         let given = given.or(request.variables.get(field)).filter(|value| !value.is_none());
@@ -200,7 +200,7 @@ impl Profile {
         values
             .get(name)
             .map(String::as_str)
-            .ok_or_else(|| fault!("`{field}` must be one of {}", known()))
+            .ok_or_else(|| exception!("`{field}` must be one of {}", known()))
     }
 
     fn fill(&self, segments: &[String], turn: &Turn) -> Vec<String> {
@@ -217,7 +217,7 @@ impl Profile {
 }
 
 /// A message's text, and its number of images.
-fn content(message: &Value) -> python::Result<(String, usize)> {
+fn content(message: &Value) -> jinja::Result<(String, usize)> {
     let Some(content) = message.field("content") else { return Ok((String::new(), 0)) };
     let Some(parts) = content.as_list() else { return Ok((joined(content, None)?, 0)) };
     let texts: Vec<_> = parts.iter().filter(|part| part_type(part) != "image").cloned().collect();

@@ -1,7 +1,7 @@
 //! What a prompt depends on in an OpenAI chat request.
 
-use crate::python::loads::Loader;
-use crate::python::{Dict, Fault, Result, Text, Value, fault};
+use plumbline_jinja::{Dict, Exception, Loader, Result, Text, Value, exception};
+
 use crate::{Error, Placeholder, Prompt};
 
 /// With one of these, a server's prompt is not the model's rendering of the messages.
@@ -27,9 +27,9 @@ pub enum Media {
     Other,
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        Self::Request(fault.to_string())
+impl From<Exception> for Error {
+    fn from(error: Exception) -> Self {
+        Self::Request(error.to_string())
     }
 }
 
@@ -42,18 +42,18 @@ impl Request {
         let mut variables = variables(&body, defaults, as_is)?;
         let setting = |name| body.field(name).or(variables.get(name)).filter(|v| !v.is_none());
         if let Some(name) = OVERRIDES.into_iter().find(|name| setting(name).is_some()) {
-            return Err(fault!("with `{name}`, the prompt is the server's to choose"));
+            return Err(exception!("with `{name}`, the prompt is the server's to choose"));
         }
         let flag = |name, default| match setting(name) {
             None => Ok(default),
             Some(Value::Bool(flag)) => Ok(*flag),
-            Some(_) => Err(fault!("`{name}` must be true or false")),
+            Some(_) => Err(exception!("`{name}` must be true or false")),
         };
         let continue_final_message = flag("continue_final_message", false)?;
         let add_generation_prompt = flag("add_generation_prompt", !continue_final_message)?;
         let add_special_tokens = flag("add_special_tokens", false)?;
         if continue_final_message && add_generation_prompt {
-            return Err(fault!("`continue_final_message` excludes `add_generation_prompt`"));
+            return Err(exception!("`continue_final_message` excludes `add_generation_prompt`"));
         }
         variables.insert("add_generation_prompt".into(), add_generation_prompt.into())?;
         Ok(Self {
@@ -114,7 +114,7 @@ fn variables(body: &Value, defaults: &Dict, as_is: bool) -> Result<Dict> {
     let mut variables = Dict::of([("tools", Value::None), ("documents", Value::None)])?;
     let no_kwargs = Dict::default();
     let kwargs = body.field("chat_template_kwargs").map_or(Some(&no_kwargs), Value::as_dict);
-    let kwargs = kwargs.ok_or_else(|| fault!("`chat_template_kwargs` must be an object"))?;
+    let kwargs = kwargs.ok_or_else(|| exception!("`chat_template_kwargs` must be an object"))?;
     for (name, value) in defaults.iter().chain(kwargs.iter()) {
         variables.insert(name.clone(), value.clone())?;
     }
@@ -127,7 +127,7 @@ fn variables(body: &Value, defaults: &Dict, as_is: bool) -> Result<Dict> {
             .get(name)
             .is_some_and(|v| !v.is_none() && !v.as_list().is_some_and(are_objects))
         {
-            return Err(fault!("`{name}` must be a list of objects"));
+            return Err(exception!("`{name}` must be a list of objects"));
         }
     }
     if let Some(effort) = body.field("reasoning_effort").filter(|_| !as_is) {
@@ -162,22 +162,23 @@ impl Reader {
     }
 
     fn messages(&mut self, body: &Value) -> Result<Vec<Value>> {
-        body.dict().map_err(|_| fault!("it is {}, not a JSON object", body.type_name()))?;
+        body.dict().map_err(|_| exception!("it is {}, not a JSON object", body.type_name()))?;
         let messages =
             body.field("messages").and_then(Value::as_list).filter(|all| !all.is_empty());
-        let messages = messages.ok_or_else(|| fault!("`messages` must be a list of messages"))?;
+        let messages =
+            messages.ok_or_else(|| exception!("`messages` must be a list of messages"))?;
         messages.iter().map(|message| self.message(message)).collect()
     }
 
     fn message(&mut self, message: &Value) -> Result<Value> {
-        message.dict().map_err(|_| fault!("a message must be an object"))?;
+        message.dict().map_err(|_| exception!("a message must be an object"))?;
         let message = map_list(message, "content", |part| self.part(part))?;
         map_list(&message, "tool_calls", |call| self.tool_call(call))
     }
 
     fn tool_call(&mut self, call: &Value) -> Result<Value> {
         let function = call.field("function").and_then(Value::as_dict);
-        let function = function.ok_or_else(|| fault!("a tool call must have a `function`"))?;
+        let function = function.ok_or_else(|| exception!("a tool call must have a `function`"))?;
         let arguments = match function.get("arguments") {
             Some(Value::Str(json)) => self.loader.load(json),
             _ if self.as_is => return Ok(call.clone()),
@@ -185,8 +186,8 @@ impl Reader {
         };
         let arguments = match arguments {
             Ok(arguments) if self.as_is || arguments.as_dict().is_some() => arguments,
-            Err(fault) if self.as_is || self.loader.is_exhausted() => {
-                return Err(fault!("a tool call's arguments: {fault}"));
+            Err(error) if self.as_is || self.loader.is_exhausted() => {
+                return Err(exception!("a tool call's arguments: {error}"));
             }
             // Models do write broken arguments, and vLLM lets the conversation go on.
             _ => Dict::default().into(),
@@ -229,10 +230,10 @@ fn other_part(part: &Value) -> Result<Value> {
         "refusal" => part.field("refusal"),
         "thinking" => return Ok(part.clone()),
         // It may be media of a kind that is not known here, which ids alone would lose.
-        _ => return Err(fault!("a content part has an unknown type")),
+        _ => return Err(exception!("a content part has an unknown type")),
     };
     let text = text.filter(|text| text.as_str().is_some());
-    let text = text.ok_or_else(|| fault!("a text part has no text"))?;
+    let text = text.ok_or_else(|| exception!("a text part has no text"))?;
     if part_type(part) == "text" { Ok(part.clone()) } else { text_part(text.clone()) }
 }
 

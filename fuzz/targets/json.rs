@@ -1,3 +1,6 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_canonicalizer::fuzzing::json(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    plumbline_jinja::fuzzing::json(bytes);
+    plumbline_canonicalizer::fuzzing::request(bytes);
+});

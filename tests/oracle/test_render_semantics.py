@@ -1,6 +1,6 @@
 """Templates that Plumbline has never seen, rendered beside transformers.
 
-To add a case, append `{"template": ...}` to canonicalizer/tests/semantics.jsonl and run this file
+To add a case, append `{"template": ...}` to jinja/tests/semantics.jsonl and run this file
 as a script: it fills in what transformers gives.
 """
 
@@ -17,7 +17,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers.utils.chat_template_utils import render_jinja_template
 
-CASES = Path(__file__).parents[2] / "canonicalizer/tests/semantics.jsonl"
+CASES = Path(__file__).parents[2] / "jinja/tests/semantics.jsonl"
 MESSAGES = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
 DATA = {
     "d": {"b": 1, "a": [1, 2.5, None], "items": "own", "É": {"x": "it's <b>"}},

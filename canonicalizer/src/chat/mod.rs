@@ -4,10 +4,9 @@ mod probe;
 mod reshape;
 mod sources;
 
+use plumbline_jinja::{self as jinja, Dict, Template, Value, exception, is_space};
+
 use crate::canonicalizer::Configs;
-use crate::jinja::Template;
-use crate::python::strings::is_space;
-use crate::python::{self, Dict, Value, fault};
 use crate::request::Request;
 use crate::{Error, LocalTime, ModelFiles, Options, Tokenizer};
 use probe::{Probe, Takes};
@@ -42,7 +41,7 @@ impl Chat {
         variables: &Dict,
     ) -> Result<Self, Error> {
         let load = |source: String| {
-            let template = Template::parse(&source).map_err(|fault| fault.to_string())?;
+            let template = Template::parse(&source).map_err(|error| error.to_string())?;
             let takes = Probe { template: &template, variables }.takes(&source);
             Ok(Loaded { template, takes })
         };
@@ -76,17 +75,17 @@ impl Chat {
         let text = if options.as_is {
             render(request.messages.clone())
         } else {
-            reshaped(takes).or_else(|fault| {
+            reshaped(takes).or_else(|error| {
                 // A template may take parts in one place of a conversation and not in another.
                 let has_parts =
                     |message: &Value| message.field("content").and_then(Value::as_list).is_some();
                 if !request.media.is_empty() || !request.messages.iter().any(has_parts) {
-                    return Err(fault);
+                    return Err(error);
                 }
-                reshaped(&takes.without_parts()).map_err(|_| fault)
+                reshaped(&takes.without_parts()).map_err(|_| error)
             })
         };
-        text.map_err(|fault| Error::Template(fault.to_string()))
+        text.map_err(|error| Error::Template(error.to_string()))
     }
 
     /// The tokens with which the templates end an assistant's turn.
@@ -104,7 +103,7 @@ fn render(
     mut messages: Vec<Value>,
     request: &Request,
     now: Option<LocalTime>,
-) -> python::Result<String> {
+) -> jinja::Result<String> {
     let last = messages.last_mut().filter(|_| request.continue_final_message);
     let continued = last.map(mark_for_continuing).transpose()?;
     let variables = request.variables.with("messages", Value::list(messages)?)?;
@@ -113,7 +112,7 @@ fn render(
     if let Some(continued) = continued {
         let is_intact = text.contains(continued.trim_matches(is_space));
         let at = text.rfind(CONTINUE_MARK.trim_end()).filter(|_| is_intact);
-        let at = at.ok_or_else(|| fault!("it drops or changes the message to continue"))?;
+        let at = at.ok_or_else(|| exception!("it drops or changes the message to continue"))?;
         let was_trimmed = !text[at..].starts_with(CONTINUE_MARK);
         text.truncate(if was_trimmed { text[..at].trim_end_matches(is_space).len() } else { at });
     }
@@ -121,12 +120,12 @@ fn render(
 }
 
 /// Appends the mark to a message's last text, and gives that text as it was.
-fn mark_for_continuing(message: &mut Value) -> python::Result<String> {
-    let no_text = || fault!("the final message has no text to continue");
+fn mark_for_continuing(message: &mut Value) -> jinja::Result<String> {
+    let no_text = || exception!("the final message has no text to continue");
     let mark = |holder: &Value, key| {
         let text = holder.field(key).and_then(Value::as_str).ok_or_else(no_text)?;
         let marked = holder.dict()?.with(key, format!("{text}{CONTINUE_MARK}").into())?;
-        python::Result::Ok((text.to_owned(), Value::from(marked)))
+        jinja::Result::Ok((text.to_owned(), Value::from(marked)))
     };
     let text;
     if let Some(Value::Seq(content)) = message.field("content") {

@@ -3,12 +3,10 @@
 //! vLLM looks in the source for a loop over `content` instead. That gives one answer for all
 //! roles, though many templates take parts from the user and print a tool's as a Python list.
 
+use plumbline_jinja::{Dict, Loader, Template, Value};
 use serde_json::json;
 
 use crate::Tokenizer;
-use crate::jinja::Template;
-use crate::python::loads::Loader;
-use crate::python::{Dict, Value};
 
 const ROLES: [&str; 5] = ["user", "system", "developer", "assistant", "tool"];
 const TEXT: &str = "PlumblineProbeText";

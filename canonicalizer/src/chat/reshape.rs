@@ -1,8 +1,9 @@
 //! Rewrites what a template can't take, in the way that vLLM does. What it can take stays as it
 //! came, so the prompt is that of transformers wherever transformers has a sensible one.
 
+use plumbline_jinja::{Dict, Kind, Result, Value, exception};
+
 use super::probe::{Form, Takes};
-use crate::python::{Dict, Kind, Result, Value, fault};
 use crate::request::{part_type, text_part};
 
 pub fn messages(
@@ -97,7 +98,7 @@ pub fn joined(content: &Value, image_marker: Option<&str>) -> Result<String> {
         match part_type(part) {
             "image" if image_marker.is_some() => images += 1,
             kind @ ("text" | "thinking") => texts.push(part.field(kind).unwrap_or(part).str()?),
-            kind => return Err(fault!("it takes only text here, not {kind} parts")),
+            kind => return Err(exception!("it takes only text here, not {kind} parts")),
         }
     }
     texts.retain(|text| !text.is_empty());

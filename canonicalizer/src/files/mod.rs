@@ -8,7 +8,6 @@ mod repo;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 use plumbline_common::text;
 use serde_json::Value;
 
@@ -18,10 +17,6 @@ use repo::Repo;
 
 /// The largest text file read into memory. Big vocabularies take about 35 MiB.
 const MAX_TEXT_BYTES: u64 = 256 << 20;
-
-/// Everything but the characters that a URL leaves unreserved.
-pub(crate) const URL_ESCAPED: &AsciiSet =
-    &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// A local folder, or a Hugging Face id backed by the standard cache. Files download on demand.
 pub struct ModelFiles {

@@ -2,11 +2,17 @@
 
 use std::path::PathBuf;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+
 use super::cache::{Cache, is_commit};
 use super::client::{Client, Failure, Metadata, retry};
 use super::environment::Environment;
-use super::{URL_ESCAPED, file_size, stays_inside};
+use super::{file_size, stays_inside};
 use crate::Error;
+
+/// Everything but the characters that a URL leaves unreserved.
+const URL_ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
 /// Every model has one of these. Asking for a file works on mirrors that lack the Hub's API.
 const LANDMARKS: [&str; 3] = ["config.json", "tokenizer_config.json", "tokenizer.json"];

@@ -13,10 +13,10 @@ mod llava_next;
 mod qwen;
 mod settings;
 
+use plumbline_jinja::{Buffer, MAX_TEXT_BYTES, to_json};
 use serde_json::Value;
 
 use crate::canonicalizer::Configs;
-use crate::python::{Args, Buffer, dumps};
 use crate::request::Request;
 use crate::tokenizer::SpecialTokens;
 use crate::{Error, Grid, ModelFiles, Placeholder, Prompt, Tokenizer};
@@ -78,7 +78,7 @@ impl Expansion<'_> {
 }
 
 fn too_long() -> Error {
-    Error::Image(format!("the expanded prompt exceeds {} MiB", crate::python::MAX_TEXT_BYTES >> 20))
+    Error::Image(format!("the expanded prompt exceeds {} MiB", MAX_TEXT_BYTES >> 20))
 }
 
 /// The model's family of processor, and its settings.
@@ -180,7 +180,7 @@ impl Vision {
         if !kwargs.dict()?.iter().all(|(name, _)| is_known(name.as_str())) {
             return Ok(None);
         }
-        let kwargs = serde_json::from_str(dumps::tojson(kwargs.clone(), Args::default())?.str()?);
+        let kwargs = serde_json::from_str(&to_json(kwargs)?);
         Ok(kwargs.ok().map(|kwargs| self.config.clone().with(&kwargs)))
     }
 

@@ -2,32 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::model::{CHATML, Model, as_is_at, ask, assert_fails, text};
-
-/// tests/oracle/test_render_semantics.py checks that the expected texts are transformers' own.
-#[test]
-fn python_and_jinja_semantics() {
-    let request = json!({
-        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}],
-        "chat_template_kwargs": {
-            "d": {"b": 1, "a": [1, 2.5, null], "items": "own", "É": {"x": "it's <b>"}},
-            "rows": [{"k": "b", "n": 2}, {"k": "A", "n": 1}, {"k": "a", "n": 2, "z": null}],
-            "s": " Ünï cödé\u{3000}a,b\n\nß 'q' \x1f",
-        },
-    });
-    let mut wrong = Vec::new();
-    for line in include_str!("../semantics.jsonl").lines() {
-        let case: Value = serde_json::from_str(line).unwrap();
-        let model = Model::with_template(case["template"].as_str().unwrap()).load();
-        let prompt =
-            model.canonicalize_with(&request.to_string(), as_is_at("2026-01-05T15:04:09+09:00"));
-        let text = prompt.map(|prompt| prompt.text);
-        if text.as_deref().ok() != case["text"].as_str() {
-            wrong.push(format!("{case}\n  gave {text:?}"));
-        }
-    }
-    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
-}
+use crate::model::{CHATML, Model, ask, assert_fails, text};
 
 #[test]
 fn numbers_keep_their_python_spelling() {
