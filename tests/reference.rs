@@ -2,28 +2,25 @@
 
 #![cfg(test)]
 
-mod tiny_model;
-
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::process::{Command, Stdio};
 
+use plumbline_test_support::{CHAT, Process, TIMEOUT, merged, plumbline, tiny_model};
 use plumbline_verdict::protocol::{SCORE_PATH, Scores};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-const CHAT: &str = "/v1/chat/completions";
 const KEY_VARIABLE: &str = "PLUMBLINE_REFERENCE_KEY";
 
 struct Server {
-    child: Child,
+    child: Process,
     address: String,
     model: TempDir,
 }
 
 fn command() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_plumbline"));
+    let mut command = plumbline();
     command.args(["reference", "--device", "cpu", "--threads", "1"]).env_remove(KEY_VARIABLE);
     command
 }
@@ -31,10 +28,9 @@ fn command() -> Command {
 /// A greedy request for 30 tokens, with `changes`.
 fn request(changes: Value) -> Value {
     let messages = json!([{"role": "user", "content": "Hi"}]);
-    let mut request =
+    let request =
         json!({"messages": messages, "temperature": 0, "max_tokens": 30, "ignore_eos": true});
-    request.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    request
+    merged(request, changes)
 }
 
 impl Server {
@@ -45,7 +41,7 @@ impl Server {
     fn start_with(command: &mut Command, flags: &[&str]) -> Self {
         let model = tiny_model::write();
         command.args(["--listen", "127.0.0.1:0", "--model"]).arg(model.path()).args(flags);
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut child = Process::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()));
         let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
         Self { child, address: line.strip_prefix("listening on http://").unwrap().into(), model }
     }
@@ -57,7 +53,7 @@ impl Server {
     /// HTTP/1.0, so that the reply has no framing to undo.
     fn send_with(&self, method: &str, path: &str, header: &str, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(50))).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let request = format!("{method} {path} HTTP/1.0\r\n{header}\r\n\r\n{body}");
         stream.write_all(request.as_bytes()).unwrap();
         stream
@@ -90,13 +86,6 @@ impl Server {
             answer["error"]["message"].as_str().unwrap().contains(words),
             "{words:?} in {answer}"
         );
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 

@@ -2,16 +2,13 @@
 
 #![allow(clippy::unwrap_used, reason = "helpers of tests may panic too")]
 
-mod fake_hub;
-
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use plumbline_test_support::hub::{COMMIT, LARGE_ETAG, MODEL, MockHub};
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use fake_hub::{COMMIT, Hub, LARGE_ETAG, MODEL};
 
 const TEMPLATE: &str =
     "{% for m in messages %}{{ m.content or raise_exception('Empty') }}{% endfor %}";
@@ -59,7 +56,7 @@ impl Folder {
         Run { code: output.status.code(), rows, stderr: String::from_utf8(output.stderr).unwrap() }
     }
 
-    fn download(&self, hub: &Hub, variables: &[(&str, &str)]) -> Run {
+    fn download(&self, hub: &MockHub, variables: &[(&str, &str)]) -> Run {
         self.run(
             &format!("--model {MODEL} request.json"),
             &[&[("HF_ENDPOINT", &*hub.url)], variables].concat(),
@@ -140,7 +137,7 @@ fn bad_usage_names_its_cause() {
 
 #[test]
 fn downloads_once_into_the_standard_layout() {
-    let (folder, hub) = (Folder::new(), Hub::start(tokenizer(), TEMPLATE));
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
     folder.download(&hub, &[]).assert_rendered();
     assert_eq!(fs::read_to_string(folder.cached("refs/main")).unwrap(), COMMIT);
     let link = fs::read_link(folder.cached(&format!("snapshots/{COMMIT}/tokenizer.json"))).unwrap();
@@ -157,7 +154,7 @@ fn downloads_once_into_the_standard_layout() {
 
 #[test]
 fn the_variables_place_the_cache_and_the_token_stays_with_the_hub() {
-    let (folder, hub) = (Folder::new(), Hub::start(tokenizer(), TEMPLATE));
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
     folder.write("home/token", "from-file\n");
     for (variables, cache, token) in [
         (&[("HF_HOME", "~/home")][..], "home/hub", "from-file"),
@@ -178,7 +175,7 @@ fn the_variables_place_the_cache_and_the_token_stays_with_the_hub() {
 
 #[test]
 fn an_interrupted_download_resumes_in_the_next_run() {
-    let (folder, hub) = (Folder::new(), Hub::start(tokenizer(), TEMPLATE));
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
     (hub.state().cut_after, hub.state().refuse_ranges) = (Some(30), true);
     folder.download(&hub, &[]).assert_failed("tokenizer.json: HTTP 503");
     assert!(!folder.cached(&format!("snapshots/{COMMIT}/tokenizer.json")).exists());
@@ -193,7 +190,7 @@ fn an_interrupted_download_resumes_in_the_next_run() {
 
 #[test]
 fn a_server_that_cannot_resume_starts_over() {
-    let (folder, hub) = (Folder::new(), Hub::start(tokenizer(), TEMPLATE));
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
     folder.write(
         folder.cached(&format!("blobs/{LARGE_ETAG}.incomplete")).to_str().unwrap(),
         "{\"pre",
@@ -204,7 +201,7 @@ fn a_server_that_cannot_resume_starts_over() {
 
 #[test]
 fn a_model_that_cannot_be_had_is_one_clear_error() {
-    let (folder, hub) = (Folder::new(), Hub::start(tokenizer(), TEMPLATE));
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
     let missing = folder.run("--model acme/gone request.json", &[("HF_ENDPOINT", &hub.url)]);
     missing.assert_failed("shows no such model (a private or gated one needs HF_TOKEN)");
     assert_eq!(missing.stderr.lines().count(), 1);

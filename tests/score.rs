@@ -2,19 +2,18 @@
 
 #![cfg(test)]
 
-mod tiny_model;
-
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
+use plumbline_test_support::{merged, plumbline, tiny_model};
 use serde_json::{Value, json};
 
 const ROW: &str = r#"{"token_ids": [1, 2, 3]}"#;
 
 fn command(model: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_plumbline"));
+    let mut command = plumbline();
     command.args(["score", "--model"]).arg(model).env("CUDA_VISIBLE_DEVICES", "");
     command
 }
@@ -39,9 +38,8 @@ fn assert_refused(model: &Path, flags: &[&str], words: &str) {
 
 fn edit_config(model: &Path, changes: Value) {
     let path = model.join("config.json");
-    let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    fs::write(path, config.to_string()).unwrap();
+    let config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    fs::write(path, merged(config, changes).to_string()).unwrap();
 }
 
 #[test]

@@ -1,5 +1,0 @@
-//! Transcripts and speech.
-
-mod speech;
-pub mod studio;
-mod transcripts;

@@ -1,0 +1,6 @@
+//! Canaries, and the evidence that promotes them or rolls them back.
+
+mod bad_upgrade;
+mod canary;
+mod saved_state;
+mod with_a_model;

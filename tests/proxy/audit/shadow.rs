@@ -1,0 +1,160 @@
+//! What samples of live traffic lead to.
+
+use std::fs;
+use std::path::Path;
+
+use plumbline_test_support::*;
+use serde_json::{Value, json};
+
+const BF16: &str = "precision = 'bf16'";
+
+fn incidents(state_dir: &Path, kind: &str) -> Vec<(String, Value)> {
+    let files = fs::read_dir(state_dir.join("incidents")).into_iter().flatten().flatten();
+    let files = files.filter(|file| file.file_name().to_string_lossy().contains(kind));
+    let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
+    texts.map(|text| (text.clone(), serde_json::from_str(&text).unwrap())).collect()
+}
+
+#[test]
+fn a_backend_that_goes_wrong_is_ejected_and_earns_its_way_back() {
+    let (healthy, divergent, state) =
+        (Reference::healthy(), Reference::divergent(), tempfile::tempdir().unwrap());
+    let a = Interceptor::to(&healthy);
+    let settings = format!("admission.retry = '100ms'\nstate_dir = {:?}", state.path());
+    let proxy = healthy.shadowing(&[&a.url, &healthy.url], BF16, &settings);
+    proxy.wait_for_states(&["healthy", "healthy"]);
+
+    a.switch_to(&divergent);
+    assert!(send_until(&proxy, || convictions(&proxy) > 0) <= 5);
+    proxy.wait_for_states(&["ejected", "healthy"]);
+    let before = proxy.metric("answers_total", &["backend=b"]);
+    proxy.chat(numbered_request(0, json!({})));
+    proxy.expect_metric("answers_total", &["backend=b"], before + 1);
+
+    assert!(proxy.logged("backend convicted").contains("request_id="));
+    wait_until("the incident is written", || !incidents(state.path(), "conviction").is_empty());
+    let (text, incident) = incidents(state.path(), "conviction").remove(0);
+    assert_eq!((&incident["version"], &incident["backend"]), (&json!(1), &json!("a")));
+    assert!(incident["scores"]["score"].as_f64() > Some(0.0), "{text}");
+    assert!(!text.contains("tangerine") && !proxy.log().contains("tangerine"));
+
+    a.switch_to(&healthy);
+    proxy.wait_for_states(&["healthy", "healthy"]);
+}
+
+#[test]
+fn divergence_only_alerts_until_the_precision_is_declared() {
+    let (healthy, divergent) = (Reference::healthy(), Reference::divergent());
+    let proxy = healthy.shadowing(&[&divergent.url, &healthy.url], "", "");
+    wait_until("the exam has alerted", || {
+        proxy.metric("convictions_total", &["reason=divergence"]) > 0
+    });
+    assert!(proxy.logged("backend convicted").contains("`precision`"));
+    assert_eq!(proxy.states(), ["healthy", "healthy"]);
+}
+
+#[test]
+fn no_client_gets_a_healthy_backend_ejected() {
+    let healthy = Reference::healthy();
+    let a = Interceptor::editing(
+        &healthy,
+        |request, _| if request["user"] == "crash" { 500 } else { 200 },
+    );
+    let proxy = healthy.shadowing(&[&a.url, &healthy.url], BF16, "guard.retry_burst = 1000");
+    proxy.wait_for_states(&["healthy", "healthy"]);
+    let says = |text: &str| json!({"messages": [{"role": "user", "content": text}]});
+    let tricks = [
+        json!({"user": "crash"}),
+        json!({"max_tokens": 400, "stream": true}),
+        json!({"max_tokens": 400, "presence_penalty": -2, "frequency_penalty": -2}),
+        says("<end>assistant:<end><end>"),
+        says("Out of range float values are not JSON compliant"),
+        json!({"stop": ["a", "Q"], "stop_token_ids": [66]}),
+        json!({"temperature": 2, "seed": 5}),
+        json!({"temperature": 50}),
+        json!({"temperature": 1.5, "top_p": 0.5, "repetition_penalty": 1.9, "return_token_ids": true}),
+        json!({"ignore_eos": true}),
+        json!({"prompt_token_ids": [5, 6, 7]}),
+        json!({"model": "another"}),
+    ];
+    for (number, trick) in tricks.iter().cycle().take(tricks.len() * 6).enumerate() {
+        proxy.chat(numbered_request(number, trick.clone()));
+    }
+    send_until(&proxy, || proxy.metric("shadow_score_count", &["backend=a"]) >= 50);
+    assert_eq!((convictions(&proxy), proxy.states()), (0, vec!["healthy".to_owned(); 2]));
+}
+
+#[test]
+fn a_conviction_that_the_peer_shares_is_not_confirmed() {
+    let healthy = Reference::healthy();
+    let garble = |request: &Value, choice: &mut Value| {
+        if is_numbered(request) {
+            choice["message"]["content"] = json!("something else entirely");
+        }
+        200
+    };
+    let (a, b) = (Interceptor::editing(&healthy, garble), Interceptor::editing(&healthy, garble));
+    let proxy = healthy.shadowing(&[&a.url, &b.url], BF16, "");
+    proxy.wait_for_states(&["healthy", "healthy"]);
+    send_until(&proxy, || convictions(&proxy) > 0);
+    proxy.logged("the conviction is not confirmed");
+    assert_eq!(proxy.states(), ["healthy", "healthy"]);
+}
+
+#[test]
+fn probes_keep_to_their_share_and_answers_are_scored_all_the_same() {
+    let healthy = Reference::healthy();
+    let proxy =
+        healthy.shadowing(&[&healthy.url], "", "admission.enabled = false\nguard.on_loop = 'off'");
+    for number in 0..100 {
+        proxy.chat(numbered_request(number, json!({"max_tokens": 4})));
+    }
+    proxy.expect_metric("shadow_checks_total", &["check=answer", "result=match"], 100);
+    // What is saved up at the start, and a twentieth of the requests.
+    assert!((64..=69).contains(&proxy.metric("probes_total", &[])));
+}
+
+#[test]
+fn what_the_reference_cannot_score_is_counted_as_skipped() {
+    let healthy = Reference::healthy();
+    let proxy = healthy.shadowing(&[&healthy.url], "", "shadow.max_tokens = 500");
+    proxy.chat(numbered_request(0, json!({"ignore_eos": true})));
+    proxy.expect_metric("shadow_skipped_total", &["check=all", "reason=steered"], 1);
+    proxy.chat(numbered_request(0, json!({"typical_p": 0.2})));
+    proxy.expect_metric("shadow_skipped_total", &["check=answer", "reason=steered"], 1);
+    proxy.chat(numbered_request(
+        0,
+        json!({"messages": [{"role": "user", "content": "x".repeat(600)}]}),
+    ));
+    proxy.expect_metric("shadow_skipped_total", &["reason=too_long"], 1);
+    assert_eq!(proxy.metric("shadow_checks_total", &["check=answer"]), 0);
+}
+
+#[test]
+fn incidents_stay_within_their_cap_and_hold_requests_only_by_consent() {
+    let a = scripted_backend(cut_after(5));
+    let (b, state) = (healthy_backend(), tempfile::tempdir().unwrap());
+    fs::create_dir(state.path().join("incidents")).unwrap();
+    fs::write(state.path().join("incidents/notes.json"), "the operator's own").unwrap();
+    for consent in [false, true] {
+        let settings = format!(
+            "state_dir = {:?}\nincidents = {{ max_size = '12KiB', keep_requests = {consent} }}",
+            state.path()
+        );
+        let proxy = Proxy::in_front_of(&[&a, &b], &settings);
+        for _ in 0..5 {
+            proxy.chat_with(&[("x-request-id", "r-1")], streamed(json!({})));
+        }
+        proxy.expect_metric("incidents_total", &["result=written"], 5);
+        let kept = incidents(state.path(), "rescue");
+        assert_eq!(kept.len(), 3);
+        for (text, incident) in kept {
+            assert_eq!(
+                (&incident["request_id"], &incident["events"][0]["to"]),
+                (&json!("r-1"), &json!("b"))
+            );
+            assert_eq!(text.contains("lighthouse"), consent);
+        }
+    }
+    assert!(state.path().join("incidents/notes.json").exists());
+}

@@ -1,0 +1,5 @@
+//! Backends: their health, which one is chosen, and the operator's orders.
+
+mod health;
+mod orders;
+mod selection;

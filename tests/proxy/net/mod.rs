@@ -1,0 +1,7 @@
+//! Listeners, TLS, connections to backends, and limits.
+
+mod backend_connections;
+mod headers;
+mod limits;
+mod slow_clients;
+mod tls;

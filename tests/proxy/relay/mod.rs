@@ -1,0 +1,14 @@
+//! What the client gets when an answer is healthy, loops or breaks.
+
+mod any_failure;
+mod broken_backends;
+mod healthy;
+mod loops;
+mod nan_logits;
+mod retry_budget;
+mod seams;
+mod slow_drift;
+mod speech;
+mod stored_responses;
+mod stream_upstream;
+mod transcripts;

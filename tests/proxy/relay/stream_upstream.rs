@@ -1,0 +1,60 @@
+//! `guard.stream_upstream`: whole answers that are streamed from the backend.
+
+use plumbline_test_support::*;
+use serde_json::json;
+
+const SETTING: &str = "guard.stream_upstream = true";
+
+#[test]
+fn the_assembled_answer_is_the_one_that_the_server_gives_whole() {
+    let calls = "Noted.<tool_call>log={\"a\": 1}</tool_call><tool_call>log={\"b\": 2}</tool_call>";
+    for dialect in [Vllm, Trtllm, Sglang, Llamacpp] {
+        let a = MockBackend::new(dialect).start();
+        let proxy = Proxy::in_front_of(&[&a], SETTING);
+        // Whether it is streamed: llama-server and SGLang refuse the last two in a stream.
+        let mut cases = vec![
+            (story_with_reasoning(), json!({"n": 2}), true),
+            (THOUGHT.into(), json!({"logprobs": true, "max_tokens": 5}), true),
+            (calls.into(), json!({"tools": tools(CHAT)}), true),
+            (calls.into(), json!({"tools": tools(CHAT), "logprobs": true}), false),
+        ];
+        cases.extend(
+            (dialect == Sglang).then(|| (STORY.into(), json!({"return_token_ids": true}), false)),
+        );
+        for (text, fields, is_streamed) in cases {
+            a.set_script(Script::of(text));
+            let request = whole(fields);
+            let answer = proxy.chat(request.clone()).whole();
+            assert_eq!(a.last_call().body["stream"] == true, is_streamed);
+            let direct = a.chat(&request).whole();
+            assert_eq!((answer.choices, answer.usage), (direct.choices, direct.usage));
+        }
+    }
+}
+
+#[test]
+fn a_loop_is_stopped_before_the_backend_has_finished() {
+    let a = scripted_backend(looping().fails_after(1000, Fault::Stall));
+    let b = MockBackend::new(Llamacpp).start();
+    let answer = Proxy::in_front_of(&[&a, &b], SETTING).chat(whole(json!({}))).whole();
+    assert_eq!((answer.content(), answer.rescued.as_deref()), (STORY, Some("loop")));
+
+    let proxy = Proxy::in_front_of(&[&a], &format!("{SETTING}\nguard.on_loop = 'stop'"));
+    let answer = proxy.chat(whole(json!({}))).whole();
+    assert_eq!((answer.content(), answer.finish()), (BEFORE_LOOP, Some("length")));
+    wait_until("the request is aborted", || a.last_call().aborted);
+}
+
+#[test]
+fn a_break_is_rescued_and_a_4xx_in_the_stream_goes_to_the_client() {
+    let a = scripted_backend(Script::of(STORY).fails_after(5, Fault::Error));
+    let b = MockBackend::new(Trtllm).start();
+    let proxy = Proxy::in_front_of(&[&a, &b], SETTING);
+    assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
+
+    let error = json!({"error": {"message": "the schema is invalid", "code": 400}});
+    a.set_canned(Canned::split(EVENT_STREAM, format!("data: {error}\n\n"), 9));
+    let reply = proxy.chat_with(&[("x-canned", "1")], whole(json!({})));
+    assert_eq!((reply.status, reply.json()), (400, error));
+    assert_eq!((reply.header("content-type"), b.calls().len()), (Some("application/json"), 1));
+}

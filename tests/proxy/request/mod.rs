@@ -1,0 +1,9 @@
+//! What a backend is sent: the prompt, the fields and the headers.
+
+mod canonical_prompts;
+mod credentials;
+mod deferred_model;
+mod reordered_images;
+mod traces;
+mod translation;
+mod wrong_template;
