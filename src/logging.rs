@@ -1,11 +1,11 @@
 //! The log: one line on stderr for each event, as text or as JSON.
 //!
 //! A server's log is not allowed to hurt the server. Its lines go through a [`throttle`], so that
-//! clients can't fill a disk, and a [`spool`], so that a stalled reader can't stall a request.
+//! clients can't fill a disk, and a [`writer`] thread, so that a stalled reader can't stall a request.
 
 mod line;
-mod spool;
 mod throttle;
+mod writer;
 
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
@@ -18,7 +18,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer};
 
 use line::{Line, Style};
-use spool::Spool;
+use writer::LogWriter;
 
 const FILTER_VARIABLE: &str = "PLUMBLINE_LOG";
 const FORMAT_VARIABLE: &str = "PLUMBLINE_LOG_FORMAT";
@@ -44,7 +44,7 @@ pub struct Log(Output);
 struct Output {
     style: Style,
     /// Only a server has one. Any other command waits for its reader, and loses nothing.
-    spool: Option<Arc<Spool>>,
+    writer: Option<Arc<LogWriter>>,
 }
 
 impl Log {
@@ -57,7 +57,8 @@ impl Log {
             Format::Text if wants_colour && io::stderr().is_terminal() => Style::Coloured,
             Format::Text => Style::Plain,
         };
-        let output = Output { style, spool: is_server.then(|| Spool::start(style).ok()).flatten() };
+        let output =
+            Output { style, writer: is_server.then(|| LogWriter::start(style).ok()).flatten() };
 
         let given = env::var(FILTER_VARIABLE).ok().filter(|given| !given.trim().is_empty());
         let (filter, mistake) = match EnvFilter::try_new(given.as_deref().unwrap_or(filter)) {
@@ -85,8 +86,8 @@ impl Log {
 
 impl Drop for Log {
     fn drop(&mut self) {
-        if let Some(spool) = &self.0.spool {
-            spool.finish();
+        if let Some(writer) = &self.0.writer {
+            writer.finish();
         }
     }
 }
@@ -114,8 +115,8 @@ impl Output {
     }
 
     fn write_text(&self, text: String) {
-        match &self.spool {
-            Some(spool) => spool.push(text),
+        match &self.writer {
+            Some(writer) => writer.push(text),
             None => drop(io::stderr().write_all(text.as_bytes())),
         }
     }
@@ -128,7 +129,7 @@ impl<S: Subscriber> Layer<S> for Output {
         if *site.level() > Level::INFO && !site.target().starts_with("plumbline") {
             return;
         }
-        if self.spool.as_ref().is_none_or(|spool| spool.throttle.admits(event)) {
+        if self.writer.as_ref().is_none_or(|writer| writer.throttle.admits(event)) {
             self.write(Line::of(event));
         }
     }

@@ -39,12 +39,12 @@ impl Arguments {
 
 /// Normal values that all matrices are cut from: far more than any cache holds, and far quicker to
 /// make than 64 GB.
-struct Pool {
+struct RandomValues {
     storage: Storage,
     next: usize,
 }
 
-impl Pool {
+impl RandomValues {
     const BYTES: usize = 2 << 30;
 
     fn new() -> Self {
@@ -83,7 +83,7 @@ fn norm(weight: f32, width: usize) -> Result<RmsNorm> {
 /// Builds Qwen3, Qwen3-MoE or Qwen3.5, by what the arguments have.
 struct Builder<'a> {
     config: &'a Arguments,
-    pool: Pool,
+    random: RandomValues,
     hidden: usize,
     hybrid: bool,
 }
@@ -102,11 +102,11 @@ impl Builder<'_> {
         Ok(Block::Attention(Attention {
             norm: self.input_norm()?,
             q_proj: self
-                .pool
+                .random
                 .linear((1 + usize::from(self.hybrid)) * heads * head_dim, self.hidden)?,
-            k_proj: self.pool.linear(kv_heads * head_dim, self.hidden)?,
-            v_proj: self.pool.linear(kv_heads * head_dim, self.hidden)?,
-            o_proj: self.pool.linear(self.hidden, heads * head_dim)?,
+            k_proj: self.random.linear(kv_heads * head_dim, self.hidden)?,
+            v_proj: self.random.linear(kv_heads * head_dim, self.hidden)?,
+            o_proj: self.random.linear(self.hidden, heads * head_dim)?,
             q_norm: Some(norm(1.0, head_dim)?),
             k_norm: Some(norm(1.0, head_dim)?),
             norm_after_rope: false,
@@ -132,15 +132,15 @@ impl Builder<'_> {
         let channels = 2 * key_heads * key_dim + values;
         Ok(Block::GatedDeltaNet(GatedDeltaNet {
             norm: self.input_norm()?,
-            in_proj_qkv: self.pool.linear(channels, self.hidden)?,
-            in_proj_z: self.pool.linear(values, self.hidden)?,
-            in_proj_b: self.pool.linear(value_heads, self.hidden)?,
-            in_proj_a: self.pool.linear(value_heads, self.hidden)?,
+            in_proj_qkv: self.random.linear(channels, self.hidden)?,
+            in_proj_z: self.random.linear(values, self.hidden)?,
+            in_proj_b: self.random.linear(value_heads, self.hidden)?,
+            in_proj_a: self.random.linear(value_heads, self.hidden)?,
             conv1d: filled(0.3, &[channels, 1, taps])?,
             a_log: filled(-2.0, &[value_heads])?,
             dt_bias: filled(1.0, &[value_heads])?,
             out_norm: norm(1.0, value_dim)?,
-            out_proj: self.pool.linear(self.hidden, values)?,
+            out_proj: self.random.linear(self.hidden, values)?,
             key_heads,
             value_heads,
             key_dim,
@@ -151,9 +151,9 @@ impl Builder<'_> {
     fn expert(&mut self, width: &str) -> Result<Expert> {
         let intermediate = self.config.get(width);
         Ok(Expert {
-            gate_proj: self.pool.linear(intermediate, self.hidden)?,
-            up_proj: self.pool.linear(intermediate, self.hidden)?,
-            down_proj: self.pool.linear(self.hidden, intermediate)?,
+            gate_proj: self.random.linear(intermediate, self.hidden)?,
+            up_proj: self.random.linear(intermediate, self.hidden)?,
+            down_proj: self.random.linear(self.hidden, intermediate)?,
         })
     }
 
@@ -165,7 +165,7 @@ impl Builder<'_> {
         }
         Ok(Block::Moe(Moe {
             norm,
-            router: self.pool.linear(experts, self.hidden)?,
+            router: self.random.linear(experts, self.hidden)?,
             experts: (0..experts)
                 .map(|_| self.expert("moe_intermediate_size"))
                 .collect::<Result<_>>()?,
@@ -190,11 +190,11 @@ impl Builder<'_> {
         let inv_freq = (0..pairs).map(|pair| 1e6f32.powf(-(pair as f32) / pairs as f32)).collect();
         let vocab = self.config.get("vocab_size");
         Ok(Network {
-            embed_tokens: self.pool.linear(vocab, self.hidden)?.weight,
+            embed_tokens: self.random.linear(vocab, self.hidden)?.weight,
             blocks,
             rope: Rope { inv_freq, attention_factor: 1.0 },
             norm: norm(1.0, self.hidden)?,
-            lm_head: self.pool.linear(vocab, self.hidden)?.weight,
+            lm_head: self.random.linear(vocab, self.hidden)?.weight,
         })
     }
 }
@@ -209,8 +209,9 @@ fn main() -> Result<()> {
         pinned_memory: (pinned_mib as u64) << 20,
     })?;
     let hybrid = config.get("linear_num_value_heads") > 0;
-    let network = Builder { config, pool: Pool::new(), hidden: config.get("hidden_size"), hybrid }
-        .network()?;
+    let network =
+        Builder { config, random: RandomValues::new(), hidden: config.get("hidden_size"), hybrid }
+            .network()?;
     let sequence = |_| Sequence {
         images: None,
         tokens: (0..tokens).map(|_| fastrand::u32(..network.vocab() as u32)).collect(),

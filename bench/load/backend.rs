@@ -25,7 +25,7 @@ type Body = UnsyncBoxBody<Bytes, Infallible>;
 
 /// The routers rewrite requests, but keep these fields.
 #[derive(Deserialize)]
-struct Asked {
+struct RequestFields {
     max_tokens: usize,
     #[serde(default)]
     stream: bool,
@@ -58,13 +58,13 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Body>, BoxError> 
     let body = body.collect().await?.to_bytes();
     let response = Response::builder().header("server", "uvicorn").header("vary", "Origin");
     let (status, json) = match head.uri.path() {
-        "/v1/chat/completions" => match serde_json::from_slice::<Asked>(&body)? {
-            asked if asked.stream => {
+        "/v1/chat/completions" => match serde_json::from_slice::<RequestFields>(&body)? {
+            fields if fields.stream => {
                 let response = response.header(CONTENT_TYPE, "text/event-stream; charset=utf-8");
-                let gap = Duration::from_micros(asked.user.unwrap_or_default().parse()?);
-                return Ok(response.body(stream(asked.max_tokens, gap))?);
+                let gap = Duration::from_micros(fields.user.unwrap_or_default().parse()?);
+                return Ok(response.body(stream(fields.max_tokens, gap))?);
             }
-            asked => (200, whole(&asked)),
+            fields => (200, whole(&fields)),
         },
         "/health" => (200, String::new()),
         "/v1/models" => {
@@ -84,11 +84,11 @@ fn opening(object: &str) -> String {
     )
 }
 
-fn whole(asked: &Asked) -> String {
-    let (opening, count) = (opening("chat.completion"), asked.max_tokens);
+fn whole(fields: &RequestFields) -> String {
+    let (opening, count) = (opening("chat.completion"), fields.max_tokens);
     let text = words(fastrand::u64(..)).take(count).collect::<Vec<_>>().join(" ");
     let prompt =
-        asked.kv_transfer_params.as_ref().map_or(200, |forced| forced.prompt_token_ids.len());
+        fields.kv_transfer_params.as_ref().map_or(200, |forced| forced.prompt_token_ids.len());
     let total = prompt + count;
     format!(
         r#"{opening},"choices":[{{"index":0,"message":{{"role":"assistant","content":"{text}","refusal":null,"annotations":null,"audio":null,"function_call":null,"reasoning":null}},"logprobs":null,"finish_reason":"length","stop_reason":null,"token_ids":null}}],"service_tier":null,"usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{count},"prompt_tokens_details":null}},"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":null}}"#

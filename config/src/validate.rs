@@ -122,10 +122,10 @@ impl Config {
         let names = Vec::from_iter(self.backends.iter().map(|backend| backend.name()));
         let known = HashSet::<&str>::from_iter(names.iter().copied());
         for (index, rule) in self.rules.iter().enumerate() {
-            found.extend(rule.when.faults().iter().map(|fault| Conflict {
-                part: fault.span.clone(),
-                help: fault.help.clone(),
-                ..Conflict::new(format!("rules.{index}.when"), &fault.message)
+            found.extend(rule.when.errors().iter().map(|error| Conflict {
+                part: error.span.clone(),
+                help: error.help.clone(),
+                ..Conflict::new(format!("rules.{index}.when"), &error.message)
             }));
             found.extend(zero_timeouts(&format!("rules.{index}.guard"), rule.timeouts()));
             let Some(allowed) = &rule.backends else { continue };

@@ -2,10 +2,10 @@
 
 use crate::alarm::{Alarm, Finding, Level, LoopKind};
 use crate::clause::Clause;
-use crate::memory::{Memory, News};
 use crate::noise::Noise;
+use crate::novelty::{Novelty, PhraseTable};
 use crate::prompt::Prompt;
-use crate::recycling::Recycling;
+use crate::reuse::PhraseReuse;
 use crate::stutter::Stutter;
 use crate::symbol::Unescaper;
 use crate::verbatim::Verbatim;
@@ -35,10 +35,10 @@ pub struct Guard {
     opened: bool,
     unescaper: Unescaper,
     words: Words,
-    memory: Memory,
+    phrases: PhraseTable,
     clause: Clause,
     verbatim: Verbatim,
-    recycling: Recycling,
+    reuse: PhraseReuse,
     stutter: Stutter,
     noise: Noise,
     /// A suspicion stands at least up to this position.
@@ -55,10 +55,10 @@ impl Guard {
             opened: false,
             unescaper: Unescaper::default(),
             words: Words::default(),
-            memory: Memory::default(),
+            phrases: PhraseTable::default(),
             clause: Clause::default(),
             verbatim: Verbatim::default(),
-            recycling: Recycling::new(channel),
+            reuse: PhraseReuse::new(channel),
             stutter: Stutter::default(),
             noise: Noise::default(),
             stands_until: 0,
@@ -91,10 +91,10 @@ impl Guard {
             return None;
         }
         let mut from = self.noise.hold_from();
-        if !self.recycling.is_explained() {
+        if !self.reuse.is_explained() {
             from = earliest(from, self.clause.hold_from());
             from = earliest(from, self.verbatim.hold_from(self.position));
-            from = earliest(from, self.recycling.hold_from());
+            from = earliest(from, self.reuse.hold_from());
             from = earliest(from, self.stutter.hold_from());
         }
         from
@@ -126,20 +126,20 @@ impl Guard {
 
         if self.alarm.is_some()
             && self.position > self.stands_until
-            && self.recycling.hold_from().is_none()
+            && self.reuse.hold_from().is_none()
         {
             self.alarm = None;
         }
     }
 
     fn read_word(&mut self, word: Word) {
-        let recall = self.memory.recall(word);
+        let occurrence = self.phrases.observe(word);
         let in_explained_run = self.verbatim.is_explained(self.position);
-        let finding = self.recycling.read(word, recall, in_explained_run, &self.prompt);
+        let finding = self.reuse.read(word, occurrence, in_explained_run, &self.prompt);
         self.raise(finding);
         let stutter = self.stutter.read(word);
-        self.raise(stutter.filter(|_| !in_explained_run && !self.recycling.is_explained()));
-        let salad = self.noise.read_word(word, recall.news == News::Word, &self.prompt);
+        self.raise(stutter.filter(|_| !in_explained_run && !self.reuse.is_explained()));
+        let salad = self.noise.read_word(word, occurrence.novelty == Novelty::Word, &self.prompt);
         self.raise(salad);
     }
 
@@ -152,7 +152,7 @@ impl Guard {
         if self.alarm.is_some_and(|alarm| alarm.level >= level) {
             return;
         }
-        // The score of recycled phrases can be the first to see a verbatim loop.
+        // The score of reused phrases can be the first to see a verbatim loop.
         if kind == LoopKind::Drift {
             period = self.verbatim.period(self.position);
             kind = period.map_or(kind, |_| LoopKind::Exact);

@@ -23,15 +23,15 @@
 
 mod alarm;
 mod clause;
-mod evidence;
+mod cusum;
 mod guard;
-mod memory;
 mod noise;
+mod novelty;
 mod numbers;
 mod period;
 mod prompt;
-mod recycling;
-mod request;
+mod requested;
+mod reuse;
 mod score;
 mod stutter;
 mod symbol;

@@ -1,7 +1,7 @@
 //! Judges text that has no period and no meaning: floods of whitespace, token soup, word salad.
 
 use crate::alarm::{Finding, LoopKind};
-use crate::evidence::Evidence;
+use crate::cusum::Cusum;
 use crate::prompt::Prompt;
 use crate::symbol::{Class, Symbol};
 use crate::words::{Gap, LONG_WORD, Shape, Word};
@@ -36,13 +36,13 @@ const SALAD_CERTAIN: i32 = 300;
 
 #[derive(Default)]
 pub struct Noise {
-    blank: Evidence,
-    soup: Evidence,
-    marks: Evidence,
-    salad: Evidence,
+    blank: Cusum,
+    soup: Cusum,
+    marks: Cusum,
+    salad: Cusum,
     /// The last code point, and the run of it.
     last: char,
-    flood: Evidence,
+    flood: Cusum,
     /// The script of the last code point, if it was a letter.
     script: Option<Script>,
     last_clash: Option<(Script, Script)>,
@@ -112,8 +112,8 @@ impl Noise {
             (self.marks, MARKS_SUSPECT / 8),
             (self.salad, SALAD_SUSPECT / 2),
         ];
-        let held = held.into_iter().filter(|(evidence, level)| evidence.score >= *level);
-        held.map(|(evidence, _)| evidence.onset).min()
+        let held = held.into_iter().filter(|(cusum, level)| cusum.score >= *level);
+        held.map(|(cusum, _)| cusum.onset).min()
     }
 
     /// Whether letters of two scripts touch with no reason. Latin names touch every script, and a

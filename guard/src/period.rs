@@ -1,7 +1,7 @@
 //! Finds the distance at which the newest text repeats earlier text, code point for code point.
 //!
 //! Trying every distance would cost thousands of steps per code point. As in an LZ compressor,
-//! a hash of the last few code points proposes one distance, which is followed until it fails.
+//! a hash of the last few code points proposes one distance, which is tracked until it fails.
 
 use crate::symbol::{Class, Symbol, mix};
 
@@ -33,7 +33,7 @@ impl Run {
 #[derive(Default)]
 pub struct Periods {
     history: History,
-    followers: [Follower; 2],
+    trackers: [PeriodTracker; 2],
 }
 
 impl Periods {
@@ -41,16 +41,16 @@ impl Periods {
     pub fn read(&mut self, symbol: Symbol) {
         if self.history.read == 0 {
             self.history.text.reserve(SHORT_ANSWER);
-            self.followers.iter_mut().for_each(|follower| follower.seen = vec![0; SLOTS]);
+            self.trackers.iter_mut().for_each(|tracker| tracker.seen = vec![0; SLOTS]);
         }
         self.history.push(symbol.char);
-        self.followers[0].follow(&self.history, CONTEXTS[0]);
-        self.followers[1].follow(&self.history, CONTEXTS[1]);
+        self.trackers[0].track(&self.history, CONTEXTS[0]);
+        self.trackers[1].track(&self.history, CONTEXTS[1]);
     }
 
     /// The runs that reach the end of the text. They may be empty, or the same.
     pub fn runs(&self) -> [Run; 2] {
-        [self.followers[0].run, self.followers[1].run]
+        [self.trackers[0].run, self.trackers[1].run]
     }
 
     /// The shortest unit that `run` repeats, without the padding of escapes.
@@ -126,16 +126,16 @@ fn widen(code: u16) -> char {
 }
 
 #[derive(Default)]
-struct Follower {
+struct PeriodTracker {
     /// Where each context was last seen, in 12 bits, under 4 more bits of its hash.
     seen: Vec<u16>,
     context_hash: u64,
     run: Run,
 }
 
-impl Follower {
+impl PeriodTracker {
     #[inline(always)] // Makes `context` a constant.
-    fn follow(&mut self, history: &History, context: usize) {
+    fn track(&mut self, history: &History, context: usize) {
         const BASE: u64 = 0x9e37_79b9_7f4a_7c15;
         let newest = history.back(0);
         let leaving =

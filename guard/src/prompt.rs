@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use crate::memory::{Memory, entry};
+use crate::novelty::{PhraseTable, entry};
 use crate::period::{Periods, Unit};
-use crate::request::Request;
+use crate::requested::RequestedCounts;
 use crate::symbol::Unescaper;
 use crate::words::{Word, Words};
 
@@ -41,7 +41,7 @@ impl Prompt {
 
 /// All that the guard needs of a prompt, in 1 to 40 KiB.
 pub struct Digest {
-    request: Request,
+    requested: RequestedCounts,
     /// How often the prompt has each phrase, and how many times in a row each unit.
     copies: Counts,
     /// How often any words may come: as refrains, or in a translation of a prompt that is mostly
@@ -53,15 +53,15 @@ pub struct Digest {
 impl Digest {
     fn new(text: &str) -> Self {
         let (mut unescaper, mut periods) = (Unescaper::default(), Periods::default());
-        let (mut words, mut memory) = (Words::default(), Memory::default());
+        let (mut words, mut phrases) = (Words::default(), PhraseTable::default());
         let (mut copies, mut main_run) = (Counts::for_text(text), 0);
         let half = text.chars().take(2 * MAIN_RUN).count() / 2;
         let mut next_note = [0; 2];
         for (position, char) in text.chars().chain([' ']).enumerate() {
             let symbol = unescaper.read(char);
             if let Some(word) = words.read(symbol, position) {
-                let recall = memory.recall(word);
-                copies.note(recall.phrase, usize::from(recall.copies) + 1);
+                let occurrence = phrases.observe(word);
+                copies.note(occurrence.phrase, usize::from(occurrence.copies) + 1);
             }
             periods.read(symbol);
             for (run, next_note) in periods.runs().into_iter().zip(&mut next_note) {
@@ -79,34 +79,34 @@ impl Digest {
                 }
             }
         }
-        let request = Request::new(text);
-        let any_words = main_run.max(request.refrains);
+        let requested = RequestedCounts::new(text);
+        let any_words = main_run.max(requested.refrains);
         let is_damaged = text.matches(char::REPLACEMENT_CHARACTER).nth(3).is_some();
-        Self { request, copies, any_words, is_damaged }
+        Self { requested, copies, any_words, is_damaged }
     }
 
     /// How many copies of `unit` in a row the prompt explains.
     pub fn copies_of(&self, unit: &Unit) -> usize {
         let any_words = if unit.has_words() { self.any_words } else { 0 };
         with_slack(
-            self.copies.get(unit.signature()).max(self.request.copies_of(unit)).max(any_words),
+            self.copies.get(unit.signature()).max(self.requested.copies_of(unit)).max(any_words),
         )
     }
 
     /// How many copies the prompt explains of the phrase that ends in `word`.
     pub fn copies_of_phrase(&self, phrase: u64, word: Word) -> usize {
-        let asked = self.request.copies_of_word(word);
+        let asked = self.requested.copies_of_word(word);
         with_slack(self.copies.get(phrase).max(asked).max(self.any_words))
     }
 
     /// How many numbered items the prompt may be asking for.
     pub fn items(&self) -> usize {
-        with_slack(self.request.items)
+        with_slack(self.requested.items)
     }
 
     /// Whether the prompt may be asking for a long list of bare words.
     pub fn asks_for_many(&self) -> bool {
-        self.request.largest >= 100
+        self.requested.largest >= 100
     }
 
     /// Whether the prompt has U+FFFD of its own, which an answer may quote.

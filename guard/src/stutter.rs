@@ -1,7 +1,7 @@
 //! Judges text in which word after word comes twice: "the the leaf absorbs absorbs light".
 
 use crate::alarm::{Finding, LoopKind};
-use crate::evidence::Evidence;
+use crate::cusum::Cusum;
 use crate::words::{self, Shape, Word};
 
 /// What a doubling adds. Every other word takes 1 away, so rarer doublings never add up.
@@ -21,7 +21,7 @@ pub struct Stutter {
     since_doubling: i32,
     /// The latest words that doubled.
     doubled: [u64; 4],
-    evidence: Evidence,
+    cusum: Cusum,
 }
 
 impl Stutter {
@@ -42,14 +42,14 @@ impl Stutter {
             beyond if beyond == MAX_IN_A_ROW + 1 => -DOUBLING,
             _ => -1,
         };
-        self.evidence.add(amount, word.start, STUTTER_CERTAIN);
-        let finding = self.evidence.judge(LoopKind::Stutter, STUTTER_SUSPECT, STUTTER_CERTAIN);
+        self.cusum.add(amount, word.start, STUTTER_CERTAIN);
+        let finding = self.cusum.judge(LoopKind::Stutter, STUTTER_SUSPECT, STUTTER_CERTAIN);
         finding.filter(|_| self.in_a_row == 1)
     }
 
     pub fn hold_from(&self) -> Option<usize> {
-        (self.evidence.score > 2 * DOUBLING && self.since_doubling < DOUBLING)
-            .then_some(self.evidence.onset)
+        (self.cusum.score > 2 * DOUBLING && self.since_doubling < DOUBLING)
+            .then_some(self.cusum.onset)
     }
 
     fn has_doubled(&self, word: Word) -> bool {
@@ -66,7 +66,7 @@ impl Stutter {
     /// A few words that double may be a name or a refrain, so they never lead to certainty.
     fn weigh(&mut self, word: Word) -> i32 {
         if self.doubled.contains(&word.hash) {
-            return if self.evidence.score < 2 * STUTTER_SUSPECT { DOUBLING } else { 0 };
+            return if self.cusum.score < 2 * STUTTER_SUSPECT { DOUBLING } else { 0 };
         }
         self.doubled.rotate_right(1);
         self.doubled[0] = word.hash;

@@ -144,7 +144,7 @@ fn loops_inside_json_escapes() {
 }
 
 #[test]
-fn the_prompt_excuses_only_what_it_asks_for() {
+fn the_prompt_justifies_only_what_it_asks_for() {
     let is_ended =
         |prompt, text: String| alarms(Channel::Content, prompt, &text).1.level == Level::Certain;
     assert!(is_ended("Write 'tie the boat up' 10 times.", "tie the boat up\n".repeat(60)));

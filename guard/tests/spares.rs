@@ -44,7 +44,7 @@ fn this_crate_as_an_answer() {
 
 #[test]
 fn a_draft_that_is_restated() {
-    let draft = include_str!("../src/memory.rs");
+    let draft = include_str!("../src/novelty.rs");
     never_ended("", &format!("{draft}\nOnce more, in full:\n{draft}"));
 }
 

@@ -29,7 +29,7 @@ use crate::{
     VisionTower,
 };
 use forward::{Cache, Extension};
-use pool::Pool;
+use pool::ThreadPool;
 use simd::Isa;
 use vision::CpuEncoder;
 
@@ -41,7 +41,7 @@ pub struct Cpu {
 
 /// What a kernel runs on.
 struct Cores {
-    pool: Pool,
+    pool: ThreadPool,
     isa: Isa,
 }
 
@@ -52,7 +52,7 @@ impl Cpu {
     }
 
     fn with_isa(threads: usize, isa: Isa) -> Result<Self> {
-        let pool = Pool::new(threads).map_err(|error| {
+        let pool = ThreadPool::new(threads).map_err(|error| {
             Error::Unavailable(format!("cannot start {threads} threads: {error}"))
         })?;
         Ok(Self { cores: Arc::new(Mutex::new(Cores { pool, isa })) })

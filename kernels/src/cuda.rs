@@ -11,14 +11,13 @@
 
 mod arena;
 mod blas;
+mod blob;
 mod blocks;
 mod compile;
 mod driver;
 mod engine;
 mod head;
-mod image;
 mod images;
-mod lanes;
 mod launch;
 mod library;
 mod ops;
@@ -26,6 +25,7 @@ mod pass;
 mod plan;
 mod stage;
 mod staging;
+mod stream_buffer;
 mod support;
 #[cfg(test)]
 mod tests;
@@ -41,7 +41,7 @@ use self::compile::{Nvrtc, Target};
 use self::driver::{Context, Gpu};
 use self::engine::Engine;
 use self::ops::Ops;
-use self::plan::Plan;
+use self::plan::MemoryPlan;
 use self::support::Shape;
 use crate::{Device, Error, Model, Network, Precision, Result};
 
@@ -91,25 +91,25 @@ impl Cuda {
     }
 
     fn start(&self, shape: Shape) -> Result<(Arc<Context>, Ops)> {
-        let image = self.nvrtc.compile(self.target, &shape)?;
+        let binary = self.nvrtc.compile(self.target, &shape)?;
         let context = Context::new(&self.gpu)?;
-        let ops = Ops::new(self, &context, shape, &image)?;
+        let ops = Ops::new(self, &context, shape, &binary)?;
         Ok((context, ops))
     }
 
     /// Plans within the budget, or within what the card has free if that is less.
-    fn plan(&self, context: &Context, network: &Network, shape: &Shape) -> Result<Plan> {
+    fn plan(&self, context: &Context, network: &Network, shape: &Shape) -> Result<MemoryPlan> {
         let budget = self.options.gpu_memory as usize;
         let held = usage::overhead(&self.gpu) + RESERVE;
         // Memory that is shared with the host looks full when it merely caches files.
         let free = if self.gpu.integrated { usize::MAX } else { context.free_memory()? };
         let room = budget.saturating_sub(held).min(free.saturating_sub(RESERVE));
 
-        let plan = Plan::new(network, shape, room)?;
+        let plan = MemoryPlan::new(network, shape, room)?;
         // The GPU holds 8 bytes of page table for every pinned page.
         let page_tables = plan.streamed_bytes().min(self.options.pinned_memory as usize) / 512;
         let plan = if page_tables > 0 {
-            Plan::new(network, shape, room.saturating_sub(page_tables))?
+            MemoryPlan::new(network, shape, room.saturating_sub(page_tables))?
         } else {
             plan
         };

@@ -47,11 +47,11 @@ pub struct Description {
     /// The tokens that stand for an image or a video, which must not be scored as text.
     pub placeholder_ids: [Option<u32>; 2],
     /// Present for a vision model. One whose tower can't be used still scores text.
-    pub sight: Option<Result<Sight>>,
+    pub vision: Option<Result<VisionDescription>>,
 }
 
 /// How a model takes images.
-pub struct Sight {
+pub struct VisionDescription {
     pub tower: VisionTower,
     /// Under M-RoPE, the axis that each of the network's frequencies follows.
     pub mrope_axes: Option<Vec<usize>>,

@@ -16,7 +16,7 @@ use text::Text;
 const PREFILL_TOKENS: usize = 256;
 
 /// What to generate, already checked.
-pub struct Plan {
+pub struct GenerationParams {
     pub prompt: Vec<u32>,
     pub max_tokens: usize,
     pub sampling: Sampling,
@@ -52,48 +52,48 @@ pub enum Finish {
 }
 
 /// Where the steps go.
-pub trait Listener {
-    fn has_left(&self) -> bool;
+pub trait StepSink {
+    fn is_closed(&self) -> bool;
     /// Returns whether the step was taken.
-    fn take(&mut self, step: Step) -> bool;
+    fn push(&mut self, step: Step) -> bool;
 }
 
-/// Generates until a step has a `finish`, or the listener leaves.
+/// Generates until a step has a `finish`, or the sink is closed.
 pub fn generate(
     model: &dyn Model,
     tokenizer: &Tokenizer,
-    plan: &Plan,
-    listener: &mut impl Listener,
+    params: &GenerationParams,
+    sink: &mut impl StepSink,
 ) -> Result<()> {
     let mut decoder = model.decoder()?;
     let mut logits = Vec::new();
-    for piece in plan.prompt.chunks(PREFILL_TOKENS) {
-        if listener.has_left() {
+    for piece in params.prompt.chunks(PREFILL_TOKENS) {
+        if sink.is_closed() {
             return Ok(());
         }
         logits = decoder.extend(piece)?;
     }
 
-    let mut sampler = Sampler::new(plan.sampling, &plan.prompt);
-    let mut text = Text::new(&plan.stop, plan.include_stop);
-    for count in 1..=plan.max_tokens {
+    let mut sampler = Sampler::new(params.sampling, &params.prompt);
+    let mut text = Text::new(&params.stop, params.include_stop);
+    for count in 1..=params.max_tokens {
         let id = sampler.pick(&logits)?;
-        let stop_token = if plan.eos_ids.contains(&id) {
+        let stop_token = if params.eos_ids.contains(&id) {
             Some(Finish::EndOfTurn)
         } else {
-            plan.stop_token_ids.contains(&id).then_some(Finish::StopToken(id))
+            params.stop_token_ids.contains(&id).then_some(Finish::StopToken(id))
         };
-        let hidden = (stop_token.is_some() && !plan.include_stop)
-            || (plan.skip_special_tokens && tokenizer.is_special(id));
+        let hidden = (stop_token.is_some() && !params.include_stop)
+            || (params.skip_special_tokens && tokenizer.is_special(id));
         let bytes = tokenizer.token_bytes(id).filter(|_| !hidden).unwrap_or_default();
         let stop_string = text.push(bytes).map(|stop| Finish::StopString(stop.to_owned()));
         let finish =
-            stop_string.or(stop_token).or((count == plan.max_tokens).then_some(Finish::Length));
+            stop_string.or(stop_token).or((count == params.max_tokens).then_some(Finish::Length));
 
         let last = finish.is_some();
-        let logprobs = plan.top_logprobs.map(|top| sampler::logprobs(&logits, id, top));
+        let logprobs = params.top_logprobs.map(|top| sampler::logprobs(&logits, id, top));
         let text = if last { text.take_all() } else { text.take_settled() };
-        if !listener.take(Step { id, text, logprobs, finish }) || last {
+        if !sink.push(Step { id, text, logprobs, finish }) || last {
             break;
         }
         logits = decoder.extend(&[id])?;

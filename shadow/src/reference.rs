@@ -116,14 +116,14 @@ impl Reference {
         gpu: Option<Box<dyn Device>>,
         options: Options,
     ) -> Result<Self> {
-        let Description { network, context, placeholder_ids, sight } = model;
+        let Description { network, context, placeholder_ids, vision } = model;
         let cpu = Cpu::new(options.threads)?;
         if gpu.is_none() {
             tracing::info!("scoring on {}", cpu.name());
         }
-        let vision = match (sight, placeholder_ids[0]) {
-            (Some(sight), Some(id)) => {
-                sight.and_then(|sight| Vision::load(files, sight, id, &cpu)).map_err(|error| {
+        let vision = match (vision, placeholder_ids[0]) {
+            (Some(described), Some(id)) => {
+                described.and_then(|it| Vision::load(files, it, id, &cpu)).map_err(|error| {
                     tracing::warn!("scoring text only: {error}");
                     error.to_string()
                 })

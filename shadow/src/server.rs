@@ -1,10 +1,10 @@
 //! The reference server: the scoring protocol, and enough of vLLM's API to stand in for a backend.
 
 mod chat;
+mod completion;
 mod key;
 mod reply;
 mod request;
-mod wire;
 mod worker;
 
 use std::convert::Infallible;
@@ -31,7 +31,7 @@ use crate::scoring::Limits;
 use crate::{Error, Reference, Result};
 use chat::Chat;
 pub use key::{BadKey, Key};
-use reply::{Refusal, Reply};
+use reply::{ApiError, Reply};
 use worker::Worker;
 
 /// Further connections wait in the kernel's backlog.
@@ -104,7 +104,7 @@ pub fn serve(
     let server = Arc::new(Server {
         model_name: options.model_name,
         key: options.key,
-        created: wire::now(),
+        created: completion::now(),
         limits,
         worker,
         chat,
@@ -151,7 +151,7 @@ async fn accept(listener: tokio::net::TcpListener, server: Arc<Server>) {
         let server = Arc::clone(&server);
         tokio::spawn(async move {
             let service = service_fn(|request| async {
-                Ok::<_, Infallible>(server.route(request).await.unwrap_or_else(Refusal::reply))
+                Ok::<_, Infallible>(server.route(request).await.unwrap_or_else(ApiError::reply))
             });
             let mut http = http1::Builder::new();
             http.timer(TokioTimer::new())
@@ -171,7 +171,7 @@ impl Server {
         // The orchestrator that polls `/health` has no key.
         let key = self.key.as_ref().filter(|_| head.uri.path() != "/health");
         if key.is_some_and(|key| !key.is_in(&head.headers)) {
-            return Err(Refusal::new(StatusCode::UNAUTHORIZED, "the key is missing or wrong"));
+            return Err(ApiError::new(StatusCode::UNAUTHORIZED, "the key is missing or wrong"));
         }
         match (head.method, head.uri.path()) {
             (Method::GET | Method::HEAD, "/health") => Ok(reply::empty()),
@@ -183,12 +183,12 @@ impl Server {
                 chat.complete(read(body, MAX_CHAT_BYTES).await?, place).await
             }
             (method, path @ ("/health" | "/v1/models" | SCORE_PATH | "/v1/chat/completions")) => {
-                Err(Refusal::new(
+                Err(ApiError::new(
                     StatusCode::METHOD_NOT_ALLOWED,
                     format!("{path} takes no {method}"),
                 ))
             }
-            (_, path) => Err(Refusal::new(StatusCode::NOT_FOUND, format!("there is no {path}"))),
+            (_, path) => Err(ApiError::new(StatusCode::NOT_FOUND, format!("there is no {path}"))),
         }
     }
 
@@ -212,7 +212,7 @@ impl Server {
         let size = body.size_hint().upper().unwrap_or(u64::MAX).min(MAX_SCORE_BYTES as u64);
         let room = self.scoring_bytes.try_acquire_many(size as u32);
         let _room =
-            room.map_err(|_| Refusal::unavailable("the scoring queue has no room for this body"))?;
+            room.map_err(|_| ApiError::unavailable("the scoring queue has no room for this body"))?;
         let body = read(body, MAX_SCORE_BYTES).await?;
         let request: ScoreRequest =
             tokio::task::spawn_blocking(move || request::parse(&body)).await??;
@@ -224,14 +224,14 @@ impl Server {
 
 fn admit(places: &Arc<Semaphore>) -> reply::Result<OwnedSemaphorePermit> {
     let busy =
-        |_| Refusal::unavailable(format!("the reference is busy with {MAX_REQUESTS} requests"));
+        |_| ApiError::unavailable(format!("the reference is busy with {MAX_REQUESTS} requests"));
     Arc::clone(places).try_acquire_owned().map_err(busy)
 }
 
 async fn read(body: Incoming, max_bytes: usize) -> reply::Result<Bytes> {
     let too_large = || {
         let message = format!("the body is larger than {} MiB", max_bytes >> 20);
-        Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
     };
     if body.size_hint().lower() > max_bytes as u64 {
         return Err(too_large());
@@ -240,6 +240,6 @@ async fn read(body: Incoming, max_bytes: usize) -> reply::Result<Bytes> {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(too_large()),
         Ok(Err(error)) => Err(Error::Request(format!("cannot read the body: {error}")).into()),
-        Err(_) => Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly")),
+        Err(_) => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the body came too slowly")),
     }
 }

@@ -11,7 +11,7 @@ use plumbline_kernels::{
 };
 use safetensors::tensor::TensorView;
 
-use crate::family::Sight;
+use crate::family::VisionDescription;
 use crate::pixels::{Layout, Pixels, Processor};
 use crate::scoring::at_most;
 use crate::{Error, Result};
@@ -57,11 +57,11 @@ pub struct Vision {
 impl Vision {
     pub fn load(
         files: &ModelFiles,
-        sight: Sight,
+        description: VisionDescription,
         image_token_id: u32,
         cpu: &dyn Device,
     ) -> Result<Self> {
-        let Sight { tower, mrope_axes } = sight;
+        let VisionDescription { tower, mrope_axes } = description;
         Ok(Self {
             processor: Processor::load(files)?,
             image_token_id,

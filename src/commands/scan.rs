@@ -1,7 +1,7 @@
 //! `plumbline scan`: streams saved answers through the guard, as `serve` would.
 
-mod replay;
 mod rows;
+mod simulation;
 mod view;
 
 use std::io::{self, Write};
@@ -12,7 +12,7 @@ use plumbline_guard::Prompt;
 
 use super::Outcome;
 use crate::input;
-use replay::Replay;
+use simulation::Simulation;
 
 #[derive(clap::Args)]
 #[command(
@@ -71,9 +71,9 @@ pub fn run(args: Args) -> Result<Outcome> {
         if looks_like_rows(&text) {
             eprintln!("note: read as one text; to scan each row's text, add --jsonl");
         }
-        let replay = Replay::of(&text, args.channel.into(), prompt);
-        io::stdout().write_all(view::describe(&text, &replay).as_bytes())?;
-        replay.suspect_at().is_some()
+        let simulation = Simulation::of(&text, args.channel.into(), prompt);
+        io::stdout().write_all(view::describe(&text, &simulation).as_bytes())?;
+        simulation.suspect_at().is_some()
     };
     Ok(if is_suspected { Outcome::FaultFound } else { Outcome::Fine })
 }

@@ -1,15 +1,15 @@
 //! Adds up one backend's scores until they prove a fault.
 
-/// One cumulative sum: a score of 1 adds 1, and a score of 0 takes off `leak`.
-struct Chart {
-    leak: f64,
+/// One cumulative sum: a score of 1 adds 1, and a score of 0 takes off `drift`.
+struct Cusum {
+    drift: f64,
     threshold: f64,
 }
 
 /// The first catches a backend that is always wrong, in four samples out of five. The second
 /// catches one that is wrong now and then.
-const CHARTS: [Chart; 2] =
-    [Chart { leak: 0.35, threshold: 3.6 }, Chart { leak: 0.045, threshold: 4.9 }];
+const CUSUMS: [Cusum; 2] =
+    [Cusum { drift: 0.35, threshold: 3.6 }, Cusum { drift: 0.045, threshold: 4.9 }];
 
 /// Page's CUSUM test on scores from 0 to 1.
 ///
@@ -23,8 +23,8 @@ pub struct Detector {
 impl Detector {
     /// Takes one score. True if the backend is now convicted, and the count then starts afresh.
     pub fn observe(&mut self, score: f64) -> bool {
-        for (sum, chart) in self.sums.iter_mut().zip(&CHARTS) {
-            *sum = (*sum + score - chart.leak * (1.0 - score)).max(0.0);
+        for (sum, cusum) in self.sums.iter_mut().zip(&CUSUMS) {
+            *sum = (*sum + score - cusum.drift * (1.0 - score)).max(0.0);
         }
         let is_convicted = self.suspicion() >= 1.0;
         if is_convicted {
@@ -35,7 +35,7 @@ impl Detector {
 
     /// How near a conviction is, from 0 to 1.
     pub fn suspicion(&self) -> f64 {
-        self.sums.iter().zip(&CHARTS).map(|(sum, chart)| sum / chart.threshold).fold(0.0, f64::max)
+        self.sums.iter().zip(&CUSUMS).map(|(sum, cusum)| sum / cusum.threshold).fold(0.0, f64::max)
     }
 }
 
@@ -55,16 +55,16 @@ mod tests {
 
     /// Alarms per sample for scores that are 1 with chance `mean` and else 0, which is the
     /// most erratic way to have that mean. Exact, by following the distribution of the sum.
-    fn false_alarm_rate(chart: &Chart, mean: f64) -> f64 {
+    fn false_alarm_rate(cusum: &Cusum, mean: f64) -> f64 {
         let steps = |amount: f64| (amount / 0.005).round() as usize;
-        let mut chances = vec![0.0; steps(chart.threshold)];
+        let mut chances = vec![0.0; steps(cusum.threshold)];
         chances[0] = 1.0;
         let mut alarms = 0.0;
         for _ in 0..2000 {
             let mut next = vec![0.0; chances.len()];
             alarms = 0.0;
             for (sum, chance) in chances.iter().enumerate() {
-                next[sum.saturating_sub(steps(chart.leak))] += chance * (1.0 - mean);
+                next[sum.saturating_sub(steps(cusum.drift))] += chance * (1.0 - mean);
                 *next.get_mut(sum + steps(1.0)).unwrap_or(&mut alarms) += chance * mean;
             }
             next[0] += alarms;
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn false_alarms_are_under_one_in_a_million() {
-        let rates = CHARTS.map(|chart| false_alarm_rate(&chart, HEALTHY_MEAN));
+        let rates = CUSUMS.map(|cusum| false_alarm_rate(&cusum, HEALTHY_MEAN));
         assert!(rates.iter().sum::<f64>() < 1e-6, "{rates:?}");
     }
 

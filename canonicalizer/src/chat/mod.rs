@@ -9,7 +9,7 @@ use plumbline_jinja::{self as jinja, Dict, Template, Value, exception, is_space}
 use crate::canonicalizer::Configs;
 use crate::request::Request;
 use crate::{Error, LocalTime, ModelFiles, Options, Tokenizer};
-use probe::{Probe, Takes};
+use probe::{Capabilities, Probe};
 pub use reshape::joined;
 
 /// transformers appends this to the text to continue, and cuts the output where it turns up.
@@ -30,7 +30,7 @@ pub struct Chat {
 
 struct Loaded {
     template: Template,
-    takes: Takes,
+    capabilities: Capabilities,
 }
 
 impl Chat {
@@ -42,8 +42,8 @@ impl Chat {
     ) -> Result<Self, Error> {
         let load = |source: String| {
             let template = Template::parse(&source).map_err(|error| error.to_string())?;
-            let takes = Probe { template: &template, variables }.takes(&source);
-            Ok(Loaded { template, takes })
+            let capabilities = Probe { template: &template, variables }.capabilities(&source);
+            Ok(Loaded { template, capabilities })
         };
         let model = files.name().to_owned();
         if let Some(chosen) = chosen {
@@ -68,21 +68,23 @@ impl Chat {
         let has_tools = request.variables.get("tools").is_some_and(|tools| !tools.is_none());
         let loaded = self.with_tools.as_ref().filter(|_| has_tools).or(self.plain.as_ref());
         let loaded = loaded.ok_or_else(|| Error::NoTemplate(self.model.clone()))?;
-        let Loaded { template, takes } = loaded.as_ref().map_err(|e| Error::Template(e.clone()))?;
+        let Loaded { template, capabilities } =
+            loaded.as_ref().map_err(|e| Error::Template(e.clone()))?;
         let render = |messages| render(template, messages, request, options.now);
-        let reshaped =
-            |takes: &Takes| render(reshape::messages(&request.messages, takes, image_marker)?);
+        let reshaped = |capabilities: &Capabilities| {
+            render(reshape::messages(&request.messages, capabilities, image_marker)?)
+        };
         let text = if options.as_is {
             render(request.messages.clone())
         } else {
-            reshaped(takes).or_else(|error| {
+            reshaped(capabilities).or_else(|error| {
                 // A template may take parts in one place of a conversation and not in another.
                 let has_parts =
                     |message: &Value| message.field("content").and_then(Value::as_list).is_some();
                 if !request.media.is_empty() || !request.messages.iter().any(has_parts) {
                     return Err(error);
                 }
-                reshaped(&takes.without_parts()).map_err(|_| error)
+                reshaped(&capabilities.without_parts()).map_err(|_| error)
             })
         };
         text.map_err(|error| Error::Template(error.to_string()))
@@ -91,8 +93,8 @@ impl Chat {
     /// The tokens with which the templates end an assistant's turn.
     pub fn stop_ids(&self, tokenizer: &Tokenizer, variables: &Dict) -> Vec<u32> {
         let templates = self.plain.iter().chain(&self.with_tools).flatten();
-        let end_of_turn = |Loaded { template, takes }: &Loaded| {
-            Probe { template, variables }.end_of_turn(takes, tokenizer)
+        let end_of_turn = |Loaded { template, capabilities }: &Loaded| {
+            Probe { template, variables }.end_of_turn(capabilities, tokenizer)
         };
         templates.filter_map(end_of_turn).collect()
     }

@@ -24,14 +24,14 @@ pub enum Form {
 }
 
 #[derive(Clone, Copy)]
-pub struct Takes {
+pub struct Capabilities {
     forms: [Form; ROLES.len()],
     /// It shows an assistant's tool calls only if the content is null.
     pub needs_null: bool,
     pub developer: bool,
 }
 
-impl Takes {
+impl Capabilities {
     /// An unknown role is taken to be like the user.
     pub fn form(&self, role: &str) -> Form {
         self.forms[ROLES.iter().position(|known| *known == role).unwrap_or(0)]
@@ -56,44 +56,48 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    pub fn takes(&self, source: &str) -> Takes {
+    pub fn capabilities(&self, source: &str) -> Capabilities {
         let developer = source.contains("'developer'") || source.contains("\"developer\"");
-        let mut takes = Takes { forms: [Form::Either; ROLES.len()], needs_null: false, developer };
+        let mut capabilities =
+            Capabilities { forms: [Form::Either; ROLES.len()], needs_null: false, developer };
         for (index, role) in ROLES.into_iter().enumerate() {
             let shows = |content| {
                 let message =
                     json!({"role": role, "content": content, "tool_call_id": "a1B2c3D4e"});
-                let user = takes.message("user", "a");
+                let user = capabilities.message("user", "a");
                 let messages = match role {
                     "user" => json!([message]),
                     "assistant" => json!([user, message, user]),
-                    "tool" => json!([user, calling(takes.message("assistant", ""), "f"), message]),
+                    "tool" => {
+                        json!([user, calling(capabilities.message("assistant", ""), "f"), message])
+                    }
                     _ => json!([message, user]),
                 };
                 self.render(messages)
                     .is_some_and(|text| text.contains(TEXT) && !text.contains(LEAK))
             };
             let parts = json!([{"type": "text", "text": TEXT, "probe": LEAK}]);
-            takes.forms[index] = match (shows(json!(TEXT)), shows(parts)) {
+            capabilities.forms[index] = match (shows(json!(TEXT)), shows(parts)) {
                 (true, true) => Form::Either,
                 (true, false) => Form::Text,
                 (false, true) => Form::Parts,
-                (false, false) => takes.forms[0],
+                (false, false) => capabilities.forms[0],
             };
         }
         let shows_call = |assistant| {
-            let messages = json!([takes.message("user", "a"), calling(assistant, TEXT)]);
+            let messages = json!([capabilities.message("user", "a"), calling(assistant, TEXT)]);
             self.render(messages).is_some_and(|text| text.contains(TEXT))
         };
-        let needs_null = !shows_call(takes.message("assistant", ""))
+        let needs_null = !shows_call(capabilities.message("assistant", ""))
             && shows_call(json!({"role": "assistant", "content": null}));
-        Takes { needs_null, ..takes }
+        Capabilities { needs_null, ..capabilities }
     }
 
     /// The first special token after an assistant's last answer. Some templates write none, and
     /// then the one that opens the user's next turn ends it.
-    pub fn end_of_turn(&self, takes: &Takes, tokenizer: &Tokenizer) -> Option<u32> {
-        let (user, answer) = (takes.message("user", LEAK), takes.message("assistant", TEXT));
+    pub fn end_of_turn(&self, capabilities: &Capabilities, tokenizer: &Tokenizer) -> Option<u32> {
+        let (user, answer) =
+            (capabilities.message("user", LEAK), capabilities.message("assistant", TEXT));
         [json!([user, answer]), json!([user, answer, user])].into_iter().find_map(|messages| {
             let text = self.render(messages)?;
             let between = text.rsplit_once(TEXT)?.1.split(LEAK).next()?;

@@ -3,16 +3,16 @@
 
 use plumbline_jinja::{Dict, Kind, Result, Value, exception};
 
-use super::probe::{Form, Takes};
+use super::probe::{Capabilities, Form};
 use crate::request::{part_type, text_part};
 
 pub fn messages(
     messages: &[Value],
-    takes: &Takes,
+    capabilities: &Capabilities,
     image_marker: Option<&str>,
 ) -> Result<Vec<Value>> {
     let merged;
-    let messages = if !takes.developer && messages.iter().any(|m| role(m) == "developer") {
+    let messages = if !capabilities.developer && messages.iter().any(|m| role(m) == "developer") {
         merged = merge_instructions(messages)?;
         &merged
     } else {
@@ -20,7 +20,7 @@ pub fn messages(
     };
     let reshape = |message: &Value| {
         let message = tidy(message)?;
-        match content(&message, takes, image_marker)? {
+        match content(&message, capabilities, image_marker)? {
             Some(content) => message.dict()?.with("content", content).map(Value::from),
             None => Ok(message),
         }
@@ -69,11 +69,17 @@ fn tidy(message: &Value) -> Result<Value> {
 }
 
 /// The message's new content, if it needs one.
-fn content(message: &Value, takes: &Takes, image_marker: Option<&str>) -> Result<Option<Value>> {
-    let form = takes.form(role(message));
+fn content(
+    message: &Value,
+    capabilities: &Capabilities,
+    image_marker: Option<&str>,
+) -> Result<Option<Value>> {
+    let form = capabilities.form(role(message));
     let content = message.field("content");
     Ok(Some(match (content, form) {
-        (None, _) if takes.needs_null && message.field("tool_calls").is_some() => Value::None,
+        (None, _) if capabilities.needs_null && message.field("tool_calls").is_some() => {
+            Value::None
+        }
         (None, Form::Parts) => Value::seq(Kind::Parts, Vec::new())?,
         (None, _) => "".into(),
         (Some(text @ Value::Str(_)), Form::Parts) => {

@@ -21,10 +21,10 @@ const MAX_TEXT_BYTES: u64 = 256 << 20;
 /// A local folder, or a Hugging Face id backed by the standard cache. Files download on demand.
 pub struct ModelFiles {
     name: String,
-    place: Place,
+    location: Location,
 }
 
-enum Place {
+enum Location {
     Folder(PathBuf),
     Hub(Box<Repo>),
 }
@@ -41,17 +41,17 @@ impl ModelFiles {
     pub fn open_at(source: &str, revision: Option<&str>) -> Result<Self, Error> {
         let no_model = |reason: String| Error::NoModel { model: source.to_owned(), reason };
         let path = Path::new(source);
-        let place = if path.is_dir() {
-            Place::Folder(path.to_owned())
+        let location = if path.is_dir() {
+            Location::Folder(path.to_owned())
         } else if path.exists() {
             return Err(no_model("it is a file; name the model's folder".into()));
         } else if is_repo_id(source) {
             let repo = Repo::open(Environment::read(), source, revision.unwrap_or("main"));
-            Place::Hub(Box::new(repo.map_err(no_model)?))
+            Location::Hub(Box::new(repo.map_err(no_model)?))
         } else {
             return Err(no_model("no such folder, and not a Hugging Face id".into()));
         };
-        Ok(Self { name: source.to_owned(), place })
+        Ok(Self { name: source.to_owned(), location })
     }
 
     /// The source as it was given.
@@ -62,18 +62,18 @@ impl ModelFiles {
     /// The path of a file, downloaded if need be. `None` if the model has no such file.
     pub fn get(&self, file: &str) -> Result<Option<PathBuf>, Error> {
         check_name(file)?;
-        match &self.place {
-            Place::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            Place::Hub(repo) => repo.get(file),
+        match &self.location {
+            Location::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Location::Hub(repo) => repo.get(file),
         }
     }
 
     /// The size of a file in bytes, without downloading it.
     pub fn size(&self, file: &str) -> Result<Option<u64>, Error> {
         check_name(file)?;
-        match &self.place {
-            Place::Folder(folder) => Ok(file_size(&folder.join(file))),
-            Place::Hub(repo) => repo.size(file),
+        match &self.location {
+            Location::Folder(folder) => Ok(file_size(&folder.join(file))),
+            Location::Hub(repo) => repo.size(file),
         }
     }
 
@@ -95,8 +95,8 @@ impl ModelFiles {
 
     /// The error for a file that the model must have.
     pub(crate) fn missing(&self, file: &str) -> Error {
-        match &self.place {
-            Place::Hub(repo) if repo.is_offline() => {
+        match &self.location {
+            Location::Hub(repo) if repo.is_offline() => {
                 self.bad_file(file, "not in the cache, and Hugging Face is offline")
             }
             _ => self.bad_file(file, "no such file"),

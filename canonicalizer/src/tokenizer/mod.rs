@@ -17,7 +17,7 @@ use crate::{Error, ModelFiles};
 use byte_level::ByteLevel;
 use bytes::ByteTable;
 use cache::Cache;
-use pieces::{Cutter, Piece};
+use pieces::{Piece, Splitter};
 pub(crate) use special::SpecialTokens;
 
 const FILE: &str = "tokenizer.json";
@@ -29,7 +29,7 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     special: HashSet<u32>,
     bytes: OnceLock<ByteTable>,
-    cutter: Cutter,
+    splitter: Splitter,
     byte_level: Option<ByteLevel>,
     cache: Cache,
 }
@@ -43,15 +43,16 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(bad)?;
         let added = inner.get_added_tokens_decoder();
         let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        let cutter = Cutter::new(&inner).map_err(|error| files.bad_file(FILE, error))?;
+        let splitter = Splitter::new(&inner).map_err(|error| files.bad_file(FILE, error))?;
         let (byte_level, bytes, cache) = (ByteLevel::of(&inner), OnceLock::new(), Cache::default());
-        Ok(Self { inner, special, bytes, cutter, byte_level, cache })
+        Ok(Self { inner, special, bytes, splitter, byte_level, cache })
     }
 
     /// The ids of a text. Adds no special tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         let mut ids = Vec::new();
-        let encode = || self.cutter.pieces(text).try_for_each(|piece| self.append(piece, &mut ids));
+        let encode =
+            || self.splitter.pieces(text).try_for_each(|piece| self.append(piece, &mut ids));
         guarded(encode).map_err(failed)?;
         Ok(ids)
     }
@@ -60,7 +61,7 @@ impl Tokenizer {
     pub(crate) fn encode_prompt(&self, text: &str, add_special: bool) -> Result<Vec<u32>, Error> {
         let encode = || {
             let mut ids = Vec::new();
-            for piece in self.cutter.pieces(text) {
+            for piece in self.splitter.pieces(text) {
                 if let Some(known) = self.cache.get(piece.text) {
                     ids.extend_from_slice(&known);
                     continue;
@@ -76,7 +77,7 @@ impl Tokenizer {
 
     fn append(&self, piece: Piece, ids: &mut Vec<u32>) -> tokenizers::Result<()> {
         if let Some(byte_level) = &self.byte_level
-            && let Some((token, rest)) = self.cutter.take_apart(piece)
+            && let Some((token, rest)) = self.splitter.split_leading_token(piece)
             && byte_level.accepts(rest)
         {
             ids.extend(token);

@@ -1,4 +1,4 @@
-//! Cuts a text into pieces whose ids, each encoded alone, add up to the ids of the whole.
+//! Splits a text into pieces whose ids, each encoded alone, add up to the ids of the whole.
 //!
 //! The tokenizer's first step is to find added tokens in the raw text, leftmost and longest first.
 //! Every later step sees only what lies between two of them. So a cut just before an added token
@@ -16,7 +16,7 @@
 use aho_corasick::{AhoCorasick, BuildError, MatchKind};
 use tokenizers::AddedToken;
 
-pub struct Cutter {
+pub struct Splitter {
     /// The added tokens that are looked for in raw text, by pattern.
     raw: Vec<(u32, AddedToken)>,
     raw_search: AhoCorasick,
@@ -30,7 +30,7 @@ pub struct Piece<'a> {
     simple: Option<(Option<u32>, &'a str)>,
 }
 
-impl Cutter {
+impl Splitter {
     pub fn new(tokenizer: &tokenizers::Tokenizer) -> Result<Self, BuildError> {
         let added = tokenizer.get_added_tokens_decoder().into_iter();
         let (normalized, raw): (Vec<_>, Vec<_>) = added
@@ -51,7 +51,7 @@ impl Cutter {
             let (start, mut token, after) = next.take()?;
             for found in matches.by_ref() {
                 let (id, added) = &self.raw[found.pattern().as_usize()];
-                if may_cut_before(added) {
+                if may_split_before(added) {
                     next = Some((found.start(), (!added.rstrip).then_some(Some(*id)), found.end()));
                     break;
                 }
@@ -64,12 +64,12 @@ impl Cutter {
 
     /// A piece's leading token and the text after it, if no other added token takes part.
     /// That holds only as long as normalizing leaves the text and the tokens as they are.
-    pub fn take_apart<'a>(&self, piece: Piece<'a>) -> Option<(Option<u32>, &'a str)> {
+    pub fn split_leading_token<'a>(&self, piece: Piece<'a>) -> Option<(Option<u32>, &'a str)> {
         piece.simple.filter(|(_, rest)| !self.normalized_search.is_match(rest))
     }
 }
 
-fn may_cut_before(token: &AddedToken) -> bool {
+fn may_split_before(token: &AddedToken) -> bool {
     let is_punctuation = |c: char| c.is_ascii_punctuation() && c != '_';
     !token.lstrip && !token.single_word && token.content.starts_with(is_punctuation)
 }

@@ -1,11 +1,11 @@
 //! Gemma 3: one block of fixed length, and under pan and scan one more for each crop.
 
 use super::config::{Config, invalid};
-use super::{Expansion, Family, Named, Size};
+use super::{Expansion, Family, Size, SpecialToken};
 use crate::Error;
 
-const START: Named = ("boi_token", "<start_of_image>");
-const END: Named = ("eoi_token", "<end_of_image>");
+const START: SpecialToken = ("boi_token", "<start_of_image>");
+const END: SpecialToken = ("eoi_token", "<end_of_image>");
 const PAN_AND_SCAN: [&str; 4] = [
     "do_pan_and_scan",
     "pan_and_scan_min_crop_size",

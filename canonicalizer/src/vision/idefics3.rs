@@ -1,12 +1,12 @@
 //! Idefics3 and SmolVLM: labelled tiles, row by row, then an overview.
 
 use super::config::Config;
-use super::{Cut, Expansion, Family, Named, Size};
+use super::{Cut, Expansion, Family, Size, SpecialToken};
 use crate::Error;
 
-const PAD: Named = ("image_token", "<image>");
-const FENCE: Named = ("fake_image_token", "<fake_token_around_image>");
-const OVERVIEW: Named = ("global_image_token", "<global-img>");
+const PAD: SpecialToken = ("image_token", "<image>");
+const FENCE: SpecialToken = ("fake_image_token", "<fake_token_around_image>");
+const OVERVIEW: SpecialToken = ("global_image_token", "<global-img>");
 const MAX_SIDE: f64 = 4096.0;
 
 pub const FAMILY: Family = Family {

@@ -1,10 +1,10 @@
 //! InternVL: the grid of tiles nearest to the image's shape, and a thumbnail.
 
 use super::config::{Config, invalid};
-use super::{Expansion, Family, Named, Size};
+use super::{Expansion, Family, Size, SpecialToken};
 use crate::Error;
 
-const PAD: Named = ("context_image_token", "<IMG_CONTEXT>");
+const PAD: SpecialToken = ("context_image_token", "<IMG_CONTEXT>");
 /// Every grid is tried for every image. Real settings are 12 to 40.
 const MAX_TILES: usize = 128;
 

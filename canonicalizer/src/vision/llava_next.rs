@@ -3,10 +3,10 @@
 use serde_json::Value;
 
 use super::config::{Config, invalid, positive};
-use super::{Expansion, Family, Named, Size};
+use super::{Expansion, Family, Size, SpecialToken};
 use crate::Error;
 
-const PAD: Named = ("image_token", "<image>");
+const PAD: SpecialToken = ("image_token", "<image>");
 const CANVASES: &str = "image_grid_pinpoints";
 /// Each a height and a width.
 const USUAL_CANVASES: [[u32; 2]; 5] =

@@ -29,26 +29,26 @@ const FAMILIES: [&Family; 5] =
     [&qwen::FAMILY, &idefics3::FAMILY, &gemma3::FAMILY, &llava_next::FAMILY, &internvl::FAMILY];
 
 /// A special token's name in the tokenizer's config, and its usual text.
-type Named = (&'static str, &'static str);
+type SpecialToken = (&'static str, &'static str);
 
-type Cutter = fn(&Config, Size) -> Result<Cut, Error>;
+type CutFn = fn(&Config, Size) -> Result<Cut, Error>;
 
 struct Family {
     processors: &'static [&'static str],
     model_types: &'static [&'static str],
     /// What a template writes for an image.
-    placeholder: Named,
+    placeholder: SpecialToken,
     /// What a template writes around the placeholder.
     wrapper: [&'static str; 2],
     /// The token that stands for the image's embeddings.
-    pad: Named,
+    pad: SpecialToken,
     /// The `mm_processor_kwargs` that are understood. With any other, the size is unknown.
     kwargs: &'static [&'static str],
     /// Settings that the processor overrides, whatever the files say.
     overridden: &'static [&'static str],
     expand: fn(&Config, Size, &mut Expansion) -> Result<(), Error>,
     /// For the families whose pixels the reference computes.
-    cut: Option<Cutter>,
+    cut: Option<CutFn>,
 }
 
 /// The expanded text, as it is being written.
@@ -66,7 +66,7 @@ impl Expansion<'_> {
         self.text.push(text).map_err(|_| too_long())
     }
 
-    fn token(&mut self, (name, usual): Named) -> Result<(), Error> {
+    fn token(&mut self, (name, usual): SpecialToken) -> Result<(), Error> {
         self.text(self.tokens.get(name).unwrap_or(usual))
     }
 
@@ -166,7 +166,7 @@ impl Vision {
         Ok(prompt)
     }
 
-    fn token(&self, (name, usual): Named) -> &str {
+    fn token(&self, (name, usual): SpecialToken) -> &str {
         self.tokens.get(name).filter(|token| !token.is_empty()).unwrap_or(usual)
     }
 

@@ -4,7 +4,7 @@ use super::config::{Config, invalid};
 use super::{Cut, Expansion, Family, Size};
 use crate::{Error, Grid};
 
-const PAD: super::Named = ("image_token", "<|image_pad|>");
+const PAD: super::SpecialToken = ("image_token", "<|image_pad|>");
 const MAX_ASPECT_RATIO: f64 = 200.0;
 
 pub const FAMILY: Family = Family {

@@ -3,14 +3,14 @@
 use serde_json::Value;
 
 use super::config::{Config, invalid};
-use super::{Cutter, Size, find_processor};
+use super::{CutFn, Size, find_processor};
 use crate::canonicalizer::Configs;
 use crate::{Error, Grid, ModelFiles};
 
 /// The settings of a model's image processor.
 pub struct ImageSettings {
     config: Config,
-    cut: Cutter,
+    cut: CutFn,
 }
 
 /// How a processor resizes an image and cuts it up.

@@ -5,7 +5,7 @@ use cel::common::ast::operators as op;
 use cel::common::ast::{CallExpr, ComprehensionExpr, Expr, LiteralValue, SourceInfo};
 use http::HeaderName;
 
-use super::Fault;
+use super::CompileError;
 use super::facts::VARIABLES;
 use super::prepare::{literal_text, pattern};
 use super::types::{self, FUNCTIONS, Scalar, Type};
@@ -19,27 +19,34 @@ const HEADER_ROUNDS: usize = 100;
 const BOOL: Type = Type::One(Scalar::Bool);
 
 /// Also turns whole numbers into decimals wherever the two meet.
-pub(super) fn check(expression: &mut IdedExpr, places: &SourceInfo) -> Result<(), Vec<Fault>> {
+pub(super) fn check(
+    expression: &mut IdedExpr,
+    places: &SourceInfo,
+) -> Result<(), Vec<CompileError>> {
     let mut checker =
-        Checker { places, faults: Vec::new(), bound: Vec::new(), repeats: 1, steps: 0 };
+        Checker { places, errors: Vec::new(), bound: Vec::new(), repeats: 1, steps: 0 };
     if let Some(found) = checker.type_of(expression).filter(|&found| found != BOOL) {
         let message = format!("a condition must be true or false, and this is {found}");
-        checker.faults.push(Fault { span: None, message, help: Some(types::COMPARE.into()) });
+        checker.errors.push(CompileError {
+            span: None,
+            message,
+            help: Some(types::COMPARE.into()),
+        });
     }
     if checker.steps > MAX_STEPS {
-        checker.faults.push(Fault {
+        checker.errors.push(CompileError {
             span: None,
             message: format!("this condition could take over {MAX_STEPS} steps for one request"),
             help: Some("use `in`, or name the headers, in place of a loop within a loop".into()),
         });
     }
-    if checker.faults.is_empty() { Ok(()) } else { Err(checker.faults) }
+    if checker.errors.is_empty() { Ok(()) } else { Err(checker.errors) }
 }
 
-/// A method's `None` means that a fault has been noted, so what contains it isn't blamed too.
+/// A method's `None` means that an error has been noted, so what contains it isn't blamed too.
 struct Checker<'a> {
     places: &'a SourceInfo,
-    faults: Vec<Fault>,
+    errors: Vec<CompileError>,
     /// The variables of the loops that we are in.
     bound: Vec<(String, Type)>,
     /// How often those loops can run what is being checked.
@@ -58,7 +65,7 @@ impl Checker<'_> {
             Expr::Literal(LiteralValue::String(_)) => Some(Type::One(Scalar::Text)),
             Expr::Literal(LiteralValue::Null) => {
                 let help = "ask for a header with `\"x-team\" in headers`".to_owned();
-                self.fault(id, "nothing about a request is null", Some(help))
+                self.error(id, "nothing about a request is null", Some(help))
             }
             Expr::Ident(name) => self.variable(id, name),
             Expr::List(list) => self.list(id, &mut list.elements),
@@ -67,10 +74,10 @@ impl Checker<'_> {
             Expr::Select(select) => match self.type_of(&mut select.operand) {
                 Some(Type::Headers) => (self.header_name(id, &select.field))
                     .and(Some(if select.test { BOOL } else { Type::One(Scalar::Text) })),
-                Some(other) => self.fault(id, &format!("{other} has no `{}`", select.field), None),
+                Some(other) => self.error(id, &format!("{other} has no `{}`", select.field), None),
                 None => None,
             },
-            _ => self.fault(id, "a rule's values are text, numbers, booleans and lists", None),
+            _ => self.error(id, "a rule's values are text, numbers, booleans and lists", None),
         }
     }
 
@@ -93,7 +100,7 @@ impl Checker<'_> {
         };
         // It may be a key that lacks its quotes.
         let name = if super::may_hold_secret(&self.places.source) { "***" } else { name };
-        self.fault(id, &format!("unknown variable `{name}`"), Some(help))
+        self.error(id, &format!("unknown variable `{name}`"), Some(help))
     }
 
     fn list(&mut self, id: u64, items: &mut [IdedExpr]) -> Option<Type> {
@@ -104,7 +111,7 @@ impl Checker<'_> {
         });
         let first = scalars.next().unwrap_or(Some(Scalar::Text));
         let Some(common) = scalars.fold(first, |common, next| common?.with(next?)) else {
-            return self.fault(id, "a list holds only text, only numbers or only booleans", None);
+            return self.error(id, "a list holds only text, only numbers or only booleans", None);
         };
         widen(items, &found);
         Some(Type::List(common, items.len()))
@@ -116,14 +123,14 @@ impl Checker<'_> {
         let is_operator = op_symbol(name).is_some();
         if !is_operator && !FUNCTIONS.contains(&name.as_str()) {
             let help = suggest::closest_or_all(name, &FUNCTIONS, "the functions are");
-            return self.fault_at_name(id, name, &format!("unknown function `{name}`"), Some(help));
+            return self.error_at_name(id, name, &format!("unknown function `{name}`"), Some(help));
         }
         let found = found?;
         let Some(result) = types::result(name, target.is_some(), &found) else {
             let given = suggest::list(found.iter().map(Type::to_string), "and");
             let given = if given.is_empty() { "nothing".into() } else { given };
             let message = format!("`{}` can't take {given}", op_symbol(name).unwrap_or(name));
-            return self.fault_at_name(id, name, &message, types::advice(name, &found));
+            return self.error_at_name(id, name, &message, types::advice(name, &found));
         };
         match (name.as_str(), &found[..], &args[..]) {
             (op::INDEX, [Type::Headers, _], [_, key]) | (op::IN, [_, Type::Headers], [key, _]) => {
@@ -141,15 +148,15 @@ impl Checker<'_> {
         let (item, count) = match self.type_of(&mut each.iter_range)? {
             Type::List(item, count) => (item, count),
             Type::Headers => (Scalar::Text, HEADER_ROUNDS),
-            other => return self.fault(id, &format!("{other} has no items to go through"), None),
+            other => return self.error(id, &format!("{other} has no items to go through"), None),
         };
         // Chained, these could double a text's size at each link.
         let so_far @ Type::One(_) = self.type_of(&mut each.accu_init)? else {
             let help = "use `exists`, `exists_one` or `all`".to_owned();
-            return self.fault(id, "a rule can't use `map` or `filter`", Some(help));
+            return self.error(id, "a rule can't use `map` or `filter`", Some(help));
         };
         if each.iter_var == "headers" {
-            return self.fault(id, "a loop's variable can't be named `headers`", None);
+            return self.error(id, "a loop's variable can't be named `headers`", None);
         }
         let (outer_bound, outer_repeats) = (self.bound.len(), self.repeats);
         self.bound.push((each.accu_var.clone(), so_far));
@@ -165,46 +172,46 @@ impl Checker<'_> {
         match HeaderName::try_from(name) {
             Ok(lower) if lower.as_str() == name => Some(()),
             Ok(lower) => {
-                self.fault(id, "header names are in lower case", Some(format!("write `{lower}`")))
+                self.error(id, "header names are in lower case", Some(format!("write `{lower}`")))
             }
-            Err(_) => self.fault(id, "no header can have this name", None),
+            Err(_) => self.error(id, "no header can have this name", None),
         }
     }
 
     fn pattern(&mut self, given: &IdedExpr) -> Option<()> {
         let Some(text) = literal_text(given) else {
-            return self.fault(given.id, "a pattern must be written out, in quotes", None);
+            return self.error(given.id, "a pattern must be written out, in quotes", None);
         };
         let Err(error) = pattern(text) else { return Some(()) };
         // The lines before the last quote the pattern.
         let why = error.to_string();
         let why = why.lines().last().unwrap_or_default().trim_start_matches("error: ");
-        self.fault(given.id, &format!("this pattern can't be used: {why}"), None)
+        self.error(given.id, &format!("this pattern can't be used: {why}"), None)
     }
 
-    /// Checks all of them, even after a fault.
+    /// Checks all of them, even after an error.
     fn types_of<'n>(&mut self, nodes: impl Iterator<Item = &'n mut IdedExpr>) -> Option<Vec<Type>> {
         let found: Vec<_> = nodes.map(|node| self.type_of(node)).collect();
         found.into_iter().collect()
     }
 
-    fn fault<T>(&mut self, id: u64, message: &str, help: Option<String>) -> Option<T> {
+    fn error<T>(&mut self, id: u64, message: &str, help: Option<String>) -> Option<T> {
         let span =
             self.places.offset_for(id).map(|(first, last)| first as usize..last as usize + 1);
-        self.faults.push(Fault { span, message: message.to_owned(), help });
+        self.errors.push(CompileError { span, message: message.to_owned(), help });
         None
     }
 
     /// The parser places a function's call at its bracket.
-    fn fault_at_name<T>(
+    fn error_at_name<T>(
         &mut self,
         id: u64,
         name: &str,
         message: &str,
         help: Option<String>,
     ) -> Option<T> {
-        self.fault::<T>(id, message, help);
-        let span = self.faults.last_mut()?.span.as_mut()?;
+        self.error::<T>(id, message, help);
+        let span = self.errors.last_mut()?.span.as_mut()?;
         *span = self.places.source.get(..span.start)?.strip_suffix(name)?.len()..span.start;
         None
     }

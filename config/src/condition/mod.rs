@@ -1,6 +1,6 @@
 //! A rule's `when`: a CEL expression, checked when the file is read and worked out per request.
 //!
-//! The `cel` crate parses and interprets, but it checks no types, and at run time every fault just
+//! The `cel` crate parses and interprets, but it checks no types, and at run time every error just
 //! makes a rule false. So `check` finds what could never work, and bounds the cost. `prepare` then
 //! does once what the interpreter would do for each request.
 
@@ -31,11 +31,11 @@ const MAX_DEPTH: u16 = 24;
 pub(crate) struct Condition {
     source: String,
     #[serde(skip)]
-    compiled: OnceLock<Result<Prepared, Vec<Fault>>>,
+    compiled: OnceLock<Result<Prepared, Vec<CompileError>>>,
 }
 
 /// Something wrong in a condition.
-pub(crate) struct Fault {
+pub(crate) struct CompileError {
     /// Bytes of the condition's text.
     pub span: Option<Range<usize>>,
     pub message: String,
@@ -48,11 +48,11 @@ impl Condition {
         self.compiled().as_ref().is_ok_and(|prepared| prepared.holds(request))
     }
 
-    pub fn faults(&self) -> &[Fault] {
+    pub fn errors(&self) -> &[CompileError] {
         self.compiled().as_ref().err().map_or(&[], Vec::as_slice)
     }
 
-    fn compiled(&self) -> &Result<Prepared, Vec<Fault>> {
+    fn compiled(&self) -> &Result<Prepared, Vec<CompileError>> {
         self.compiled.get_or_init(|| compile(&self.source))
     }
 }
@@ -75,20 +75,21 @@ pub(crate) fn may_hold_secret(source: &str) -> bool {
     lower.contains("bearer") || names.any(is_credential)
 }
 
-fn compile(source: &str) -> Result<Prepared, Vec<Fault>> {
+fn compile(source: &str) -> Result<Prepared, Vec<CompileError>> {
     if source.len() > MAX_BYTES {
-        return Err(Fault::of_whole("a condition can have at most 16 KiB"));
+        return Err(CompileError::of_whole("a condition can have at most 16 KiB"));
     }
     let parsed = Parser::new().max_recursion_depth(MAX_DEPTH).parse_with_source_info(source);
     let (mut expression, places) = parsed.map_err(|ParseErrors { errors }| {
         // The later errors follow from the first.
-        Vec::from_iter(errors.first().map(|error| Fault::of_syntax(source, error)))
+        Vec::from_iter(errors.first().map(|error| CompileError::of_syntax(source, error)))
     })?;
     check::check(&mut expression, &places)?;
-    Prepared::new(expression).ok_or_else(|| Fault::of_whole("this condition can't be worked out"))
+    Prepared::new(expression)
+        .ok_or_else(|| CompileError::of_whole("this condition can't be worked out"))
 }
 
-impl Fault {
+impl CompileError {
     fn of_whole(message: &str) -> Vec<Self> {
         vec![Self { span: None, message: message.to_owned(), help: None }]
     }

@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 use toml::de::DeValue;
 
-use super::outside;
+use super::external;
 use super::tree::Node;
 use crate::shape::Shape;
 use crate::{condition, values};
@@ -90,7 +90,7 @@ impl<'t> Mask<'t> {
             let span = span.start.max(at)..span.end.clamp(at, line.end);
             let gap = self.text.get(at..span.start).unwrap_or_default();
             for token in TOKEN.iter().flat_map(|pattern| pattern.find_iter(gap)) {
-                put(at + token.start()..at + token.end(), self.stand_in(token.as_str()));
+                put(at + token.start()..at + token.end(), self.placeholder(token.as_str()));
             }
             at = span.end;
             put(span, None);
@@ -99,7 +99,7 @@ impl<'t> Mask<'t> {
         (shown, first..last.max(first))
     }
 
-    fn stand_in(&self, token: &str) -> Option<&'static str> {
+    fn placeholder(&self, token: &str) -> Option<&'static str> {
         match token.chars().next()? {
             '#' => Some(""),
             '"' | '\'' => Some("\"***\""),
@@ -116,6 +116,6 @@ fn may_hold_secret(written: &str, shape: Shape) -> bool {
     match shape.title() {
         Some(values::CONDITION) => condition::may_hold_secret(written),
         Some(values::URL) => written.contains(['@', '?', '=']),
-        _ => outside::is_key_material(written),
+        _ => external::is_key_material(written),
     }
 }

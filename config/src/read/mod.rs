@@ -4,8 +4,8 @@
 //! document, and the rest is tried again. The types stay the only judge of a value.
 
 mod advice;
+mod external;
 mod mask;
-mod outside;
 mod report;
 mod syntax;
 mod tree;
@@ -20,35 +20,40 @@ use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 use crate::shape::Shape;
 use crate::{Config, Error, values};
-use outside::Outside;
+use external::External;
 pub(crate) use report::Source;
 use report::{MAX_MISTAKES, Mistake};
 use tree::Node;
 
 const FORMAT_VERSION: u32 = 1;
 
-/// With `is_alone`, no variable, other file or host name is looked up.
-pub(crate) fn read(text: &str, path: &Path, is_alone: bool) -> Result<Config, Error> {
+/// With `syntax_only`, no variable, other file or host name is looked up.
+pub(crate) fn read(text: &str, path: &Path, syntax_only: bool) -> Result<Config, Error> {
     let mut source = Source::new(path, text);
-    let (mended, mistakes) = syntax::mend(text);
-    let mut root = tree::parse(&mended);
+    let (blanked, mistakes) = syntax::blank_errors(text);
+    let mut root = tree::parse(&blanked);
     if let Some(mistake) = other_version(&root) {
         return Err(source.report(vec![mistake]));
     }
-    let outside = Outside::new(path, is_alone);
-    let mut reader =
-        Reader { text, outside, lost_lines: !mistakes.is_empty(), mistakes, cut: HashSet::new() };
+    let external = External::new(path, syntax_only);
+    let mut reader = Reader {
+        text,
+        external,
+        lost_lines: !mistakes.is_empty(),
+        mistakes,
+        removed: HashSet::new(),
+    };
     reader.walk(&mut root, Shape::root(), &mut Vec::new());
     let config = reader.deserialize(&mut root).map(|mut config| {
-        let unreadable = reader.outside.anchor_paths(&mut config);
+        let unreadable = reader.external.resolve_paths(&mut config);
         reader.mistakes.extend(unreadable.iter().map(|conflict| source.place(conflict, &root)));
         config
     });
 
-    let Reader { mut mistakes, cut, outside, lost_lines, .. } = reader;
+    let Reader { mut mistakes, removed, external, lost_lines, .. } = reader;
     match config {
         Some(mut config) if mistakes.is_empty() => {
-            config.files = outside.files;
+            config.files = external.files;
             source.note_backends(&config);
             config.source = source;
             Ok(config)
@@ -59,7 +64,7 @@ pub(crate) fn read(text: &str, path: &Path, is_alone: bool) -> Result<Config, Er
             let is_lost = |needed: &&str| {
                 lost_lines
                     || (lacks_backends && needed.starts_with("backends"))
-                    || cut.iter().any(|key| is_within(key, needed) || is_within(needed, key))
+                    || removed.iter().any(|key| is_within(key, needed) || is_within(needed, key))
             };
             let conflicts = config.iter().flat_map(Config::conflicts);
             let sure = conflicts.filter(|conflict| !conflict.needs.iter().any(is_lost));
@@ -85,12 +90,12 @@ fn other_version(root: &Node) -> Option<Mistake> {
 
 struct Reader<'t> {
     text: &'t str,
-    outside: Outside,
+    external: External,
     mistakes: Vec<Mistake>,
     /// Some lines weren't TOML, so any key may be there after all.
     lost_lines: bool,
     /// The dotted keys, without list positions, whose values were cut out or misspelt.
-    cut: HashSet<String>,
+    removed: HashSet<String>,
 }
 
 impl<'t> Reader<'t> {
@@ -108,17 +113,17 @@ impl<'t> Reader<'t> {
                     all.filter_map(|mut it| self.walk(&mut it, item, path).then_some(it)).collect();
             }
             (value, None) if shape.is_secret() => {
-                if let Err(mistake) = self.outside.fetch_secret(value, span) {
+                if let Err(mistake) = self.external.fetch_secret(value, span) {
                     self.mistakes.push(mistake);
                 }
             }
             (DeValue::String(address), None) if shape.title() == Some(values::ADDRESS) => {
-                self.outside.spare_lookup(address);
+                self.external.skip_lookup(address);
             }
             (_, None) if !shape.is_section() => {}
             _ => {
                 self.mistakes.push(advice::of_type(self.text, node, shape, path));
-                self.cut.insert(path.join("."));
+                self.removed.insert(path.join("."));
                 return false;
             }
         }
@@ -143,7 +148,7 @@ impl<'t> Reader<'t> {
         if self.mistakes.len() <= MAX_MISTAKES {
             let (mistake, meant) = advice::of_key(key.get_ref().as_ref(), key.span(), shape, path);
             self.mistakes.push(mistake);
-            self.cut.extend(meant);
+            self.removed.extend(meant);
         }
     }
 
@@ -158,7 +163,8 @@ impl<'t> Reader<'t> {
                 Err(error) => error,
             };
             let span: Range<usize> = error.span().unwrap_or_default();
-            let Some(tree::Cut { node, shape, path }) = tree::cut(root, Shape::root(), &span)
+            let Some(tree::Removed { node, shape, path }) =
+                tree::remove_at(root, Shape::root(), &span)
             else {
                 self.mistakes.push(Mistake::at(span, error.message().to_owned(), None));
                 break;
@@ -175,13 +181,13 @@ impl<'t> Reader<'t> {
                     error.message(),
                 ));
             }
-            let is_news =
-                |name: &&&str| !self.lost_lines && !self.cut.contains(&format!("{key}.{name}"));
-            for name in missing.iter().filter(is_news) {
+            let is_unreported =
+                |name: &&&str| !self.lost_lines && !self.removed.contains(&format!("{key}.{name}"));
+            for name in missing.iter().filter(is_unreported) {
                 let message = format!("{} needs `{name}`", advice::header(&path));
                 self.mistakes.push(Mistake::at(node.span(), message, None));
             }
-            self.cut.insert(key);
+            self.removed.insert(key);
         }
         None
     }

@@ -90,7 +90,7 @@ impl Source {
 
     pub(super) fn report(&self, mut mistakes: Vec<Mistake>) -> Error {
         mistakes.sort_by_key(|mistake| mistake.span.as_ref().map_or(usize::MAX, |span| span.start));
-        let mask = Mask::new(&self.text, &tree::parse(&syntax::mend(&self.text).0));
+        let mask = Mask::new(&self.text, &tree::parse(&syntax::blank_errors(&self.text).0));
         let shown = mistakes.iter().take(MAX_MISTAKES);
         let mut blocks = Vec::from_iter(shown.map(|mistake| self.render(mistake, &mask)));
         if mistakes.len() > MAX_MISTAKES {

@@ -13,15 +13,15 @@ use super::report::Mistake;
 const MAX_BROKEN_LINES: usize = 10;
 
 /// Valid TOML with everything in its old place, and what had to be blanked for that.
-pub(super) fn mend(text: &str) -> (String, Vec<Mistake>) {
-    let (mut mended, mut mistakes) = (text.to_owned(), Vec::new());
-    while let Some((span, message)) = first_error(&mended) {
+pub(super) fn blank_errors(text: &str) -> (String, Vec<Mistake>) {
+    let (mut blanked, mut mistakes) = (text.to_owned(), Vec::new());
+    while let Some((span, message)) = first_error(&blanked) {
         let start = text[..text.floor_char_boundary(span.start)].rfind('\n').map_or(0, |at| at + 1);
         let line = text[start..].lines().next().unwrap_or_default();
         let help = help(line.trim(), &message).map(str::to_owned);
         mistakes.push(Mistake::at(span, format!("not TOML: {message}"), help));
 
-        let blank = if mistakes.len() > MAX_BROKEN_LINES || first_error(&mended[..start]).is_some()
+        let blank = if mistakes.len() > MAX_BROKEN_LINES || first_error(&blanked[..start]).is_some()
         {
             // The cause may lie in an earlier line.
             0..text.len()
@@ -30,9 +30,9 @@ pub(super) fn mend(text: &str) -> (String, Vec<Mistake>) {
         } else {
             start..text.len()
         };
-        mended.replace_range(blank.clone(), &" ".repeat(blank.len()));
+        blanked.replace_range(blank.clone(), &" ".repeat(blank.len()));
     }
-    (mended, mistakes)
+    (blanked, mistakes)
 }
 
 fn first_error(text: &str) -> Option<(Range<usize>, String)> {

@@ -9,7 +9,7 @@ use crate::shape::Shape;
 
 pub(super) type Node<'t> = Spanned<DeValue<'t>>;
 
-/// Takes text that has been mended.
+/// Takes text whose syntax errors have been blanked.
 pub(super) fn parse(text: &str) -> Node<'_> {
     let (table, _) = DeTable::parse_recoverable(text);
     Spanned::new(table.span(), DeValue::Table(table.into_inner()))
@@ -26,37 +26,41 @@ pub(super) fn find<'n, 't>(root: &'n Node<'t>, key: &str) -> Option<&'n Node<'t>
 }
 
 /// A node that was taken out.
-pub(super) struct Cut<'t> {
+pub(super) struct Removed<'t> {
     pub node: Node<'t>,
     pub shape: Shape,
     pub path: Vec<&'static str>,
 }
 
 /// Takes out the deepest node below `parent` that lies exactly at `span`.
-pub(super) fn cut<'t>(parent: &mut Node<'t>, shape: Shape, span: &Range<usize>) -> Option<Cut<'t>> {
+pub(super) fn remove_at<'t>(
+    parent: &mut Node<'t>,
+    shape: Shape,
+    span: &Range<usize>,
+) -> Option<Removed<'t>> {
     match parent.get_mut() {
         DeValue::Table(table) => shape.keys().find_map(|(name, shape)| {
             let node = table.get_mut(name)?;
-            let mut cut = match cut(node, shape, span) {
+            let mut removed = match remove_at(node, shape, span) {
                 Some(deeper) => deeper,
                 None if is_at(node, shape, span) => {
-                    Cut { node: table.remove(name)?, shape, path: Vec::new() }
+                    Removed { node: table.remove(name)?, shape, path: Vec::new() }
                 }
                 None => return None,
             };
-            cut.path.insert(0, name);
-            Some(cut)
+            removed.path.insert(0, name);
+            Some(removed)
         }),
         DeValue::Array(items) => {
             let shape = shape.item()?;
-            if let Some(deeper) = items.iter_mut().find_map(|item| cut(item, shape, span)) {
+            if let Some(deeper) = items.iter_mut().find_map(|item| remove_at(item, shape, span)) {
                 return Some(deeper);
             }
             let index = items.iter().position(|item| is_at(item, shape, span))?;
             let mut all = Vec::from_iter(std::mem::replace(items, DeArray::new()));
             let node = all.remove(index);
             *items = all.into_iter().collect();
-            Some(Cut { node, shape, path: Vec::new() })
+            Some(Removed { node, shape, path: Vec::new() })
         }
         _ => None,
     }

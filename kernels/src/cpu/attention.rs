@@ -49,7 +49,7 @@ impl Cores {
         for span in &pass.spans {
             let heads = &mut states[span.sequence].kv_heads;
             heads.resize(block.kv_heads, KvHead::default());
-            remember(heads, &k, &v, span.rows.clone())?;
+            append_kv(heads, &k, &v, span.rows.clone())?;
             let visible = |row: usize| {
                 let end = span.position + (row - span.rows.start) + 1;
                 end.saturating_sub(window)..end
@@ -88,7 +88,7 @@ impl Cores {
 }
 
 /// Appends the keys and values in `rows` to each head's past.
-pub fn remember(heads: &mut [KvHead], k: &Matrix, v: &Matrix, rows: Range<usize>) -> Result<()> {
+pub fn append_kv(heads: &mut [KvHead], k: &Matrix, v: &Matrix, rows: Range<usize>) -> Result<()> {
     let dim = k.width / heads.len();
     for (head, start) in heads.iter_mut().zip((0..).step_by(dim)) {
         for (past, new) in [(&mut head.keys, k), (&mut head.values, v)] {

@@ -14,7 +14,7 @@ const L2_NORM_EPS: f32 = 1e-6;
 
 /// What the block remembers of a sequence.
 #[derive(Clone, Default)]
-pub struct Memory {
+pub struct RecurrentState {
     /// The convolution's last `taps - 1` inputs.
     recent: Vec<f32>,
     /// `[value_heads, key_dim, value_dim]`.
@@ -36,7 +36,7 @@ impl Cores {
 
         let mut mixed = Matrix::zeros(x.height(), z.width);
         for span in &pass.spans {
-            let Memory { recent, heads } = &mut states[span.sequence].delta;
+            let RecurrentState { recent, heads } = &mut states[span.sequence].delta;
             let qkv = self.convolve(&qkv, span, block, recent);
             heads.resize(value_heads * key_dim * value_dim, 0.0);
             let tiles = mixed.tiles(span.rows.clone(), span.rows.len(), value_dim);

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::CpuModel;
 use super::attention::KvHead;
-use super::delta::Memory;
+use super::delta::RecurrentState;
 use super::matrix::{Matrix, reserve};
 use super::rope::Rotations;
 use crate::{Block, Images, Network, Result};
@@ -32,7 +32,7 @@ pub struct Cache {
 #[derive(Clone, Default)]
 pub struct State {
     pub kv_heads: Vec<KvHead>,
-    pub delta: Memory,
+    pub delta: RecurrentState,
 }
 
 /// Rows that go through a block together.

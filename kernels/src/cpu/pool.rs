@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 /// How long a thread spins before it sleeps: about what falling asleep and waking would cost.
 const SPIN: Duration = Duration::from_micros(30);
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
 }
@@ -38,7 +38,7 @@ struct State {
     closing: bool,
 }
 
-impl Pool {
+impl ThreadPool {
     /// Starts a pool of `threads`, the caller's among them.
     pub fn new(threads: usize) -> io::Result<Self> {
         let mut pool = Self { shared: Arc::default(), helpers: Vec::new() };
@@ -94,7 +94,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         lock(&self.shared.state).closing = true;
         self.wake(self.helpers.len());
@@ -161,7 +161,7 @@ mod tests {
 
     #[test]
     fn every_item_is_done_once_before_the_call_returns() {
-        let mut pool = Pool::new(5).unwrap();
+        let mut pool = ThreadPool::new(5).unwrap();
         let mut counts = [0; 13];
         for round in 1..3000 {
             pool.for_each(&mut counts, |count| *count += 1);
@@ -171,7 +171,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let mut pool = Pool::new(3).unwrap();
+        let mut pool = ThreadPool::new(3).unwrap();
         let failing = AssertUnwindSafe(|| pool.for_each(0..8, |item| assert_ne!(item, 5)));
         assert!(panic::catch_unwind(failing).is_err());
         let mut done = [false; 8];

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Cores;
-use super::attention::{KvHead, remember};
+use super::attention::{KvHead, append_kv};
 use super::forward::PASS_ROWS;
 use super::matrix::Matrix;
 use super::mlp::sigmoid;
@@ -80,7 +80,7 @@ impl CpuEncoder {
             let [mut q, mut k, v] = cores.linears(&x, layer.qkv.each_ref());
             cores.rotate(&mut q, dim, rotations);
             cores.rotate(&mut k, dim, rotations);
-            remember(&mut heads, &k, &v, 0..x.height())?;
+            append_kv(&mut heads, &k, &v, 0..x.height())?;
             queries.push(q);
             count += x.height();
         }

@@ -1,7 +1,7 @@
 //! Cuts a batch's buffers out of the memory set aside for activations.
 
+use super::blob::ALIGNMENT;
 use super::driver::{Address, Stream};
-use super::image::ALIGNMENT;
 use crate::{Error, Result};
 
 /// What is left. A copy hands out the same memory again, for buffers that are never live together.

@@ -113,7 +113,7 @@ fn row_alignment() -> u32 {
     if cfg!(test) && std::env::var_os("PLUMBLINE_RACECHECK").is_some() { 4 } else { 16 }
 }
 
-struct Plan {
+struct MatmulPlan {
     weight: Object,
     x: Object,
     out: Object,
@@ -121,7 +121,7 @@ struct Plan {
 }
 
 pub struct Blas {
-    plans: HashMap<Product, Plan>,
+    plans: HashMap<Product, MatmulPlan>,
     operation: Object,
     preference: Object,
     handle: Object,
@@ -229,7 +229,7 @@ impl Blas {
     }
 
     /// cuBLASLt is column-major, so it is asked for the transpose: `outᵀ = weight · xᵀ`.
-    fn plan(&self, product: Product) -> Result<Plan> {
+    fn plan(&self, product: Product) -> Result<MatmulPlan> {
         let Product { rows, inputs, outputs, x_pitch, out_pitch, wide, .. } = product;
         let lt = &self.lt;
         let layout = |kind, width: usize, height: usize, pitch: usize| {
@@ -277,6 +277,6 @@ impl Blas {
                 "a {rows} × {inputs} × {outputs} product in cuBLASLt"
             )));
         }
-        Ok(Plan { weight, x, out, algorithm: best.algo })
+        Ok(MatmulPlan { weight, x, out, algorithm: best.algo })
     }
 }

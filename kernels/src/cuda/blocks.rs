@@ -1,6 +1,6 @@
 //! The kinds of block, a file each: how its weights lie, what memory it needs, and its kernels.
 //!
-//! Throughout, `base` is the address of the running stage's image.
+//! Throughout, `base` is the address of the running stage's blob.
 
 mod attention;
 mod delta;
@@ -20,7 +20,7 @@ use crate::{Block, Result};
 
 /// The memory that a block works in, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Needs {
+pub struct WorkingMemory {
     pub fixed: usize,
     /// For each token of the batch.
     pub per_token: usize,
@@ -28,7 +28,7 @@ pub struct Needs {
     pub per_row: usize,
 }
 
-impl Needs {
+impl WorkingMemory {
     pub fn max(self, other: Self) -> Self {
         Self {
             fixed: self.fixed.max(other.fixed),
@@ -40,7 +40,7 @@ impl Needs {
 
 /// A block in which tokens see earlier ones.
 pub trait Mixer: Send + Sync {
-    fn needs(&self, shape: &Shape) -> Needs;
+    fn working_memory(&self, shape: &Shape) -> WorkingMemory;
 
     /// Queues the block for the whole batch.
     fn run(&self, ops: &mut Ops, pass: &Pass, base: Address) -> Result<()>;
@@ -48,7 +48,7 @@ pub trait Mixer: Send + Sync {
 
 /// A block, or a part of one, that treats each token alone.
 pub trait FeedForward: Send + Sync {
-    fn needs(&self, shape: &Shape) -> Needs;
+    fn working_memory(&self, shape: &Shape) -> WorkingMemory;
 
     /// Queues the block for one chunk of rows.
     fn run(&self, ops: &mut Ops, pass: &Pass, rows: Range<usize>, base: Address) -> Result<()>;

@@ -101,7 +101,7 @@ impl Nvrtc {
         }
     }
 
-    /// Returns an image for the driver to load.
+    /// Returns a binary for the driver to load.
     pub fn compile(&self, target: Target, shape: &Shape) -> Result<Vec<u8>> {
         let options = [
             format!("--gpu-architecture={}", target.name()),

@@ -8,7 +8,7 @@ use super::head::Head;
 use super::images::ImageRows;
 use super::ops::Ops;
 use super::pass::Pass;
-use super::plan::{MAX_ROWS, Plan};
+use super::plan::{MAX_ROWS, MemoryPlan};
 use super::stage::Work;
 use super::tiles;
 use super::tower::Tower;
@@ -17,7 +17,7 @@ use crate::{Batch, Encoder, Error, Model, Network, Readout, Result, Scores, Visi
 
 pub struct Engine {
     network: Network,
-    plan: Plan,
+    plan: MemoryPlan,
     state: Arc<Mutex<State>>,
 }
 
@@ -40,7 +40,7 @@ impl State {
 }
 
 /// Waits for the GPU to be free, and does `work` on it.
-pub fn take_turn<T>(state: &Mutex<State>, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+pub fn with_gpu<T>(state: &Mutex<State>, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
     let mut state = state.lock().map_err(|_| panicked())?;
     state.context.bind()?;
     let result = work(&mut state);
@@ -60,7 +60,7 @@ impl Engine {
         context: Arc<Context>,
         ops: Ops,
         network: Network,
-        plan: Plan,
+        plan: MemoryPlan,
         pinned: usize,
     ) -> Result<Self> {
         let activations = context.allocate(plan.activations)?;
@@ -129,7 +129,9 @@ impl Engine {
             }
             weights.release(index, &ops.stream)?;
             if let Some(block) = stage.ends_block.filter(|block| block % 2 == 1) {
-                images.iter().try_for_each(|rows| rows.deepen(ops, weights, &pass, block / 2))?;
+                images
+                    .iter()
+                    .try_for_each(|rows| rows.add_deepstack(ops, weights, &pass, block / 2))?;
             }
         }
         head.map_or(Ok(Vec::new()), |head| head.finish(ops))
@@ -155,7 +157,7 @@ impl Model for Engine {
 
         let mut scores = Vec::new().into_iter();
         if !readouts.is_empty() {
-            scores = take_turn(&self.state, |state| self.run(state, batch, &readouts))?.into_iter();
+            scores = with_gpu(&self.state, |state| self.run(state, batch, &readouts))?.into_iter();
         }
         Ok(batch
             .sequences

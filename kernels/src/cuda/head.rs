@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::arena::{self, Arena};
+use super::blob::{ALIGNMENT, Matrix};
 use super::driver::Address;
-use super::image::{ALIGNMENT, Matrix};
 use super::launch::Kernel;
 use super::ops::{Ops, Output};
 use super::plan::MIN_COLUMNS;

@@ -45,7 +45,7 @@ impl<'a> ImageRows<'a> {
     }
 
     /// Adds the deep stack's features for a layer, if it has any.
-    pub fn deepen(
+    pub fn add_deepstack(
         &self,
         ops: &Ops,
         weights: &mut Weights,

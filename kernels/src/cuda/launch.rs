@@ -37,9 +37,9 @@ unsafe impl Send for Module {}
 
 impl Module {
     /// With `overlap`, each kernel starts while the one before it drains, and itself waits for that.
-    pub fn load(context: &Arc<Context>, image: &[u8], overlap: bool) -> Result<Self> {
-        // SAFETY: the image is NVRTC's, and ends in NUL.
-        let create = |raw: &mut _| unsafe { call!(cuModuleLoadData(raw, image.as_ptr().cast())) };
+    pub fn load(context: &Arc<Context>, binary: &[u8], overlap: bool) -> Result<Self> {
+        // SAFETY: the binary is NVRTC's, and ends in NUL.
+        let create = |raw: &mut _| unsafe { call!(cuModuleLoadData(raw, binary.as_ptr().cast())) };
         let module = context.own(null_mut(), create, sys::cuModuleUnload)?;
         Ok(Self { module, functions: RefCell::default(), overlap })
     }

@@ -1,16 +1,16 @@
 //! The operations that blocks share. Each queues its kernels and returns.
 //!
 //! Addresses are only ever followed on the GPU, where a wrong one is an error and not undefined
-//! behaviour. `base` is always the address of the running stage's image.
+//! behaviour. `base` is always the address of the running stage's blob.
 
 use std::ffi::CStr;
 use std::sync::Arc;
 
 use super::Cuda;
 use super::blas::{Blas, Product};
+use super::blob::{Form, Matrix};
 use super::compile::{Nvrtc, Target};
 use super::driver::{Address, Context, Stream};
-use super::image::{Form, Matrix};
 use super::launch::{Argument, Kernel, Module};
 use super::stage::{Norm, Projection};
 use super::support::{Shape, VECTOR};
@@ -60,7 +60,7 @@ pub struct Ops {
 }
 
 impl Ops {
-    pub fn new(cuda: &Cuda, context: &Arc<Context>, shape: Shape, image: &[u8]) -> Result<Self> {
+    pub fn new(cuda: &Cuda, context: &Arc<Context>, shape: Shape, binary: &[u8]) -> Result<Self> {
         Ok(Self {
             shape,
             stream: Stream::new(context)?,
@@ -69,7 +69,7 @@ impl Ops {
             multiprocessors: cuda.gpu.multiprocessors as usize,
             unpacked: 0,
             blas: Blas::new(cuda.cublas.clone(), context)?,
-            module: Module::load(context, image, cuda.target.overlaps_launches())?,
+            module: Module::load(context, binary, cuda.target.overlaps_launches())?,
             nvrtc: cuda.nvrtc.clone(),
             target: cuda.target,
         })
@@ -77,8 +77,8 @@ impl Ops {
 
     /// Compiles and loads the kernels again, for other widths.
     pub fn another_module(&self, context: &Arc<Context>, shape: &Shape) -> Result<Module> {
-        let image = self.nvrtc.compile(self.target, shape)?;
-        Module::load(context, &image, self.target.overlaps_launches())
+        let binary = self.nvrtc.compile(self.target, shape)?;
+        Module::load(context, &binary, self.target.overlaps_launches())
     }
 
     /// # Safety

@@ -1,20 +1,20 @@
 //! A network as a list of stages: the units in which weights are kept on the GPU or copied to it.
 
+use super::blob::{Blob, Matrix, Vector};
 use super::blocks::{self, FeedForward, Mixer};
 use super::driver::Address;
 use super::head::HeadSlice;
-use super::image::{Image, Matrix, Vector};
 use super::support::{Shape, VECTOR};
 use crate::{Linear, Network, Result, RmsNorm};
 
 pub struct Stage {
-    pub image: Image,
+    pub blob: Blob,
     pub work: Work,
     /// The index of the block that is complete after it.
     pub ends_block: Option<usize>,
 }
 
-/// What a stage computes, and where in its image the weights lie.
+/// What a stage computes, and where in its blob the weights lie.
 pub enum Work {
     Mixer(Box<dyn Mixer>),
     FeedForward(Box<dyn FeedForward>),
@@ -56,28 +56,28 @@ pub fn head(network: &Network, shape: &Shape, most: usize) -> Result<Vec<Stage>>
         let weight = network.lm_head.rows(first_id..first_id + rows)?;
         let mut builder = Builder::new(shape);
         let norm = builder.norm(&network.norm);
-        let matrix = builder.image.matrix(&[(&weight, rows)], shape.exact);
+        let matrix = builder.blob.matrix(&[(&weight, rows)], shape.exact);
         Ok(builder.finish(Work::Head(HeadSlice { norm, matrix, first_id })))
     };
     (0..network.vocab()).step_by(most).map(slice).collect()
 }
 
 pub struct Builder {
-    pub image: Image,
+    pub blob: Blob,
     exact: bool,
 }
 
 impl Builder {
     pub fn new(shape: &Shape) -> Self {
-        Self { image: Image::default(), exact: shape.exact }
+        Self { blob: Blob::default(), exact: shape.exact }
     }
 
     pub fn finish(self, work: Work) -> Stage {
-        Stage { image: self.image, work, ends_block: None }
+        Stage { blob: self.blob, work, ends_block: None }
     }
 
     pub fn norm(&mut self, norm: &RmsNorm) -> Norm {
-        Norm { weight: self.image.vector(&norm.weight), eps: norm.eps }
+        Norm { weight: self.blob.vector(&norm.weight), eps: norm.eps }
     }
 
     /// Projections of the same input become one product, each padded to a multiple of [`VECTOR`].
@@ -97,11 +97,8 @@ impl Builder {
         let biases: Vec<_> =
             linears.iter().map(|linear| (linear.bias.as_ref(), height(linear))).collect();
         Projection {
-            matrix: self.image.matrix(&weights, exact),
-            bias: biases
-                .iter()
-                .any(|(bias, _)| bias.is_some())
-                .then(|| self.image.vectors(&biases)),
+            matrix: self.blob.matrix(&weights, exact),
+            bias: biases.iter().any(|(bias, _)| bias.is_some()).then(|| self.blob.vectors(&biases)),
         }
     }
 }

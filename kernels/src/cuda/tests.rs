@@ -8,7 +8,7 @@ mod tower;
 
 use std::sync::OnceLock;
 
-use self::random::{Recipe, SMALL};
+use self::random::{NetworkSpec, SMALL};
 use super::driver::{Address, Stream, call};
 use super::*;
 use crate::{Batch, Cpu, Dtype, Features, Images, MAX_TOP, Mrope, Scores};
@@ -24,30 +24,32 @@ pub fn poison(stream: &Stream, start: Address, bytes: usize) {
 
 /// The ways in which the same network can run.
 #[derive(Clone, Copy, Debug)]
-enum Way {
+enum RunMode {
     Resident,
     /// As on a GPU that has none of Hopper's instructions.
     Portable,
-    /// In small chunks, through lanes of this many tenths of a stage, with this much pinned.
+    /// In small chunks, through stream buffers of this many tenths of a stage, with this much pinned.
     Streamed {
         tenths: usize,
         pinned: usize,
     },
 }
 
-fn load(network: &Network, precision: Precision, way: Way, tokens: usize) -> Engine {
+fn load(network: &Network, precision: Precision, mode: RunMode, tokens: usize) -> Engine {
     let mut cuda = Cuda::open(CudaOptions::default()).unwrap();
-    if matches!(way, Way::Portable) {
+    if matches!(mode, RunMode::Portable) {
         cuda.target = Target::Portable;
     }
     let shape = support::supported(network, precision).unwrap();
     let (context, ops) = cuda.start(shape).unwrap();
-    let (plan, pinned) = match way {
-        Way::Resident | Way::Portable => (Plan::new(network, &shape, 1 << 30).unwrap(), 1 << 20),
-        Way::Streamed { tenths, pinned } => {
-            let mut plan = Plan::streamed(network, &shape, 0).unwrap();
-            plan.lanes =
-                plan.lanes.map(|lane| (lane * tenths / 10).next_multiple_of(image::ALIGNMENT));
+    let (plan, pinned) = match mode {
+        RunMode::Resident | RunMode::Portable => {
+            (MemoryPlan::new(network, &shape, 1 << 30).unwrap(), 1 << 20)
+        }
+        RunMode::Streamed { tenths, pinned } => {
+            let mut plan = MemoryPlan::streamed(network, &shape, 0).unwrap();
+            plan.buffers =
+                plan.buffers.map(|buffer| (buffer * tenths / 10).next_multiple_of(blob::ALIGNMENT));
             plan.activations = plan.footprint.bytes(tokens, 300);
             plan.resident = 1;
             (plan, pinned)
@@ -88,31 +90,31 @@ fn difference(actual: &[Vec<Scores>], expected: &[Vec<Scores>]) -> f32 {
 
 /// Logits here have a deviation near 1.3, and a wrong index moves some by about that much. `fast`
 /// rounds to 8 bits a dozen times over, and `exact` to 16.
-fn check(recipe: Recipe, batch: &Batch, ways: &[Way]) {
-    let network = recipe.network();
+fn check(spec: NetworkSpec, batch: &Batch, ways: &[RunMode]) {
+    let network = spec.network();
     let expected = on_cpu(&network, batch);
     for (precision, tolerance) in [(Precision::Exact, 5e-4), (Precision::Fast, 0.2)] {
-        for &way in ways {
-            let model = load(&network, precision, way, batch.tokens());
+        for &mode in ways {
+            let model = load(&network, precision, mode, batch.tokens());
             let actual = model.score(batch).unwrap();
             let difference = difference(&actual, &expected);
             println!(
-                "{difference:.1e} {precision:?} {way:?} {} {} {:?}",
-                recipe.blocks, recipe.head_dim, recipe.window
+                "{difference:.1e} {precision:?} {mode:?} {} {} {:?}",
+                spec.blocks, spec.head_dim, spec.window
             );
             assert!(
                 difference < tolerance,
-                "off by {difference}: {precision:?}, {way:?}, {recipe:?}"
+                "off by {difference}: {precision:?}, {mode:?}, {spec:?}"
             );
             assert!(
                 model.score(batch).unwrap() == actual,
-                "a second run differs: {way:?}, {recipe:?}"
+                "a second run differs: {mode:?}, {spec:?}"
             );
         }
     }
 }
 
-const SLICED: Way = Way::Streamed { tenths: 15, pinned: 1 << 20 };
+const SLICED: RunMode = RunMode::Streamed { tenths: 15, pinned: 1 << 20 };
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -120,7 +122,7 @@ fn gpu_quantized_weights_match_the_cpu() {
     for (matrices, intermediate, tied) in
         [(Dtype::Fp8, 331, false), (Dtype::Fp8, 1096, true), (Dtype::Fp4, 330, false)]
     {
-        let recipe = Recipe {
+        let spec = NetworkSpec {
             blocks: "edam",
             matrices: Some(matrices),
             intermediate,
@@ -128,55 +130,55 @@ fn gpu_quantized_weights_match_the_cpu() {
             top_k: 13,
             ..SMALL
         };
-        check(recipe, &recipe.batch(LENGTHS, 5, 10), &[Way::Resident, SLICED]);
+        check(spec, &spec.batch(LENGTHS, 5, 10), &[RunMode::Resident, SLICED]);
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_prompts_with_images_match_the_cpu() {
-    let recipe = Recipe { blocks: "amaedm", experts: 3, ..SMALL };
-    let mut batch = recipe.batch(LENGTHS, 3, 3);
+    let spec = NetworkSpec { blocks: "amaedm", experts: 3, ..SMALL };
+    let mut batch = spec.batch(LENGTHS, 3, 3);
     let mut random = fastrand::Rng::with_seed(3);
     for sequence in batch.sequences.iter_mut().step_by(2) {
         let length = sequence.tokens.len();
         let tokens: Vec<_> =
             (0..length).filter(|index| index % 400 < 330 && index % 391 != 5).collect();
         let mut rows =
-            || (0..tokens.len() * recipe.hidden).map(|_| 2.0 * random.f32() - 1.0).collect();
+            || (0..tokens.len() * spec.hidden).map(|_| 2.0 * random.f32() - 1.0).collect();
         let features = Features { embeddings: rows(), deepstack: vec![rows(), rows()] };
         let positions = (0..length).map(|index| [index / 50, index / 7, index % 7]).collect();
-        let axes = (0..recipe.rotary_pairs).map(|pair| pair % 3).collect();
+        let axes = (0..spec.rotary_pairs).map(|pair| pair % 3).collect();
         sequence.images = Some(Images {
             tokens,
             features,
             mrope: (length != 64).then_some(Mrope { positions, axes }),
         });
     }
-    check(recipe, &batch, &[Way::Resident, SLICED]);
+    check(spec, &batch, &[RunMode::Resident, SLICED]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_long_prompt_matches_the_cpu() {
-    let recipe =
-        Recipe { blocks: "edam", top_k: 13, intermediate: 40, heads: 2, kv_heads: 1, ..SMALL };
-    check(recipe, &recipe.batch(&[32_768], 331, 5), &[Way::Resident, Way::Portable]);
+    let spec =
+        NetworkSpec { blocks: "edam", top_k: 13, intermediate: 40, heads: 2, kv_heads: 1, ..SMALL };
+    check(spec, &spec.batch(&[32_768], 331, 5), &[RunMode::Resident, RunMode::Portable]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_checkpoints_of_every_format_match_the_cpu() {
     for (dtype, tied) in [(Dtype::Bf16, true), (Dtype::F16, false), (Dtype::F32, true)] {
-        let recipe = Recipe { dtype, tied, biases: true, ..SMALL };
-        check(recipe, &recipe.batch(LENGTHS, 5, 10), &[Way::Resident, SLICED]);
+        let spec = NetworkSpec { dtype, tied, biases: true, ..SMALL };
+        check(spec, &spec.batch(LENGTHS, 5, 10), &[RunMode::Resident, SLICED]);
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_streaming_changes_no_bit_whatever_the_lanes_and_pinning() {
-    let recipe = Recipe {
+    let spec = NetworkSpec {
         blocks: "amamdeaeammadm",
         experts: 4,
         top_k: 4,
@@ -186,9 +188,9 @@ fn gpu_streaming_changes_no_bit_whatever_the_lanes_and_pinning() {
         vocab: 9001,
         ..SMALL
     };
-    let (network, batch) = (recipe.network(), recipe.batch(LENGTHS, 300, 10));
+    let (network, batch) = (spec.network(), spec.batch(LENGTHS, 300, 10));
     let run = |tenths, pinned| {
-        load(&network, Precision::Exact, Way::Streamed { tenths, pinned }, batch.tokens())
+        load(&network, Precision::Exact, RunMode::Streamed { tenths, pinned }, batch.tokens())
             .score(&batch)
             .unwrap()
     };
@@ -223,9 +225,15 @@ fn gpu_refuses_what_does_not_fit_and_goes_on() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_every_kernel_in_brief() {
-    let plain =
-        Recipe { blocks: "edam", heads: 2, kv_heads: 1, intermediate: 40, experts: 3, ..SMALL };
-    let recipe = Recipe {
+    let plain = NetworkSpec {
+        blocks: "edam",
+        heads: 2,
+        kv_heads: 1,
+        intermediate: 40,
+        experts: 3,
+        ..SMALL
+    };
+    let spec = NetworkSpec {
         matrices: Some(Dtype::Fp8),
         shared_expert: true,
         gated: true,
@@ -233,8 +241,8 @@ fn gpu_every_kernel_in_brief() {
         vocab: 2500,
         ..plain
     };
-    check(recipe, &recipe.batch(&[3, 270], 200, 5), &[Way::Resident]);
-    check(plain, &plain.batch(&[3, 270], 200, 5), &[Way::Resident]);
+    check(spec, &spec.batch(&[3, 270], 200, 5), &[RunMode::Resident]);
+    check(plain, &plain.batch(&[3, 270], 200, 5), &[RunMode::Resident]);
 }
 
 #[test]
@@ -244,7 +252,7 @@ fn gpu_kernels_compile_for_every_architecture() {
     for architecture in [80, 86, 89, 90, 100, 110, 120] {
         for precision in [Precision::Fast, Precision::Exact] {
             let shape =
-                support::supported(&Recipe { blocks: "amde", ..SMALL }.network(), precision)
+                support::supported(&NetworkSpec { blocks: "amde", ..SMALL }.network(), precision)
                     .unwrap();
             let tower = support::supported_tower(&SMALL.tower(3, 1), shape.exact).unwrap();
             for shape in [shape, tower] {
@@ -257,30 +265,30 @@ fn gpu_kernels_compile_for_every_architecture() {
 #[test]
 fn a_plan_stays_within_its_room_and_gives_prompts_theirs_first() {
     let network =
-        Recipe { blocks: "amamamamamam", hidden: 520, intermediate: 1500, ..SMALL }.network();
+        NetworkSpec { blocks: "amamamamamam", hidden: 520, intermediate: 1500, ..SMALL }.network();
     let shape = support::supported(&network, Precision::Exact).unwrap();
-    let least = Plan::new(&network, &shape, 0).unwrap().bytes();
+    let least = MemoryPlan::new(&network, &shape, 0).unwrap().bytes();
     let mut last_tokens = plan::MIN_ROWS;
     for room in (least..600 << 20).step_by(1_234_567) {
-        let plan = Plan::new(&network, &shape, room).unwrap();
+        let plan = MemoryPlan::new(&network, &shape, room).unwrap();
         assert!(plan.bytes() <= room);
         assert!(plan.max_tokens() >= last_tokens.min(32_768));
         assert!(plan.resident == 0 || plan.max_tokens() >= 32_768);
         last_tokens = plan.max_tokens();
     }
-    assert_eq!(Plan::new(&network, &shape, 600 << 20).unwrap().streamed_bytes(), 0);
+    assert_eq!(MemoryPlan::new(&network, &shape, 600 << 20).unwrap().streamed_bytes(), 0);
 }
 
 #[test]
 fn widths_that_the_kernels_lack_are_refused_by_name() {
-    for (recipe, name) in [
-        (Recipe { hidden: 100, ..SMALL }, "hidden_size 100"),
-        (Recipe { head_dim: 132, ..SMALL }, "head_dim 132"),
-        (Recipe { head_dim: 512, ..SMALL }, "head_dim 512"),
-        (Recipe { blocks: "d", value_dim: 20, ..SMALL }, "linear_value_head_dim 20"),
-        (Recipe { blocks: "e", experts: 40, top_k: 33, ..SMALL }, "num_experts_per_tok 33"),
+    for (spec, name) in [
+        (NetworkSpec { hidden: 100, ..SMALL }, "hidden_size 100"),
+        (NetworkSpec { head_dim: 132, ..SMALL }, "head_dim 132"),
+        (NetworkSpec { head_dim: 512, ..SMALL }, "head_dim 512"),
+        (NetworkSpec { blocks: "d", value_dim: 20, ..SMALL }, "linear_value_head_dim 20"),
+        (NetworkSpec { blocks: "e", experts: 40, top_k: 33, ..SMALL }, "num_experts_per_tok 33"),
     ] {
-        let refusal = support::supported(&recipe.network(), Precision::Fast).unwrap_err();
+        let refusal = support::supported(&spec.network(), Precision::Fast).unwrap_err();
         assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(name)), "{refusal}");
     }
 }

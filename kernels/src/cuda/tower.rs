@@ -8,8 +8,8 @@ mod run;
 use std::sync::{Arc, Mutex};
 
 use self::run::Run;
+use super::blob::{Blob, Vector};
 use super::engine::{self, State};
-use super::image::{Image, Vector};
 use super::launch::Module;
 use super::stage::{Builder, Projection};
 use super::support::{self, Shape};
@@ -18,13 +18,13 @@ use crate::{Encoder, Features, LayerNorm, Merger, Patches, Result, VisionLayer, 
 pub struct Tower {
     tower: VisionTower,
     shape: Shape,
-    steps: Vec<(Image, Step)>,
+    steps: Vec<(Blob, Step)>,
     /// Locked only by whoever holds `state`.
     module: Mutex<Module>,
     state: Arc<Mutex<State>>,
 }
 
-/// What a step computes, and where in its image the weights lie.
+/// What a step computes, and where in its blob the weights lie.
 enum Step {
     Embed { projection: Projection, positions: Vector },
     Attention { norm: Norm, qkv: Projection, out: Projection },
@@ -48,7 +48,7 @@ struct Norm {
 impl Tower {
     pub fn new(tower: VisionTower, state: Arc<Mutex<State>>) -> Result<Self> {
         tower.validate()?;
-        let (shape, module) = engine::take_turn(&state, |State { ops, context, .. }| {
+        let (shape, module) = engine::with_gpu(&state, |State { ops, context, .. }| {
             let shape = support::supported_tower(&tower, ops.shape.exact)?;
             Ok((shape, ops.another_module(context, &shape)?))
         })?;
@@ -59,7 +59,7 @@ impl Tower {
 impl Encoder for Tower {
     fn encode(&self, patches: Patches) -> Result<Features> {
         self.tower.validate_patches(&patches)?;
-        engine::take_turn(&self.state, |state| {
+        engine::with_gpu(&self.state, |state| {
             let module = self.module.lock().map_err(|_| engine::panicked())?;
             let mut deepstack = Run::all_steps(self, &module, state, patches)?;
             Ok(Features { embeddings: deepstack.pop().unwrap_or_default(), deepstack })
@@ -68,11 +68,11 @@ impl Encoder for Tower {
 }
 
 /// The last is the main merger.
-fn steps(tower: &VisionTower, shape: &Shape) -> Vec<(Image, Step)> {
+fn steps(tower: &VisionTower, shape: &Shape) -> Vec<(Blob, Step)> {
     let step = |lay_out: &dyn Fn(&mut Builder) -> Step| {
         let mut builder = Builder::new(shape);
         let step = lay_out(&mut builder);
-        (builder.image, step)
+        (builder.blob, step)
     };
     let merge = |Merger { norm, fc1, fc2 }: &Merger| {
         step(&|builder| {
@@ -86,7 +86,7 @@ fn steps(tower: &VisionTower, shape: &Shape) -> Vec<(Image, Step)> {
 
     let mut steps = vec![step(&|builder| Step::Embed {
         projection: builder.joined(&[&tower.patch_embed]),
-        positions: builder.image.vector(&tower.position_embedding),
+        positions: builder.blob.vector(&tower.position_embedding),
     })];
     for (index, layer) in tower.layers.iter().enumerate() {
         let VisionLayer { norm1, qkv, out_proj, norm2, fc1, fc2 } = layer;
@@ -111,7 +111,7 @@ fn steps(tower: &VisionTower, shape: &Shape) -> Vec<(Image, Step)> {
 
 impl Norm {
     fn new(builder: &mut Builder, LayerNorm { weight, bias, eps }: &LayerNorm) -> Self {
-        let (width, image) = (weight.elements(), &mut builder.image);
-        Self { weight: image.vector(weight), bias: image.vector(bias), eps: *eps, width }
+        let (width, blob) = (weight.elements(), &mut builder.blob);
+        Self { weight: blob.vector(weight), bias: blob.vector(bias), eps: *eps, width }
     }
 }

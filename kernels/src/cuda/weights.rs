@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
+use super::blob::{self, Blob, Matrix};
 use super::driver::{Address, Context, Event, Owned, Pinned, Stream};
-use super::image::{self, Image, Matrix};
-use super::lanes::{Lane, Slot};
-use super::plan::{Embedding, Plan, lane_of};
+use super::plan::{Embedding, MemoryPlan, buffer_of};
 use super::stage::{Stage, Work};
 use super::staging::Staging;
+use super::stream_buffer::{Slot, StreamBuffer};
 use crate::{Result, Tensor};
 
 struct Streamed {
     slot: Slot,
-    /// Where its image lies in pinned memory. Without one it goes through staging.
+    /// Where its blob lies in pinned memory. Without one it goes through staging.
     pinned_at: Option<usize>,
     done: Event,
 }
@@ -34,40 +34,38 @@ pub struct Weights {
 
 impl Weights {
     /// Pins at most `allowance` bytes: staging first, and then as many streamed stages as fit.
-    pub fn new(context: &Arc<Context>, plan: &Plan, allowance: usize) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, plan: &MemoryPlan, allowance: usize) -> Result<Self> {
         let memory = context.allocate(plan.weight_bytes())?;
         let copies = Stream::new(context)?;
         let mut staging =
             Staging::new(context, allowance.min(plan.bytes()).max(super::staging::MIN_BYTES))?;
 
-        let lane_bases = [memory.raw(), memory.raw() + plan.lanes[0] as Address];
-        let mut free = lane_bases[1] + plan.lanes[1] as Address;
-        let mut keep = |image: &Image| {
+        let lane_bases = [memory.raw(), memory.raw() + plan.buffers[0] as Address];
+        let mut free = lane_bases[1] + plan.buffers[1] as Address;
+        let mut keep = |blob: &Blob| {
             let base = free;
-            free += image.len() as Address;
-            staging
-                .send(&copies, base, 0..image.len(), |at, out| image.write(at, out))
-                .map(|()| base)
+            free += blob.len() as Address;
+            staging.send(&copies, base, 0..blob.len(), |at, out| blob.write(at, out)).map(|()| base)
         };
 
-        let mut lanes = plan.lanes.map(Lane::new);
+        let mut buffers = plan.buffers.map(StreamBuffer::new);
         let (pinnable, mut pinned_len) = (allowance - Staging::bytes(allowance), 0);
         let (mut bases, mut streamed) = (Vec::new(), Vec::new());
         for (index, stage) in plan.stages.iter().enumerate() {
             if index < plan.resident {
-                bases.push(keep(&stage.image)?);
+                bases.push(keep(&stage.blob)?);
                 streamed.push(None);
                 continue;
             }
-            let (len, lane) = (stage.image.len(), lane_of(stage));
-            let slot = lanes[lane].place(index, len);
+            let (len, buffer) = (stage.blob.len(), buffer_of(stage));
+            let slot = buffers[buffer].place(index, len);
             let pinned_at = (pinned_len + len <= pinnable).then_some(pinned_len);
             pinned_len += pinned_at.map_or(0, |_| len);
-            bases.push(lane_bases[lane] + slot.offset as Address);
+            bases.push(lane_bases[buffer] + slot.offset as Address);
             streamed.push(Some(Streamed { slot, pinned_at, done: Event::new(context)? }));
         }
         let table = match (&plan.embedding, plan.stages.last().zip(bases.last())) {
-            (Embedding::Resident(image, matrix), _) => Some((keep(image)?, *matrix)),
+            (Embedding::Resident(blob, matrix), _) => Some((keep(blob)?, *matrix)),
             (Embedding::Tied, Some((Stage { work: Work::Head(head), .. }, &base))) => {
                 Some((base, head.matrix))
             }
@@ -78,7 +76,7 @@ impl Weights {
         let mut pinned = Pinned::new(context, pinned_len)?;
         for (stage, streamed) in plan.stages.iter().zip(&streamed) {
             if let Some(Streamed { pinned_at: Some(at), .. }) = streamed {
-                stage.image.write(0, &mut pinned.bytes()[*at..][..stage.image.len()]);
+                stage.blob.write(0, &mut pinned.bytes()[*at..][..stage.blob.len()]);
             }
         }
         let arrived = Event::new(context)?;
@@ -109,7 +107,7 @@ impl Weights {
                         tokens[at / width] as usize * width + at % width,
                         &mut values[..count],
                     );
-                    image::encode(&values[..count], out, f32::to_le_bytes);
+                    blob::encode(&values[..count], out, f32::to_le_bytes);
                     out = &mut out[4 * count..];
                     at += count;
                 }
@@ -120,13 +118,13 @@ impl Weights {
     /// Queues the copy of values that are in pageable memory.
     pub fn send_values(&mut self, work: &Stream, to: Address, values: &[f32]) -> Result<()> {
         self.staging.send(work, to, 0..4 * values.len(), |start, out| {
-            image::encode(&values[start / 4..][..out.len() / 4], out, f32::to_le_bytes);
+            blob::encode(&values[start / 4..][..out.len() / 4], out, f32::to_le_bytes);
         })
     }
 
     /// Queues the copy of weights that are not part of the plan.
-    pub fn send_image(&mut self, work: &Stream, to: Address, image: &Image) -> Result<()> {
-        self.staging.send(work, to, 0..image.len(), |at, out| image.write(at, out))
+    pub fn send_blob(&mut self, work: &Stream, to: Address, blob: &Blob) -> Result<()> {
+        self.staging.send(work, to, 0..blob.len(), |at, out| blob.write(at, out))
     }
 
     /// Returns where a stage's weights will be for what is next queued on `work`.
@@ -138,7 +136,7 @@ impl Weights {
                 self.copies.after(&earlier.done)?;
             }
             match pinned_at {
-                // SAFETY: pinned images never change, and freeing them waits for the GPU.
+                // SAFETY: pinned blobs never change, and freeing them waits for the GPU.
                 Some(at) => unsafe {
                     self.copies.upload(
                         base + part.start as Address,
@@ -147,7 +145,7 @@ impl Weights {
                 },
                 None => self
                     .staging
-                    .send(&self.copies, base, part.clone(), |at, out| stage.image.write(at, out))?,
+                    .send(&self.copies, base, part.clone(), |at, out| stage.blob.write(at, out))?,
             }
         }
         self.copies.record(&self.arrived)?;

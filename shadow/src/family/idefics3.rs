@@ -3,7 +3,7 @@
 use plumbline_kernels::{Merger, VisionLayer, VisionTower};
 use serde_json::json;
 
-use super::{Description, Module, Sight, llama};
+use super::{Description, Module, VisionDescription, llama};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
@@ -15,9 +15,9 @@ pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description>
     text.allow_only("model_type", &[json!("llama")])?;
     let model = Module::root(checkpoint).child("model");
     let description = llama::describe_at(&text, &model.child("text_model"))?;
-    let sight = tower(&config, &model, description.network.hidden())
-        .map(|tower| Sight { tower, mrope_axes: None });
-    Ok(Description { sight: Some(sight), ..description })
+    let vision = tower(&config, &model, description.network.hidden())
+        .map(|tower| VisionDescription { tower, mrope_axes: None });
+    Ok(Description { vision: Some(vision), ..description })
 }
 
 fn tower(config: &Config, model: &Module, text_width: usize) -> Result<VisionTower> {

@@ -219,7 +219,7 @@ impl Decoder {
             network,
             context: self.rope_parameters.context()?,
             placeholder_ids: [None; 2],
-            sight: None,
+            vision: None,
         })
     }
 }

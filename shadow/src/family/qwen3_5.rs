@@ -7,7 +7,7 @@ use plumbline_kernels::{Attention, Block, GatedDeltaNet, RmsNorm};
 use serde_json::json;
 
 use super::parts::Decoder;
-use super::{Description, Module, Sight, qwen3_vl};
+use super::{Description, Module, VisionDescription, qwen3_vl};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
 use crate::config::{Config, unsupported};
@@ -47,8 +47,8 @@ pub fn describe_with(
     }
     let rope = decoder.rope_parameters.rope((decoder.head_dim as f64 * rotary_part) as usize)?;
     let mut model = Module::root(checkpoint).child("model");
-    let sight = vision_config.map(|vision| {
-        Ok(Sight {
+    let vision = vision_config.map(|vision| {
+        Ok(VisionDescription {
             tower: qwen3_vl::tower(&vision, &model.child("visual"), &[])?,
             mrope_axes: Some(qwen3_vl::mrope_axes(&decoder, rope.inv_freq.len(), [11, 11, 10])?),
         })
@@ -67,7 +67,7 @@ pub fn describe_with(
         };
         Ok([mixer, mlp(&decoder, layer)?])
     })?;
-    Ok(Description { sight, ..description })
+    Ok(Description { vision, ..description })
 }
 
 fn self_attn(decoder: &Decoder, layer: &Module) -> Result<Block> {

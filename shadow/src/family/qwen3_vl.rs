@@ -4,7 +4,7 @@ use plumbline_kernels::{Block, Linear, Merger, VisionLayer, VisionTower};
 use serde_json::json;
 
 use super::parts::Decoder;
-use super::{Description, Module, Sight, qwen3};
+use super::{Description, Module, VisionDescription, qwen3};
 use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::{Error, Result, rope};
@@ -38,15 +38,15 @@ pub fn describe_with(
             Ok([qwen3::attention(&decoder, layer, None)?, mlp(&decoder, layer, index)?])
         })?;
     let frequencies = description.network.rope.inv_freq.len();
-    let sight = || {
+    let vision = || {
         let vision = Config::new(config.required("vision_config")?)?;
         let deepstack = vision.optional("deepstack_visual_indexes")?.unwrap_or(vec![8, 16, 24]);
-        Ok(Sight {
+        Ok(VisionDescription {
             tower: tower(&vision, &model.child("visual"), &deepstack)?,
             mrope_axes: Some(mrope_axes(&decoder, frequencies, [24, 20, 20])?),
         })
     };
-    Ok(Description { sight: Some(sight()), ..description })
+    Ok(Description { vision: Some(vision()), ..description })
 }
 
 /// The axes take turns, and time takes over from one whose section has run out.

@@ -12,10 +12,10 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 
 use super::CLIENT_TIMEOUT;
-use super::reply::{self, Refusal, Reply};
+use super::completion::CompletionWriter;
+use super::reply::{self, ApiError, Reply};
 use super::request::{self, Fields};
-use super::wire::Wire;
-use crate::generate::{Listener, Plan, Step, generate};
+use crate::generate::{GenerationParams, Step, StepSink, generate};
 use crate::scoring::Limits;
 use crate::{Error, Reference};
 
@@ -61,14 +61,14 @@ impl Chat {
     ) -> reply::Result<Reply> {
         let chat = Arc::clone(&self);
         let (prepared, place) = spawn_blocking(move || (chat.prepare(&body), place)).await?;
-        let (plan, wire) = prepared?;
-        let turn = Arc::clone(&self.turns).acquire_owned().await.map_err(Refusal::unavailable)?;
+        let (params, writer) = prepared?;
+        let turn = Arc::clone(&self.turns).acquire_owned().await.map_err(ApiError::unavailable)?;
 
         let (mut sender, mut steps) = mpsc::channel(STEPS_AHEAD);
         spawn_blocking(move || {
             let _held = (place, turn);
             if let Err(error) =
-                generate(&*self.model, self.canonicalizer.tokenizer(), &plan, &mut sender)
+                generate(&*self.model, self.canonicalizer.tokenizer(), &params, &mut sender)
             {
                 send(&sender, Err(error));
             }
@@ -76,24 +76,24 @@ impl Chat {
 
         // Waiting for the first token lets an early failure have a status of its own.
         let first = next(&mut steps).await?;
-        if wire.streams {
-            return Ok(streamed(first, steps, wire));
+        if writer.streams {
+            return Ok(streamed(first, steps, writer));
         }
         let mut all = vec![first];
         while all.last().is_some_and(|step| step.finish.is_none()) {
             all.push(next(&mut steps).await?);
         }
-        Ok(spawn_blocking(move || reply::json(&wire.completion(&all))).await?)
+        Ok(spawn_blocking(move || reply::json(&writer.completion(&all))).await?)
     }
 
-    fn prepare(&self, body: &[u8]) -> reply::Result<(Plan, Wire)> {
+    fn prepare(&self, body: &[u8]) -> reply::Result<(GenerationParams, CompletionWriter)> {
         let fields: Fields = request::parse(body)?;
         if let Some(model) =
             fields.get::<String>("model")?.filter(|model| *model != self.model_name)
         {
             let message =
                 format!("The model `{model}` does not exist. This is `{}`.", self.model_name);
-            return Err(Refusal::new(StatusCode::NOT_FOUND, message));
+            return Err(ApiError::new(StatusCode::NOT_FOUND, message));
         }
         fields.refuse_unsupported()?;
         let prompt = match fields.get("prompt_token_ids")? {
@@ -109,25 +109,29 @@ impl Chat {
                 prompt.token_ids
             }
         };
-        let plan = fields.plan(
+        let params = fields.params(
             prompt,
             self.canonicalizer.stop_ids(),
             &self.generation_config,
             self.limits,
         )?;
-        let wire =
-            Wire::new(&fields, &self.model_name, &plan.prompt, Arc::clone(&self.canonicalizer))?;
-        Ok((plan, wire))
+        let writer = CompletionWriter::new(
+            &fields,
+            &self.model_name,
+            &params.prompt,
+            Arc::clone(&self.canonicalizer),
+        )?;
+        Ok((params, writer))
     }
 }
 
-fn streamed(first: Step, steps: Steps, mut wire: Wire) -> Reply {
-    let opening = [vec![wire.role_chunk()], wire.chunks(&first)];
-    let rest = stream::unfold(first.finish.is_none().then_some((steps, wire)), |more| async {
-        let (mut steps, mut wire) = more?;
+fn streamed(first: Step, steps: Steps, mut writer: CompletionWriter) -> Reply {
+    let opening = [vec![writer.role_chunk()], writer.chunks(&first)];
+    let rest = stream::unfold(first.finish.is_none().then_some((steps, writer)), |more| async {
+        let (mut steps, mut writer) = more?;
         Some(match next(&mut steps).await {
-            Ok(step) => (wire.chunks(&step), step.finish.is_none().then_some((steps, wire))),
-            Err(refusal) => (vec![refusal.body()], None),
+            Ok(step) => (writer.chunks(&step), step.finish.is_none().then_some((steps, writer))),
+            Err(error) => (vec![error.body()], None),
         })
     });
     reply::events(stream::iter(opening).chain(rest).flat_map(stream::iter))
@@ -135,15 +139,15 @@ fn streamed(first: Step, steps: Steps, mut wire: Wire) -> Reply {
 
 /// Steps that end without a `finish` were cut off, and must not pass for a whole answer.
 async fn next(steps: &mut Steps) -> reply::Result<Step> {
-    Ok(steps.recv().await.ok_or_else(|| Refusal::unavailable("generation was cut off"))??)
+    Ok(steps.recv().await.ok_or_else(|| ApiError::unavailable("generation was cut off"))??)
 }
 
-impl Listener for StepSender {
-    fn has_left(&self) -> bool {
+impl StepSink for StepSender {
+    fn is_closed(&self) -> bool {
         self.is_closed()
     }
 
-    fn take(&mut self, step: Step) -> bool {
+    fn push(&mut self, step: Step) -> bool {
         send(self, Ok(step))
     }
 }

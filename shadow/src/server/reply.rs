@@ -15,15 +15,15 @@ use serde_json::{Value, json};
 use crate::Error;
 
 pub type Reply = Response<UnsyncBoxBody<Bytes, Infallible>>;
-pub type Result<T> = std::result::Result<T, Refusal>;
+pub type Result<T> = std::result::Result<T, ApiError>;
 
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct ApiError {
     pub status: StatusCode,
     message: String,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string() }
     }
@@ -53,7 +53,7 @@ impl Refusal {
     }
 }
 
-impl From<&Error> for Refusal {
+impl From<&Error> for ApiError {
     fn from(error: &Error) -> Self {
         let status = match error {
             Error::Request(_)
@@ -68,13 +68,13 @@ impl From<&Error> for Refusal {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         Self::from(&error)
     }
 }
 
-impl From<tokio::task::JoinError> for Refusal {
+impl From<tokio::task::JoinError> for ApiError {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
     }

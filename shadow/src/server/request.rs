@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::generate::{Plan, Sampling};
+use crate::generate::{GenerationParams, Sampling};
 use crate::scoring::{Limits, at_most};
 use crate::{Error, Result};
 
@@ -90,13 +90,13 @@ impl Fields {
     }
 
     /// `defaults` is the model's `generation_config.json`, which vLLM follows too.
-    pub fn plan(
+    pub fn params(
         &self,
         prompt: Vec<u32>,
         eos_ids: &[u32],
         defaults: &Self,
         limits: Limits,
-    ) -> Result<Plan> {
+    ) -> Result<GenerationParams> {
         let max_tokens = self.get("max_completion_tokens")?.or(self.get("max_tokens")?);
         if max_tokens == Some(0) {
             return Err(Error::Request("max_tokens must be at least 1".into()));
@@ -112,7 +112,7 @@ impl Fields {
 
         let stop_token_ids: Vec<u32> = self.get("stop_token_ids")?.unwrap_or_default();
         at_most("the number of stop_token_ids", stop_token_ids.len(), limits.vocab)?;
-        Ok(Plan {
+        Ok(GenerationParams {
             max_tokens: max_tokens.unwrap_or(limits.context - prompt.len()),
             prompt,
             sampling: self.sampling(defaults)?,

@@ -9,7 +9,7 @@ use plumbline_verdict::protocol::{ScoreRequest, Scores};
 use tokio::sync::{mpsc, oneshot};
 
 use super::MAX_REQUESTS;
-use super::reply::{self, Refusal};
+use super::reply::{self, ApiError};
 use crate::{Error, Reference};
 
 pub struct Worker {
@@ -41,8 +41,8 @@ impl Worker {
     pub async fn score(&self, request: ScoreRequest) -> reply::Result<Scores> {
         let (answer, answered) = oneshot::channel();
         let queued = self.queue.try_send(Job { request, answer });
-        queued.map_err(|_| Refusal::unavailable("the scoring queue is full or closed"))?;
-        answered.await.map_err(|_| Refusal::unavailable("the reference is shutting down"))?
+        queued.map_err(|_| ApiError::unavailable("the scoring queue is full or closed"))?;
+        answered.await.map_err(|_| ApiError::unavailable("the reference is shutting down"))?
     }
 }
 
@@ -59,7 +59,7 @@ fn work(
         }
         // Loading comes first, since it decides how large a batch may be.
         if let Err(error) = reference.try_gpu() {
-            refuse(waiting.drain(..), &Refusal::unavailable(&error));
+            refuse(waiting.drain(..), &ApiError::unavailable(&error));
             if !matches!(error, Error::Device(kernels::Error::OutOfMemory(_))) {
                 return Err(error);
             }
@@ -85,11 +85,11 @@ fn answer(reference: &mut Reference, batch: Vec<Job>) -> crate::Result<()> {
     match reference.score(&batch.iter().map(|job| &job.request).collect::<Vec<_>>()) {
         Ok(results) => {
             for (job, result) in batch.into_iter().zip(results) {
-                let _ = job.answer.send(result.map_err(Refusal::from));
+                let _ = job.answer.send(result.map_err(ApiError::from));
             }
         }
         Err(error) => {
-            refuse(batch, &Refusal::from(&error));
+            refuse(batch, &ApiError::from(&error));
             if matches!(error, Error::Device(kernels::Error::Lost(_))) {
                 return Err(error);
             }
@@ -99,10 +99,10 @@ fn answer(reference: &mut Reference, batch: Vec<Job>) -> crate::Result<()> {
     Ok(())
 }
 
-fn refuse(jobs: impl IntoIterator<Item = Job>, refusal: &Refusal) {
+fn refuse(jobs: impl IntoIterator<Item = Job>, error: &ApiError) {
     for job in jobs {
         // A client that has left needs no answer.
-        let _ = job.answer.send(Err(refusal.clone()));
+        let _ = job.answer.send(Err(error.clone()));
     }
 }
 

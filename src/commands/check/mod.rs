@@ -41,7 +41,7 @@ pub struct Args {
     html: Option<PathBuf>,
     /// The precision of the backend's weights, which sets the tolerance [default: bf16]
     #[arg(long, value_enum)]
-    precision: Option<Bits>,
+    precision: Option<PrecisionArg>,
     /// The error in logits to allow, in nats
     #[arg(long, value_name = "NATS", conflicts_with = "precision")]
     tolerance: Option<f64>,
@@ -60,7 +60,7 @@ pub struct Args {
     reference: Option<BaseUrl>,
     /// Where the reference runs
     #[arg(long, value_enum, default_value = "auto")]
-    device: Where,
+    device: DeviceArg,
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long)]
     revision: Option<String>,
@@ -70,7 +70,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Bits {
+enum PrecisionArg {
     #[value(aliases = ["fp16", "fp32"])]
     Bf16,
     #[value(name = "8bit", aliases = ["fp8", "int8"])]
@@ -80,7 +80,7 @@ enum Bits {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Where {
+enum DeviceArg {
     Auto,
     Cpu,
     Cuda,
@@ -158,12 +158,13 @@ impl Args {
             .transpose()
             .map_err(anyhow::Error::msg)?;
         // A backend that is being measured may have any precision.
-        backend.precision =
-            self.precision.or(self.calibrate.then_some(Bits::Four)).map(|bits| match bits {
-                Bits::Bf16 => BackendPrecision::Bits16,
-                Bits::Eight => BackendPrecision::Bits8,
-                Bits::Four => BackendPrecision::Bits4,
-            });
+        backend.precision = self.precision.or(self.calibrate.then_some(PrecisionArg::Four)).map(
+            |bits| match bits {
+                PrecisionArg::Bf16 => BackendPrecision::Bits16,
+                PrecisionArg::Eight => BackendPrecision::Bits8,
+                PrecisionArg::Four => BackendPrecision::Bits4,
+            },
+        );
 
         let mut config = Config::default();
         config.backends = vec![backend];
@@ -176,9 +177,9 @@ impl Args {
                 Some(key.parse().map_err(anyhow::Error::msg).context(KEY_VARIABLE)?);
         }
         config.shadow.device = match self.device {
-            Where::Auto => Device::Auto,
-            Where::Cpu => Device::Cpu,
-            Where::Cuda => Device::Cuda,
+            DeviceArg::Auto => Device::Auto,
+            DeviceArg::Cpu => Device::Cpu,
+            DeviceArg::Cuda => Device::Cuda,
         };
         // Someone is waiting for this one.
         config.shadow.gpu_share = 1.0.try_into().map_err(anyhow::Error::msg)?;

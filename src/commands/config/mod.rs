@@ -1,6 +1,6 @@
 //! `plumbline config`: work on a configuration file without serving it.
 
-mod trial;
+mod explain;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -21,7 +21,7 @@ pub enum Args {
         #[arg(long)]
         syntax_only: bool,
         #[command(flatten)]
-        trial: trial::Args,
+        explain: explain::Args,
     },
     /// Print the file's JSON schema, for editors
     Schema,
@@ -31,16 +31,16 @@ pub fn run(args: Args) -> Result<Outcome> {
     let mut out = io::stdout().lock();
     match args {
         Args::Schema => writeln!(out, "{:#}", Config::json_schema())?,
-        Args::Check { file, syntax_only, trial } => {
-            let both_piped = file.as_os_str() == "-" && trial.request.as_ref() == Some(&file);
+        Args::Check { file, syntax_only, explain } => {
+            let both_piped = file.as_os_str() == "-" && explain.request.as_ref() == Some(&file);
             ensure!(!both_piped, "the file and --request can't both come from stdin");
             let config = Config::parse(&input::text(&file)?, &file, syntax_only)?;
             config.validate()?;
             for warning in config.warnings() {
                 eprintln!("warning: {warning}");
             }
-            if trial.is_wanted() {
-                trial.run(&config, &mut out)?;
+            if explain.is_wanted() {
+                explain.run(&config, &mut out)?;
             } else {
                 writeln!(out, "{} is valid", file.display())?;
             }

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::Channel;
-use super::replay::Replay;
+use super::simulation::Simulation;
 use crate::input::{self, Line};
 
 #[derive(serde::Serialize)]
@@ -34,22 +34,22 @@ pub fn scan(path: &Path, channel: Channel, prompt: &Prompt) -> Result<bool> {
     let (mut rows, mut refused, mut is_suspected) = (0, 0, false);
     for line in input::lines(path)? {
         let id = line.as_ref().ok().and_then(id_of);
-        let replay = match line {
-            Ok(line) => replay(&line.text, channel, prompt)
+        let simulation = match line {
+            Ok(line) => simulate(&line.text, channel, prompt)
                 .with_context(|| format!("{}, line {}", path.display(), line.number)),
             Err(error) if error.is::<io::Error>() => return Err(error),
             Err(error) => Err(error),
         };
         rows += 1;
-        let result = match replay {
-            Ok(replay) => {
-                let (suspect_at, certain_at) = (replay.suspect_at(), replay.certain_at());
+        let result = match simulation {
+            Ok(simulation) => {
+                let (suspect_at, certain_at) = (simulation.suspect_at(), simulation.certain_at());
                 is_suspected |= suspect_at.is_some();
                 Scanned::Read {
                     suspect_at,
                     certain_at,
-                    delivered: replay.delivered,
-                    held: replay.held,
+                    delivered: simulation.delivered,
+                    held: simulation.held,
                 }
             }
             Err(error) => {
@@ -73,7 +73,7 @@ fn id_of(line: &Line) -> Option<Box<RawValue>> {
     serde_json::from_str(&line.text).ok().map(|Identified { id }| id)
 }
 
-fn replay(line: &str, channel: Channel, prompt: &Prompt) -> Result<Replay> {
+fn simulate(line: &str, channel: Channel, prompt: &Prompt) -> Result<Simulation> {
     let row = serde_json::from_str(line).map_err(|error| {
         // The parser saw one line only, so its own line number would mislead.
         anyhow!("not JSON: {}", error.to_string().replace("at line 1 column", "at column"))
@@ -87,7 +87,7 @@ fn replay(line: &str, channel: Channel, prompt: &Prompt) -> Result<Replay> {
         })?,
         None => channel,
     };
-    Ok(Replay::of(text, channel.into(), prompt))
+    Ok(Simulation::of(text, channel.into(), prompt))
 }
 
 fn string<'a>(row: &'a Map<String, Value>, key: &str) -> Result<Option<&'a str>> {

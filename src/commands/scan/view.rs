@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use plumbline_guard::{Alarm, LoopKind};
 
-use super::replay::{Episode, Replay};
+use super::simulation::{AlarmSpan, Simulation};
 
 /// Of the suspicions that were withdrawn, only the first few are shown.
 const MAX_CLEARED: usize = 5;
@@ -14,18 +14,18 @@ const EXCERPT: usize = 64;
 const WORDING: usize = 24;
 const WORDING_REACH: usize = 8000;
 
-pub fn describe(text: &str, replay: &Replay) -> String {
-    let Replay { length, episodes, delivered, held } = replay;
-    if episodes.is_empty() {
+pub fn describe(text: &str, simulation: &Simulation) -> String {
+    let Simulation { length, spans, delivered, held } = simulation;
+    if spans.is_empty() {
         return format!("No loop in {length} characters. {held} would have waited briefly.\n");
     }
     let chars: Vec<char> = text.chars().collect();
     let mut paragraphs = Vec::new();
-    for (index, episode) in episodes.iter().enumerate() {
-        if index < MAX_CLEARED || episode.cleared_at.is_none() {
-            paragraphs.push(describe_episode(&chars, episode));
+    for (index, span) in spans.iter().enumerate() {
+        if index < MAX_CLEARED || span.cleared_at.is_none() {
+            paragraphs.push(describe_span(&chars, span));
         } else if index == MAX_CLEARED {
-            let more = episodes[index..].iter().filter(|later| later.cleared_at.is_some()).count();
+            let more = spans[index..].iter().filter(|later| later.cleared_at.is_some()).count();
             paragraphs.push(format!("Not shown: {more} more that ended.\n"));
         }
     }
@@ -35,9 +35,9 @@ pub fn describe(text: &str, replay: &Replay) -> String {
     paragraphs.join("\n")
 }
 
-fn describe_episode(chars: &[char], episode: &Episode) -> String {
-    let alarm = episode.certain.unwrap_or(episode.first);
-    let (title, outcome) = match (episode.certain, episode.cleared_at) {
+fn describe_span(chars: &[char], span: &AlarmSpan) -> String {
+    let alarm = span.certain.unwrap_or(span.first);
+    let (title, outcome) = match (span.certain, span.cleared_at) {
         (Some(certain), _) => {
             ("Loop", format!("certain  at character {}: serve would nudge or end it", certain.at))
         }
@@ -56,7 +56,7 @@ fn describe_episode(chars: &[char], episode: &Episode) -> String {
         format!("  before   {}", quote(&before[before.len().saturating_sub(EXCERPT)..])),
         format!("  from     {}", quote(&after[..after.len().min(EXCERPT)])),
         format!("  why      {}", reason(chars, alarm)),
-        format!("  suspect  at character {}: serve would move the answer", episode.first.at),
+        format!("  suspect  at character {}: serve would move the answer", span.first.at),
         format!("  {outcome}\n"),
     ]
     .join("\n")

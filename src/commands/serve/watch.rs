@@ -79,8 +79,8 @@ pub async fn reload(args: Args, mut seen: Snapshot, mut hangups: Signal, proxy: 
             *polls += 1;
             *polls >= POLLS_BETWEEN_RETRIES
         });
-        let is_news = is_asked || now != seen;
-        if !is_news && !is_retry {
+        let is_new = is_asked || now != seen;
+        if !is_new && !is_retry {
             continue;
         }
         if !is_asked {
@@ -97,7 +97,7 @@ pub async fn reload(args: Args, mut seen: Snapshot, mut hangups: Signal, proxy: 
             }
             Err(error) => {
                 let error = error.to_string();
-                if is_news || refusal.as_ref().is_none_or(|(told, _)| *told != error) {
+                if is_new || refusal.as_ref().is_none_or(|(told, _)| *told != error) {
                     tracing::error!(
                         error,
                         "the new configuration is refused, and the old one stays"

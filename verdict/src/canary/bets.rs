@@ -13,9 +13,9 @@
 
 use super::{Counts, Group};
 
-/// The part of its wealth that each bettor loses on the worst outcome. The bold find a gross
-/// difference soon, and the timid find a small one at all.
-const BOLDNESS: [f64; 8] = [0.9, 0.6, 0.3, 0.15, 0.07, 0.03, 0.01, 0.003];
+/// The part of its wealth that each bettor loses on the worst outcome. Large bets find a gross
+/// difference soon, and small ones find a slight difference at all.
+const BET_FRACTIONS: [f64; 8] = [0.9, 0.6, 0.3, 0.15, 0.07, 0.03, 0.01, 0.003];
 /// The canary is rolled back for being worse by this part of the margin. With none, enough traffic
 /// would prove a difference that nobody minds.
 const ROLLBACK_OFFSET: f64 = 0.25;
@@ -31,14 +31,14 @@ pub enum Toward {
 
 /// All that the bets on a request depend on. It is fixed before the coin is tossed.
 #[derive(Clone, Copy)]
-pub(super) struct Terms {
+pub(super) struct BetParameters {
     pub share: f64,
     pub margin: f64,
     /// A guess at the base rate. A good one removes noise, and a bad one only costs time.
     pub centre: f64,
 }
 
-impl Terms {
+impl BetParameters {
     /// The winnings on a good and on a bad outcome in `group`, for a stake of 1.
     fn payoffs(self, toward: Toward, group: Group) -> [f64; 2] {
         let (sign, offset) = match toward {
@@ -54,14 +54,14 @@ impl Terms {
 
 /// The logarithm of each bettor's wealth. They share a capital of 1.
 #[derive(Clone, Copy)]
-pub(super) struct Wealth([f64; BOLDNESS.len()]);
+pub(super) struct Wealth([f64; BET_FRACTIONS.len()]);
 
 impl Wealth {
-    pub const NONE: Self = Self([f64::NEG_INFINITY; BOLDNESS.len()]);
+    pub const NONE: Self = Self([f64::NEG_INFINITY; BET_FRACTIONS.len()]);
 
     /// Hands out a part of the capital.
     pub fn invest(&mut self, part: f64) {
-        let each = (part / BOLDNESS.len() as f64).ln();
+        let each = (part / BET_FRACTIONS.len() as f64).ln();
         for wealth in &mut self.0 {
             *wealth = log_sum(*wealth, each);
         }
@@ -69,15 +69,15 @@ impl Wealth {
 
     /// Plays these requests. One that is still open counts as its worst outcome: answers don't end
     /// in the order of their coins, and the faster group must gain nothing by that.
-    pub fn play(&mut self, toward: Toward, terms: Terms, counts: &[Counts; 2]) {
-        let payoffs = Group::ALL.map(|group| terms.payoffs(toward, group));
+    pub fn play(&mut self, toward: Toward, parameters: BetParameters, counts: &[Counts; 2]) {
+        let payoffs = Group::ALL.map(|group| parameters.payoffs(toward, group));
         let worst_loss = -payoffs.as_flattened().iter().copied().fold(0.0, f64::min);
         for (&[if_good, if_bad], counts) in payoffs.iter().zip(counts) {
             let if_open = if_good.min(if_bad).min(0.0);
             let plays = [(counts.good, if_good), (counts.bad, if_bad), (counts.open, if_open)];
             for (times, payoff) in plays.into_iter().filter(|&(times, _)| times > 0) {
-                for (wealth, boldness) in self.0.iter_mut().zip(BOLDNESS) {
-                    *wealth += times as f64 * (boldness * payoff / worst_loss).ln_1p();
+                for (wealth, fraction) in self.0.iter_mut().zip(BET_FRACTIONS) {
+                    *wealth += times as f64 * (fraction * payoff / worst_loss).ln_1p();
                 }
             }
         }
@@ -100,8 +100,8 @@ mod tests {
     use super::*;
 
     /// The mean wealth after one request, over the coin and the outcome.
-    fn mean_wealth(toward: Toward, terms: Terms, canary: f64, stable: f64) -> f64 {
-        let groups = [(terms.share, canary), (1.0 - terms.share, stable)];
+    fn mean_wealth(toward: Toward, parameters: BetParameters, canary: f64, stable: f64) -> f64 {
+        let groups = [(parameters.share, canary), (1.0 - parameters.share, stable)];
         let mut mean = 0.0;
         for (group, (share, rate)) in groups.into_iter().enumerate() {
             for (bad, chance) in [(0, 1.0 - rate), (1, rate)] {
@@ -109,7 +109,7 @@ mod tests {
                 counts[group] = Counts { good: 1 - bad, bad, open: 0 };
                 let mut wealth = Wealth::NONE;
                 wealth.invest(1.0);
-                wealth.play(toward, terms, &counts);
+                wealth.play(toward, parameters, &counts);
                 mean += share * chance * wealth.total().exp();
             }
         }
@@ -121,15 +121,15 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let (share, margin) = (0.001 + 0.9 * random.f64(), 0.001 + 0.5 * random.f64());
-            let terms = Terms { share, margin, centre: random.f64() };
+            let parameters = BetParameters { share, margin, centre: random.f64() };
             let stable = random.f64() * (1.0 - margin);
             for (toward, offset) in
                 [(Toward::Promotion, margin), (Toward::Rollback, margin * ROLLBACK_OFFSET)]
             {
-                let mean = mean_wealth(toward, terms, stable + offset, stable);
+                let mean = mean_wealth(toward, parameters, stable + offset, stable);
                 assert!((mean - 1.0).abs() < 1e-9, "{toward:?} {mean}");
             }
-            assert!(mean_wealth(Toward::Rollback, terms, stable, stable) < 1.0);
+            assert!(mean_wealth(Toward::Rollback, parameters, stable, stable) < 1.0);
         }
     }
 }

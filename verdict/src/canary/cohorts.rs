@@ -5,17 +5,17 @@
 
 use std::collections::VecDeque;
 
-use super::bets::{Terms, Toward, Wealth};
+use super::bets::{BetParameters, Toward, Wealth};
 use super::{Counts, Group, MEASURES, Measure};
 
 /// A cohort lasts this part of the oldest open request's age, which keeps their number below 300.
 const COHORTS_PER_AGE: u64 = 32;
 /// After so many readings, an outcome that is still open keeps its worst value for good.
-const PATIENCE: u64 = 1 << 15;
+const MAX_OPEN_READINGS: u64 = 1 << 15;
 
 /// The logarithm of the wealth for each measure, toward promotion and toward rollback.
-pub(super) type Reading = [[f64; 2]; MEASURES];
-type Purses = [[Wealth; 2]; MEASURES];
+pub(super) type LogWealth = [[f64; 2]; MEASURES];
+type WealthTable = [[Wealth; 2]; MEASURES];
 
 /// One request's place in a trial.
 #[derive(Clone, Copy, Debug)]
@@ -28,9 +28,9 @@ pub struct Entry {
 struct Cohort {
     number: u64,
     /// How many readings there had been when it began.
-    born: u64,
+    began_at: u64,
     step: usize,
-    terms: [Terms; MEASURES],
+    parameters: [BetParameters; MEASURES],
     counts: [[Counts; 2]; MEASURES],
 }
 
@@ -41,15 +41,15 @@ impl Cohort {
 
     /// Promotion needs evidence from `step` alone. Evidence for rollback carries over, and each
     /// cohort brings it some fresh capital, so that a long good start doesn't hide a late fault.
-    fn play(&self, purses: &mut Purses, step: usize) {
+    fn play(&self, wealths: &mut WealthTable, step: usize) {
         let reserve = |cohorts: u64| (1.0 + cohorts as f64).sqrt().recip();
-        for (([promotion, rollback], terms), counts) in
-            purses.iter_mut().zip(self.terms).zip(&self.counts)
+        for (([promotion, rollback], parameters), counts) in
+            wealths.iter_mut().zip(self.parameters).zip(&self.counts)
         {
             rollback.invest(reserve(self.number) - reserve(self.number + 1));
-            rollback.play(Toward::Rollback, terms, counts);
+            rollback.play(Toward::Rollback, parameters, counts);
             if self.step == step {
-                promotion.play(Toward::Promotion, terms, counts);
+                promotion.play(Toward::Promotion, parameters, counts);
             }
         }
     }
@@ -57,7 +57,7 @@ impl Cohort {
 
 pub(super) struct Cohorts {
     /// The wealth after every cohort that is no longer in `open`.
-    closed: Purses,
+    closed: WealthTable,
     open: VecDeque<Cohort>,
     /// Whether the last of `open` takes more requests.
     is_filling: bool,
@@ -83,11 +83,21 @@ impl Cohorts {
         }
     }
 
-    pub fn enrol(&mut self, group: Group, terms: impl FnOnce() -> [Terms; MEASURES]) -> Entry {
+    pub fn enrol(
+        &mut self,
+        group: Group,
+        parameters: impl FnOnce() -> [BetParameters; MEASURES],
+    ) -> Entry {
         if !std::mem::replace(&mut self.is_filling, true) {
-            let (number, born, step) = (self.begun, self.readings, self.step);
+            let (number, began_at, step) = (self.begun, self.readings, self.step);
             let counts = Default::default();
-            self.open.push_back(Cohort { number, born, step, terms: terms(), counts });
+            self.open.push_back(Cohort {
+                number,
+                began_at,
+                step,
+                parameters: parameters(),
+                counts,
+            });
             self.begun += 1;
         }
         for counts in self.open.back_mut().into_iter().flat_map(|cohort| &mut cohort.counts) {
@@ -106,25 +116,25 @@ impl Cohorts {
     }
 
     /// The most wealth that there is at the end of any cohort, from the last closed one on.
-    pub fn read(&mut self) -> Reading {
+    pub fn read(&mut self) -> LogWealth {
         self.readings += 1;
         if let (Some(oldest), Some(newest)) = (self.open.front(), self.open.back()) {
-            let age = |cohort: &Cohort| self.readings - cohort.born;
+            let age = |cohort: &Cohort| self.readings - cohort.began_at;
             self.is_filling &= age(newest) * COHORTS_PER_AGE < age(oldest);
         }
         while let Some(oldest) = self.open.front()
-            && (!oldest.has_open() || self.readings - oldest.born > PATIENCE)
+            && (!oldest.has_open() || self.readings - oldest.began_at > MAX_OPEN_READINGS)
         {
             oldest.play(&mut self.closed, self.step);
             self.open.pop_front();
         }
         self.is_filling &= !self.open.is_empty();
 
-        let mut purses = self.closed;
-        let mut best = purses.map(|purse| purse.map(|wealth| wealth.total()));
+        let mut wealths = self.closed;
+        let mut best = wealths.map(|pair| pair.map(|wealth| wealth.total()));
         for cohort in &self.open {
-            cohort.play(&mut purses, self.step);
-            for (best, wealth) in best.as_flattened_mut().iter_mut().zip(purses.as_flattened()) {
+            cohort.play(&mut wealths, self.step);
+            for (best, wealth) in best.as_flattened_mut().iter_mut().zip(wealths.as_flattened()) {
                 *best = best.max(wealth.total());
             }
         }
@@ -138,12 +148,12 @@ mod tests {
 
     #[test]
     fn a_request_that_never_ends_costs_bounded_memory() {
-        let terms = || [Terms { share: 0.5, margin: 0.1, centre: 0.0 }; MEASURES];
+        let parameters = || [BetParameters { share: 0.5, margin: 0.1, centre: 0.0 }; MEASURES];
         let mut cohorts = Cohorts::new(0);
-        cohorts.enrol(Group::Stable, terms);
+        cohorts.enrol(Group::Stable, parameters);
         let mut most = 0;
         for reading in 0..2000 {
-            let entry = cohorts.enrol(Group::Canary, terms);
+            let entry = cohorts.enrol(Group::Canary, parameters);
             Measure::ALL.into_iter().for_each(|measure| cohorts.record(entry, measure, None));
             // Reading is slow without optimization, so most of the wait is skipped.
             cohorts.readings += reading / 60;
@@ -151,6 +161,6 @@ mod tests {
             most = most.max(cohorts.open.len());
         }
         assert!((100..300).contains(&most), "{most}");
-        assert!(cohorts.readings > PATIENCE && cohorts.open.is_empty());
+        assert!(cohorts.readings > MAX_OPEN_READINGS && cohorts.open.is_empty());
     }
 }

@@ -23,8 +23,8 @@ mod cohorts;
 pub use bets::Toward;
 pub use cohorts::Entry;
 
-use bets::Terms;
-use cohorts::{Cohorts, Reading};
+use bets::BetParameters;
+use cohorts::{Cohorts, LogWealth};
 
 const MEASURES: usize = Measure::ALL.len();
 /// The chance that a canary which is no worse is ever rolled back, on any measure.
@@ -131,7 +131,7 @@ pub struct Trial {
     counts: [[Counts; 2]; MEASURES],
     /// The stable group's latest known rates.
     centres: [f64; MEASURES],
-    reading: Reading,
+    log_wealth: LogWealth,
 }
 
 impl Trial {
@@ -145,7 +145,7 @@ impl Trial {
             cohorts: Cohorts::new(step),
             counts: Default::default(),
             centres: [0.0; MEASURES],
-            reading: Default::default(),
+            log_wealth: Default::default(),
         }
     }
 
@@ -163,7 +163,7 @@ impl Trial {
     pub fn enrol(&mut self, group: Group) -> Entry {
         let share = self.share();
         self.cohorts.enrol(group, || {
-            std::array::from_fn(|at| Terms {
+            std::array::from_fn(|at| BetParameters {
                 share,
                 margin: self.margins[at],
                 centre: self.centres[at],
@@ -188,7 +188,7 @@ impl Trial {
         has_lasted: bool,
         is_vouched: impl Fn(Measure) -> bool,
     ) -> Option<Decision> {
-        self.reading = self.cohorts.read();
+        self.log_wealth = self.cohorts.read();
         self.centres = Measure::ALL.map(|measure| {
             self.rate(measure, Group::Stable).unwrap_or(self.centres[measure as usize])
         });
@@ -206,7 +206,7 @@ impl Trial {
         self.step += 1;
         self.cohorts.begin_step(self.step);
         self.counts = Default::default();
-        self.reading = self.cohorts.read();
+        self.log_wealth = self.cohorts.read();
         Some(Decision::Advance)
     }
 
@@ -228,7 +228,7 @@ impl Trial {
             Toward::Promotion => FALSE_PASSES,
             Toward::Rollback => FALSE_ROLLBACKS / MEASURES as f64,
         };
-        (self.reading[measure as usize][toward as usize].max(0.0) / -chance.ln()).min(1.0)
+        (self.log_wealth[measure as usize][toward as usize].max(0.0) / -chance.ln()).min(1.0)
     }
 
     /// How many outcomes this step has.

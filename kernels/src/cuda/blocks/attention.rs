@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use super::{Mixer, Needs};
+use super::{Mixer, WorkingMemory};
 use crate::cuda::driver::Address;
 use crate::cuda::launch::{Kernel, tensor_map};
 use crate::cuda::ops::{Ops, Output, ROW_STEP, row_kernel};
@@ -60,8 +60,8 @@ pub fn portable_attention(shape: &Shape) -> Kernel {
 }
 
 impl Mixer for Weights {
-    fn needs(&self, shape: &Shape) -> Needs {
-        Needs {
+    fn working_memory(&self, shape: &Shape) -> WorkingMemory {
+        WorkingMemory {
             fixed: 0,
             per_token: 2 * shape.bytes(self.kv_heads * shape.padded_dim()),
             per_row: self.row_bytes(shape).iter().sum(),
@@ -72,7 +72,8 @@ impl Mixer for Weights {
         let mut arena = pass.scratch;
         let [normed, qkv, q, attended] =
             arena.take_each(pass.largest_chunk(), self.row_bytes(&ops.shape))?;
-        let [k, v] = arena.take_each(pass.tokens, [self.needs(&ops.shape).per_token / 2; 2])?;
+        let [k, v] =
+            arena.take_each(pass.tokens, [self.working_memory(&ops.shape).per_token / 2; 2])?;
         let heads = Heads { q, k, v };
 
         for chunk in &pass.chunks {
@@ -111,7 +112,7 @@ impl Weights {
         qkv: Address,
         base: Address,
     ) -> Result<()> {
-        let skipped = (chunk.rows.start * self.needs(&ops.shape).per_token / 2) as Address;
+        let skipped = (chunk.rows.start * self.working_memory(&ops.shape).per_token / 2) as Address;
         let (k, v, bias) = (to.k + skipped, to.v + skipped, self.qkv.bias(base));
         let norm =
             |norm: Option<Norm>| norm.map_or((0, 0.0), |norm| (norm.weight.at(base), norm.eps));

@@ -1,8 +1,8 @@
 //! Linear attention by the gated delta rule.
 
-use super::{Mixer, Needs};
+use super::{Mixer, WorkingMemory};
+use crate::cuda::blob::Vector;
 use crate::cuda::driver::Address;
-use crate::cuda::image::Vector;
 use crate::cuda::launch::{Argument, Kernel};
 use crate::cuda::ops::{Ops, Output, ROW_STEP, row_kernel};
 use crate::cuda::pass::Pass;
@@ -57,9 +57,9 @@ pub fn stage(mut builder: Builder, block: &GatedDeltaNet) -> Stage {
             &block.in_proj_b,
             &block.in_proj_a,
         ]),
-        conv: builder.image.vector(&block.conv1d),
-        a_log: builder.image.vector(&block.a_log),
-        dt_bias: builder.image.vector(&block.dt_bias),
+        conv: builder.blob.vector(&block.conv1d),
+        a_log: builder.blob.vector(&block.a_log),
+        dt_bias: builder.blob.vector(&block.dt_bias),
         out_norm: builder.norm(&block.out_norm),
         out: builder.joined(&[&block.out_proj]),
         layout: Layout { key_heads, value_heads, key_dim, value_dim, z, b, a, pitch },
@@ -116,10 +116,10 @@ impl Weights {
 }
 
 impl Mixer for Weights {
-    fn needs(&self, shape: &Shape) -> Needs {
+    fn working_memory(&self, shape: &Shape) -> WorkingMemory {
         let (state, look_back) = self.carried_bytes(shape);
         let per_row = self.product_bytes(shape) + self.row_bytes(shape).iter().sum::<usize>();
-        Needs { fixed: 2 * state + look_back, per_token: 0, per_row }
+        WorkingMemory { fixed: 2 * state + look_back, per_token: 0, per_row }
     }
 
     fn run(&self, ops: &mut Ops, pass: &Pass, base: Address) -> Result<()> {

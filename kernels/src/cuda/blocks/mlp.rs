@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{FeedForward, Needs};
+use super::{FeedForward, WorkingMemory};
+use crate::cuda::blob::Form;
 use crate::cuda::driver::Address;
-use crate::cuda::image::Form;
 use crate::cuda::launch::{Kernel, tensor_map};
 use crate::cuda::ops::{Ops, Output};
 use crate::cuda::pass::Pass;
@@ -71,8 +71,8 @@ impl Weights {
 }
 
 impl FeedForward for Weights {
-    fn needs(&self, shape: &Shape) -> Needs {
-        Needs { per_row: self.row_bytes(shape).iter().sum(), ..Needs::default() }
+    fn working_memory(&self, shape: &Shape) -> WorkingMemory {
+        WorkingMemory { per_row: self.row_bytes(shape).iter().sum(), ..WorkingMemory::default() }
     }
 
     fn run(&self, ops: &mut Ops, pass: &Pass, rows: Range<usize>, base: Address) -> Result<()> {

@@ -6,9 +6,9 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
-use super::{FeedForward, Needs};
+use super::{FeedForward, WorkingMemory};
+use crate::cuda::blob::{Matrix, UNPACKED_BYTES};
 use crate::cuda::driver::Address;
-use crate::cuda::image::{Matrix, UNPACKED_BYTES};
 use crate::cuda::launch::Kernel;
 use crate::cuda::ops::{Operand, Ops, Output, ROW_STEP, row_kernel};
 use crate::cuda::pass::Pass;
@@ -50,8 +50,8 @@ struct Sorted {
 pub fn stages(shape: &Shape, block: &Moe, stage_bytes: usize) -> Vec<Stage> {
     let mut one = Builder::new(shape);
     stack(&mut one, &block.experts[..1]);
-    let unpackable = (2 * UNPACKED_BYTES).checked_div(one.image.unpacked).unwrap_or(usize::MAX);
-    let most = (stage_bytes / one.image.len()).min(unpackable).max(1);
+    let unpackable = (2 * UNPACKED_BYTES).checked_div(one.blob.unpacked).unwrap_or(usize::MAX);
+    let most = (stage_bytes / one.blob.len()).min(unpackable).max(1);
     let size = block.experts.len().div_ceil(block.experts.len().div_ceil(most));
 
     let group = |(index, experts): (usize, &[Expert])| {
@@ -75,8 +75,8 @@ fn stack(builder: &mut Builder, experts: &[Expert]) -> (Matrix, Matrix) {
         experts.iter().flat_map(|expert| [&expert.gate_proj, &expert.up_proj]).collect();
     let down: Vec<_> = experts.iter().map(|expert| &expert.down_proj).collect();
     let (gate_up, down) = (builder.joined(&gate_up).matrix, builder.joined(&down).matrix);
-    builder.image.unpack_whole(&gate_up);
-    builder.image.unpack_whole(&down);
+    builder.blob.unpack_whole(&gate_up);
+    builder.blob.unpack_whole(&down);
     (gate_up, down)
 }
 
@@ -145,9 +145,9 @@ impl Router {
 }
 
 impl FeedForward for Group {
-    fn needs(&self, shape: &Shape) -> Needs {
+    fn working_memory(&self, shape: &Shape) -> WorkingMemory {
         let routing = self.router.iter().flat_map(|router| router.row_bytes(shape));
-        Needs {
+        WorkingMemory {
             fixed: 16 * self.experts.len(),
             per_token: self.token_bytes(shape).iter().sum(),
             // The last is for tiles.

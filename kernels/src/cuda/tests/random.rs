@@ -10,7 +10,7 @@ use crate::{
 };
 
 #[derive(Clone, Copy, Debug)]
-pub struct Recipe {
+pub struct NetworkSpec {
     /// `a` for attention, `d` for the delta rule, `e` for experts and `m` for an MLP.
     pub blocks: &'static str,
     pub dtype: Dtype,
@@ -37,7 +37,7 @@ pub struct Recipe {
     pub taps: usize,
 }
 
-pub const SMALL: Recipe = Recipe {
+pub const SMALL: NetworkSpec = NetworkSpec {
     blocks: "amam",
     dtype: Dtype::Bf16,
     vocab: 1003,
@@ -61,21 +61,21 @@ pub const SMALL: Recipe = Recipe {
     taps: 4,
 };
 
-struct Maker {
-    recipe: Recipe,
+struct Generator {
+    spec: NetworkSpec,
     random: Rng,
 }
 
-impl Maker {
+impl Generator {
     fn tensor(&mut self, shape: &[usize], mean: f32, deviation: f32) -> Tensor {
         let value = |_| mean + (self.random.f32() - 0.5) * 12f32.sqrt() * deviation;
         let values: Vec<f32> = (0..shape.iter().product()).map(value).collect();
-        Tensor::from_f32(&values, self.recipe.dtype, shape).unwrap()
+        Tensor::from_f32(&values, self.spec.dtype, shape).unwrap()
     }
 
     fn matrix(&mut self, rows: usize, columns: usize, deviation: f32) -> Tensor {
         // The block, and the deviation of the stored elements.
-        let (dtype, block, spread) = match self.recipe.matrices.filter(|_| rows > 16) {
+        let (dtype, block, spread) = match self.spec.matrices.filter(|_| rows > 16) {
             Some(Dtype::Fp8) => {
                 (Dtype::Fp8, if rows.is_multiple_of(2) { [48, 64] } else { [5, 12] }, 100.0)
             }
@@ -84,7 +84,7 @@ impl Maker {
                 let values = self.tensor(&[rows, columns], 0.0, deviation).to_f32();
                 return Tensor::from_f32(
                     &values,
-                    other.unwrap_or(self.recipe.dtype),
+                    other.unwrap_or(self.spec.dtype),
                     &[rows, columns],
                 )
                 .unwrap();
@@ -110,14 +110,15 @@ impl Maker {
 
     fn expert(&mut self, intermediate: usize) -> Expert {
         Expert {
-            gate_proj: self.unbiased(intermediate, self.recipe.hidden),
-            up_proj: self.unbiased(intermediate, self.recipe.hidden),
-            down_proj: self.unbiased(self.recipe.hidden, intermediate),
+            gate_proj: self.unbiased(intermediate, self.spec.hidden),
+            up_proj: self.unbiased(intermediate, self.spec.hidden),
+            down_proj: self.unbiased(self.spec.hidden, intermediate),
         }
     }
 
     fn moe(&mut self) -> Moe {
-        let Recipe { hidden, intermediate, experts, top_k, shared_expert, gated, .. } = self.recipe;
+        let NetworkSpec { hidden, intermediate, experts, top_k, shared_expert, gated, .. } =
+            self.spec;
         Moe {
             norm: self.norm(hidden),
             router: self.linear(experts, hidden),
@@ -130,7 +131,7 @@ impl Maker {
     }
 
     fn delta(&mut self) -> GatedDeltaNet {
-        let Recipe { hidden, heads, kv_heads, head_dim, value_dim, taps, .. } = self.recipe;
+        let NetworkSpec { hidden, heads, kv_heads, head_dim, value_dim, taps, .. } = self.spec;
         let channels = 2 * kv_heads * head_dim + heads * value_dim;
         // From a head that remembers the whole prompt to one that forgets at once.
         let a_log: Vec<f32> =
@@ -165,38 +166,37 @@ impl Maker {
     fn merger(&mut self, normed: usize, merged: usize) -> Merger {
         Merger {
             norm: self.layer_norm(normed),
-            fc1: (self.recipe.rotary_pairs > 0).then(|| self.linear(merged, merged)),
-            fc2: self.linear(self.recipe.hidden, merged),
+            fc1: (self.spec.rotary_pairs > 0).then(|| self.linear(merged, merged)),
+            fc2: self.linear(self.spec.hidden, merged),
         }
     }
 
     fn linear(&mut self, outputs: usize, inputs: usize) -> Linear {
         Linear {
             weight: self.matrix(outputs, inputs, 1.3 / (inputs as f32).sqrt()),
-            bias: self.recipe.biases.then(|| self.tensor(&[outputs], 0.0, 0.3)),
+            bias: self.spec.biases.then(|| self.tensor(&[outputs], 0.0, 0.3)),
         }
     }
 
     fn block(&mut self, kind: char) -> Block {
-        let Recipe { hidden, intermediate, heads, kv_heads, head_dim, head_norms, .. } =
-            self.recipe;
+        let NetworkSpec { hidden, intermediate, heads, kv_heads, head_dim, head_norms, .. } =
+            self.spec;
         match kind {
             'a' => Block::Attention(Attention {
                 norm: self.norm(hidden),
-                q_proj: self
-                    .linear((1 + usize::from(self.recipe.gated)) * heads * head_dim, hidden),
+                q_proj: self.linear((1 + usize::from(self.spec.gated)) * heads * head_dim, hidden),
                 k_proj: self.linear(kv_heads * head_dim, hidden),
                 v_proj: self.linear(kv_heads * head_dim, hidden),
                 o_proj: self.linear(hidden, heads * head_dim),
                 q_norm: head_norms.then(|| self.norm(head_dim)),
                 k_norm: head_norms.then(|| self.norm(head_dim)),
-                norm_after_rope: self.recipe.norm_after_rope,
-                gated: self.recipe.gated,
+                norm_after_rope: self.spec.norm_after_rope,
+                gated: self.spec.gated,
                 heads,
                 kv_heads,
                 head_dim,
                 scale: 1.2 / (head_dim as f32).sqrt(),
-                sliding_window: self.recipe.window,
+                sliding_window: self.spec.window,
             }),
             'd' => Block::GatedDeltaNet(self.delta()),
             'e' => Block::Moe(self.moe()),
@@ -210,50 +210,50 @@ impl Maker {
     }
 }
 
-impl Recipe {
+impl NetworkSpec {
     pub fn network(self) -> Network {
-        let mut maker = Maker { recipe: self, random: Rng::with_seed(7) };
-        let lm_head = maker.linear(self.vocab, self.hidden).weight;
+        let mut generator = Generator { spec: self, random: Rng::with_seed(7) };
+        let lm_head = generator.linear(self.vocab, self.hidden).weight;
         let frequency = |i| 1e4f32.powf(-(i as f32) / self.rotary_pairs as f32);
         Network {
             embed_tokens: if self.tied {
                 lm_head.clone()
             } else {
-                maker.tensor(lm_head.shape(), 0.0, 0.5)
+                generator.tensor(lm_head.shape(), 0.0, 0.5)
             },
-            blocks: self.blocks.chars().map(|kind| maker.block(kind)).collect(),
+            blocks: self.blocks.chars().map(|kind| generator.block(kind)).collect(),
             rope: Rope {
                 inv_freq: (0..self.rotary_pairs).map(frequency).collect(),
                 attention_factor: 1.1,
             },
-            norm: maker.norm(self.hidden),
+            norm: generator.norm(self.hidden),
             lm_head,
         }
     }
 
     /// A layer for each block, and a merger after each. With RoPE it is like Qwen's, else like SigLIP.
     pub fn tower(self, patch_values: usize, merge_size: usize) -> VisionTower {
-        let mut maker = Maker { recipe: self, random: Rng::with_seed(7) };
+        let mut generator = Generator { spec: self, random: Rng::with_seed(7) };
         let (width, frequencies) = (self.heads * self.head_dim, self.rotary_pairs / 2);
         let (merged, depth) = (width * merge_size.pow(2), self.blocks.len());
         let layer = |_| VisionLayer {
-            norm1: maker.layer_norm(width),
-            qkv: [(); 3].map(|()| maker.linear(width, width)),
-            out_proj: maker.linear(width, width),
-            norm2: maker.layer_norm(width),
-            fc1: maker.linear(self.intermediate, width),
-            fc2: maker.linear(width, self.intermediate),
+            norm1: generator.layer_norm(width),
+            qkv: [(); 3].map(|()| generator.linear(width, width)),
+            out_proj: generator.linear(width, width),
+            norm2: generator.layer_norm(width),
+            fc1: generator.linear(self.intermediate, width),
+            fc2: generator.linear(width, self.intermediate),
         };
         let frequency = |i| 1e4f32.powf(-(i as f32) / frequencies as f32);
         VisionTower {
             layers: (0..depth).map(layer).collect(),
-            patch_embed: maker.linear(width, patch_values),
-            position_embedding: maker.tensor(&[49, width], 0.2, 0.5),
+            patch_embed: generator.linear(width, patch_values),
+            position_embedding: generator.tensor(&[49, width], 0.2, 0.5),
             inv_freq: (0..frequencies).map(frequency).collect(),
             heads: self.heads,
             merge_size,
-            merger: maker.merger(width, merged),
-            deepstack: (0..depth).map(|layer| (layer, maker.merger(merged, merged))).collect(),
+            merger: generator.merger(width, merged),
+            deepstack: (0..depth).map(|layer| (layer, generator.merger(merged, merged))).collect(),
         }
     }
 

@@ -3,9 +3,9 @@
 use super::*;
 use crate::{Encoder, Patches, VisionTower};
 
-const QWEN: Recipe =
-    Recipe { blocks: "vv", heads: 3, head_dim: 72, rotary_pairs: 36, biases: true, ..SMALL };
-const SIGLIP: Recipe = Recipe { heads: 2, head_dim: 64, rotary_pairs: 0, ..QWEN };
+const QWEN: NetworkSpec =
+    NetworkSpec { blocks: "vv", heads: 3, head_dim: 72, rotary_pairs: 36, biases: true, ..SMALL };
+const SIGLIP: NetworkSpec = NetworkSpec { heads: 2, head_dim: 64, rotary_pairs: 0, ..QWEN };
 
 fn encode(
     encoder: &dyn Encoder,
@@ -36,10 +36,10 @@ fn on_cpu(tower: &VisionTower, grid: [usize; 2]) -> Features {
     encode(&*encoder, tower, grid).unwrap()
 }
 
-fn check(way: Way, cases: &[(VisionTower, &[[usize; 2]])]) {
+fn check(mode: RunMode, cases: &[(VisionTower, &[[usize; 2]])]) {
     let mut all_agree = true;
     for precision in [Precision::Exact, Precision::Fast] {
-        let model = load(&SMALL.network(), precision, way, 0);
+        let model = load(&SMALL.network(), precision, mode, 0);
         for (index, (tower, grids)) in cases.iter().enumerate() {
             let encoder = model.load_tower(tower.clone()).unwrap();
             for &grid in *grids {
@@ -56,9 +56,9 @@ fn check(way: Way, cases: &[(VisionTower, &[[usize; 2]])]) {
 #[ignore = "needs a GPU"]
 fn gpu_tower_matches_the_cpu_at_every_image_size() {
     check(
-        Way::Resident,
+        RunMode::Resident,
         &[
-            (Recipe { blocks: "", ..QWEN }.tower(27, 2), &[[2, 2], [34, 38]]),
+            (NetworkSpec { blocks: "", ..QWEN }.tower(27, 2), &[[2, 2], [34, 38]]),
             (QWEN.tower(96, 2), &[[2, 2], [8, 8], [2, 34], [34, 38], [514, 2], [128, 128]]),
             (SIGLIP.tower(588, 3), &[[3, 3], [27, 27], [39, 33]]),
         ],
@@ -68,14 +68,14 @@ fn gpu_tower_matches_the_cpu_at_every_image_size() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_tower_matches_the_cpu_at_every_width_and_format() {
-    let published = Recipe { blocks: "v", heads: 16, intermediate: 4304, ..QWEN };
-    let narrow = Recipe { heads: 1, head_dim: 8, hidden: 1032, biases: false, ..SIGLIP };
+    let published = NetworkSpec { blocks: "v", heads: 16, intermediate: 4304, ..QWEN };
+    let narrow = NetworkSpec { heads: 1, head_dim: 8, hidden: 1032, biases: false, ..SIGLIP };
     check(
-        Way::Resident,
+        RunMode::Resident,
         &[
             (published.tower(1536, 2), &[[18, 22]]),
-            (Recipe { dtype: Dtype::F16, ..narrow }.tower(3, 1), &[[1, 1], [5, 13]]),
-            (Recipe { matrices: Some(Dtype::Fp8), ..QWEN }.tower(96, 2), &[[10, 14]]),
+            (NetworkSpec { dtype: Dtype::F16, ..narrow }.tower(3, 1), &[[1, 1], [5, 13]]),
+            (NetworkSpec { matrices: Some(Dtype::Fp8), ..QWEN }.tower(96, 2), &[[10, 14]]),
         ],
     );
 }
@@ -84,7 +84,7 @@ fn gpu_tower_matches_the_cpu_at_every_width_and_format() {
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_tower_in_brief() {
-    check(Way::Portable, &[(QWEN.tower(27, 2), &[[6, 14]])]);
+    check(RunMode::Portable, &[(QWEN.tower(27, 2), &[[6, 14]])]);
 }
 
 #[test]
@@ -108,11 +108,11 @@ fn gpu_tower_takes_turns_with_batches_and_refuses_what_does_not_fit() {
 
 #[test]
 fn a_tower_with_widths_that_the_kernels_lack_is_refused_by_name() {
-    for (recipe, name) in [
-        (Recipe { head_dim: 36, ..SIGLIP }, "head width 36"),
-        (Recipe { hidden: 100, ..SIGLIP }, "output width 100"),
+    for (spec, name) in [
+        (NetworkSpec { head_dim: 36, ..SIGLIP }, "head width 36"),
+        (NetworkSpec { hidden: 100, ..SIGLIP }, "output width 100"),
     ] {
-        let refusal = support::supported_tower(&recipe.tower(3, 1), true).unwrap_err();
+        let refusal = support::supported_tower(&spec.tower(3, 1), true).unwrap_err();
         assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(name)), "{refusal}");
     }
 }

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use super::{Mlp, Norm, Step, Tower};
 use crate::cuda::arena::Arena;
+use crate::cuda::blob::Vector;
 use crate::cuda::blocks::{ENDLESS, portable_attention};
 use crate::cuda::driver::{Address, Stream};
 use crate::cuda::engine::State;
-use crate::cuda::image::Vector;
 use crate::cuda::launch::{Argument, Module};
 use crate::cuda::ops::{Output, row_kernel};
 use crate::cuda::stage::Projection;
@@ -30,7 +30,7 @@ pub struct Run<'a> {
 
 #[derive(Clone, Copy)]
 struct Buffers {
-    /// The running step's image.
+    /// The running step's blob.
     base: Address,
     unpacked: Address,
     frequencies: Address,
@@ -67,8 +67,8 @@ fn lay_out(
         .into_iter()
         .flat_map(|axis| tower.inv_freq.iter().flat_map(move |radians| [radians.to_bits(), axis]));
     let buffers = Buffers {
-        base: arena.take(steps.iter().map(|(image, _)| image.len()).fold(0, usize::max))?,
-        unpacked: arena.take(steps.iter().map(|(image, _)| image.unpacked).fold(0, usize::max))?,
+        base: arena.take(steps.iter().map(|(blob, _)| blob.len()).fold(0, usize::max))?,
+        unpacked: arena.take(steps.iter().map(|(blob, _)| blob.unpacked).fold(0, usize::max))?,
         hidden: arena.take(count * 4 * shape.hidden)?,
         qkv: arena.take_each(count, [shape.bytes(tower.heads * shape.padded_dim()); 3])?,
         frequencies: arena.put(stream, frequencies)?,
@@ -109,8 +109,8 @@ impl<'a> Run<'a> {
         state.ops.unpacked = at.unpacked;
 
         let (mut run, mut merged) = (Self { tower, module, state, patches, at }, Vec::new());
-        for (image, step) in &tower.steps {
-            run.state.weights.send_image(&run.state.ops.stream, at.base, image)?;
+        for (blob, step) in &tower.steps {
+            run.state.weights.send_blob(&run.state.ops.stream, at.base, blob)?;
             let mut each = chunks.iter();
             match step {
                 Step::Embed { projection, positions } => {

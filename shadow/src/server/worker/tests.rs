@@ -64,7 +64,7 @@ fn start(device: DeviceChoice, gpu: &Shared, gpu_share: f64) -> (Worker, oneshot
     };
     let (precision, threads) = (Precision::Exact, NonZeroUsize::MIN);
     let options = Options { device, precision, threads, cuda: Default::default() };
-    let model = Description { network, context: 100, placeholder_ids: [None; 2], sight: None };
+    let model = Description { network, context: 100, placeholder_ids: [None; 2], vision: None };
     let files = plumbline_canonicalizer::ModelFiles::open(".").unwrap();
     let reference = Reference::new(&files, model, Some(Box::new(gpu.clone())), options).unwrap();
     Worker::start(reference, gpu_share).unwrap()
@@ -76,7 +76,7 @@ fn failing<const N: usize>(faults: [Option<kernels::Error>; N]) -> Shared {
 
 async fn status(worker: &Worker, tokens: usize) -> StatusCode {
     let request = ScoreRequest { token_ids: vec![1; tokens], ..ScoreRequest::default() };
-    worker.score(request).await.map_or_else(|refusal| refusal.status, |_| StatusCode::OK)
+    worker.score(request).await.map_or_else(|error| error.status, |_| StatusCode::OK)
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ const MAX_QUEUED_LINES: usize = 2048;
 /// How long an exit waits for the reader.
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
-pub struct Spool {
+pub struct LogWriter {
     pub throttle: Throttle,
     queue: SyncSender<Job>,
     dropped: AtomicU64,
@@ -31,15 +31,15 @@ enum Job {
     Finish(Sender<()>),
 }
 
-impl Spool {
+impl LogWriter {
     pub fn start(style: Style) -> io::Result<Arc<Self>> {
         // A copy of the descriptor, so that a blocked write doesn't hold the lock of `io::stderr`.
         let stderr = File::from(io::stderr().as_fd().try_clone_to_owned()?);
         let (queue, jobs) = mpsc::sync_channel(MAX_QUEUED_LINES);
-        let spool = Arc::new(Self { throttle: Throttle::default(), queue, dropped: 0.into() });
-        let own = Arc::clone(&spool);
+        let writer = Arc::new(Self { throttle: Throttle::default(), queue, dropped: 0.into() });
+        let own = Arc::clone(&writer);
         thread::Builder::new().name("log".into()).spawn(move || own.work(&jobs, stderr, style))?;
-        Ok(spool)
+        Ok(writer)
     }
 
     pub fn push(&self, line: String) {

@@ -5,13 +5,13 @@ use crate::alarm::{Finding, Level, LoopKind};
 /// Rises with each sign of a fault and falls with healthy text, but never below zero. So no amount
 /// of healthy text hides a later loop, and repetition that ends is forgotten.
 #[derive(Clone, Copy, Default)]
-pub struct Evidence {
+pub struct Cusum {
     pub score: i32,
     /// Where the score last left zero.
     pub onset: usize,
 }
 
-impl Evidence {
+impl Cusum {
     /// Adds what the text at `position` showed. The `ceiling` bounds how long forgetting takes.
     pub fn add(&mut self, amount: i32, position: usize, ceiling: i32) {
         if self.score == 0 {

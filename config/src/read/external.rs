@@ -14,19 +14,23 @@ use crate::{ClientTls, Config, Secret};
 
 const ELSEWHERE: &str = "`config check --syntax-only` does without it";
 
-pub(super) struct Outside {
+pub(super) struct External {
     /// Where relative paths start.
     folder: PathBuf,
     /// Nothing is to be looked up.
-    is_alone: bool,
+    syntax_only: bool,
     /// The files that the configuration depends on.
     pub files: Vec<PathBuf>,
 }
 
-impl Outside {
-    pub fn new(file: &Path, is_alone: bool) -> Self {
+impl External {
+    pub fn new(file: &Path, syntax_only: bool) -> Self {
         // Links aren't followed: a ConfigMap's lead to a folder that the next update deletes.
-        Self { folder: file.parent().unwrap_or(Path::new("")).into(), is_alone, files: Vec::new() }
+        Self {
+            folder: file.parent().unwrap_or(Path::new("")).into(),
+            syntax_only,
+            files: Vec::new(),
+        }
     }
 
     /// Leaves a valid key in `value`, so that the checks across values can go on after a mistake.
@@ -42,7 +46,7 @@ impl Outside {
         });
         let text = match (given.as_str(), only_entry) {
             (Some(text), _) => text.to_owned(),
-            (_, Some(("env" | "file", _))) if self.is_alone => return Ok(()),
+            (_, Some(("env" | "file", _))) if self.syntax_only => return Ok(()),
             (_, Some(("env", name))) => std::env::var(name).map_err(|_| {
                 // Otherwise it may be the key, put there by a template.
                 let is_name = name.contains(|c: char| c.is_ascii_uppercase())
@@ -67,8 +71,8 @@ impl Outside {
     }
 
     /// Puts loopback in place of a host's name, if names aren't to be looked up.
-    pub fn spare_lookup(&self, address: &mut Cow<str>) {
-        if self.is_alone
+    pub fn skip_lookup(&self, address: &mut Cow<str>) {
+        if self.syntax_only
             && address.trim().parse::<SocketAddr>().is_err()
             && let Some((host, port)) = address.trim().rsplit_once(':')
             && !host.is_empty()
@@ -79,7 +83,7 @@ impl Outside {
     }
 
     /// Starts relative paths at the file's folder, and names the files that can't be read.
-    pub fn anchor_paths(&mut self, config: &mut Config) -> Vec<Conflict> {
+    pub fn resolve_paths(&mut self, config: &mut Config) -> Vec<Conflict> {
         let mut paths: Vec<(String, Option<&mut PathBuf>)> = Vec::new();
         if let Some(tls) = &mut config.tls {
             paths.push(("tls.cert".into(), Some(&mut tls.cert)));
@@ -118,14 +122,14 @@ impl Outside {
             if key.starts_with("model.") {
                 self.files.push(path.clone());
             }
-            let why = (!self.is_alone).then(|| read(path).err())??;
+            let why = (!self.syntax_only).then(|| read(path).err())??;
             Some(Conflict::new(key, why).help(ELSEWHERE))
         });
         unreadable.collect()
     }
 
     fn exists(&self, name: &str) -> bool {
-        !self.is_alone && !name.is_empty() && self.folder.join(name).exists()
+        !self.syntax_only && !name.is_empty() && self.folder.join(name).exists()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Quantized matrices, which lie on the GPU as their checkpoint has them, with a table that tells
 //! the `unpack` kernel how to read each tensor.
 
-use super::{Encoding, Form, Image};
+use super::{Blob, Encoding, Form};
 use crate::{Dtype, Tensor};
 
 /// Mirrors `Format` in unpack.cu.
@@ -19,7 +19,7 @@ pub fn is_packed(tensor: &Tensor) -> bool {
     tensor.dtype().bits() < 16
 }
 
-impl Image {
+impl Blob {
     pub(super) fn packed(&mut self, matrices: &[(&Tensor, usize)], split: bool) -> Form {
         let (mut table, mut first_row) = (Vec::new(), 0);
         for &(tensor, height) in matrices {
@@ -30,7 +30,7 @@ impl Image {
         Form::Packed { parts, count: matrices.len(), first_row: 0, split }
     }
 
-    /// Adds a tensor's bytes to the image, and its `Packed`, of unpack.cu, to the table.
+    /// Adds a tensor's bytes to the blob, and its `Packed`, of unpack.cu, to the table.
     fn describe(&mut self, table: &mut Vec<u8>, tensor: &Tensor, first_row: usize) {
         let (rows, columns) = (tensor.shape()[0], tensor.shape()[1]);
         let values = self.raw(tensor);

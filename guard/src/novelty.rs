@@ -1,4 +1,4 @@
-//! Remembers the answer's words and phrases, and tells how much news each next word is.
+//! Remembers the answer's words and phrases, and tells how novel each next word is.
 //!
 //! The tables hold hashes, and a new entry takes an old one's slot. That bounds their size and
 //! makes them forget: a phrase lasts for about 4,000 words unless it comes again.
@@ -15,7 +15,7 @@ const MAX_UNEVEN_STEP: u16 = 20;
 
 /// What a word adds to the answer, from most to least.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum News {
+pub enum Novelty {
     /// The answer has not used this word.
     Word,
     /// It has not used it after the word before.
@@ -30,10 +30,10 @@ pub enum News {
     Nothing,
 }
 
-/// What the memory knows about one word.
+/// What the table knows about one word.
 #[derive(Clone, Copy)]
-pub struct Recall {
-    pub news: News,
+pub struct Occurrence {
+    pub novelty: Novelty,
     /// The hash of the phrase that the word ends.
     pub phrase: u64,
     /// Where that phrase begins.
@@ -45,7 +45,7 @@ pub struct Recall {
 }
 
 #[derive(Default)]
-pub struct Memory {
+pub struct PhraseTable {
     phrases: Vec<Slot>,
     /// A byte of the hash of each word and each pair of words.
     vocabulary: Vec<u8>,
@@ -69,13 +69,13 @@ struct Slot {
     step: u16,
 }
 
-impl Memory {
+impl PhraseTable {
     /// Notes the next word.
-    pub fn recall(&mut self, word: Word) -> Recall {
+    pub fn observe(&mut self, word: Word) -> Occurrence {
         self.grow();
         let last_word = replace(&mut self.last_word, word.hash);
-        let knows_word = self.learn(word.hash);
-        let knows_pair = self.learn(word.hash ^ last_word.rotate_left(7));
+        let knows_word = self.add_to_vocabulary(word.hash);
+        let knows_pair = self.add_to_vocabulary(word.hash ^ last_word.rotate_left(7));
         let (is_same, counts) = self.compare_with_last_time(word);
 
         self.phrase.advance(word);
@@ -87,15 +87,21 @@ impl Memory {
         let copies = slot.copies;
         slot.copies = copies.saturating_add(1);
 
-        let news = match copies {
-            0 if !knows_word => News::Word,
-            0 if !knows_pair => News::Pair,
-            0 => News::Phrase,
-            _ if is_same || counts => News::Nothing,
-            _ if word.is_number() => News::Datum,
-            _ => News::Choice,
+        let novelty = match copies {
+            0 if !knows_word => Novelty::Word,
+            0 if !knows_pair => Novelty::Pair,
+            0 => Novelty::Phrase,
+            _ if is_same || counts => Novelty::Nothing,
+            _ if word.is_number() => Novelty::Datum,
+            _ => Novelty::Choice,
         };
-        Recall { news, phrase, start: self.phrase.start(), copies, counts: counts && copies > 0 }
+        Occurrence {
+            novelty,
+            phrase,
+            start: self.phrase.start(),
+            copies,
+            counts: counts && copies > 0,
+        }
     }
 
     /// Whether `word` is what followed here last time, and whether it counts on from that.
@@ -123,7 +129,7 @@ impl Memory {
     }
 
     /// Adds to the vocabulary, and tells whether the entry was there.
-    fn learn(&mut self, key: u64) -> bool {
+    fn add_to_vocabulary(&mut self, key: u64) -> bool {
         let hash = mix(key);
         let tag = (hash >> 56) as u8;
         replace(entry(&mut self.vocabulary, hash), tag) == tag

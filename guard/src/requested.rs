@@ -45,7 +45,7 @@ const NEGATIONS: &[&str] = &[
 /// Stems that make the number before them a length of prose, not a count of items.
 const LENGTHS: &[&str] = &["word", "token", "слов", "mots", "palabra", "wört", "字", "文字", "語"];
 
-pub struct Request {
+pub struct RequestedCounts {
     /// The prompt's two ends, in lower case.
     text: String,
     words: Vec<u16>,
@@ -59,7 +59,7 @@ pub struct Request {
     pub refrains: usize,
 }
 
-impl Request {
+impl RequestedCounts {
     pub fn new(prompt: &str) -> Self {
         let head = prompt.floor_char_boundary(EDGES.0);
         let tail = prompt.ceil_char_boundary(prompt.len().saturating_sub(EDGES.1)).max(head);
@@ -96,7 +96,7 @@ impl Request {
         if unit.has_words() {
             if self.names(&chars().collect::<String>()) { self.copies } else { 0 }
         } else if unit.has(Class::Broken) || chars().any(|char| char == '!') {
-            // What a broken backend sends is only excused by name, not by "Hello! Give me 100…".
+            // What a broken backend sends is only justified by name, not by "Hello! Give me 100…".
             let is_quoted = ["\"!", "'!", "`!", " ! ", "«!", "“!"]
                 .iter()
                 .any(|quote| self.text.contains(quote));

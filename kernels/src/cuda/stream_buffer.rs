@@ -1,12 +1,12 @@
 //! Where streamed stages land, and when their places are free.
 //!
-//! Stages take the two ends of their lane in turn. In a lane of twice their size they never meet,
-//! and one is copied while the other is in use. In a smaller lane they overlap in the middle, and
+//! Stages take the two ends of their buffer in turn. In a buffer of twice their size they never meet,
+//! and one is copied while the other is in use. In a smaller buffer they overlap in the middle, and
 //! only that part of the copy has to wait. So every extra byte of budget hides more of the copy.
 
 use std::ops::Range;
 
-/// A stage's place in its lane.
+/// A stage's place in its buffer.
 #[derive(Debug, PartialEq)]
 pub struct Slot {
     pub offset: usize,
@@ -14,13 +14,13 @@ pub struct Slot {
     pub copies: Vec<(Range<usize>, Option<usize>)>,
 }
 
-pub struct Lane {
+pub struct StreamBuffer {
     len: usize,
     /// The stages placed so far, and their places.
     placed: Vec<(usize, Range<usize>)>,
 }
 
-impl Lane {
+impl StreamBuffer {
     pub fn new(len: usize) -> Self {
         Self { len, placed: Vec::new() }
     }
@@ -50,10 +50,10 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
             let mut owners = vec![None; random.usize(10..=20)];
-            let mut lane = Lane::new(owners.len());
+            let mut buffer = StreamBuffer::new(owners.len());
             for stage in 0..12 {
                 let len = random.usize(1..=10);
-                let slot = lane.place(stage, len);
+                let slot = buffer.place(stage, len);
                 for (part, after) in slot.copies {
                     for owner in &mut owners[slot.offset..][part] {
                         assert!(*owner <= after);
@@ -67,14 +67,14 @@ mod tests {
 
     #[test]
     fn only_the_overlap_waits_for_the_last_stage() {
-        let mut lane = Lane::new(17);
-        lane.place(0, 10);
+        let mut buffer = StreamBuffer::new(17);
+        buffer.place(0, 10);
         assert_eq!(
-            lane.place(1, 10),
+            buffer.place(1, 10),
             Slot { offset: 7, copies: vec![(3..10, None), (0..3, Some(0))] }
         );
         assert_eq!(
-            lane.place(2, 10),
+            buffer.place(2, 10),
             Slot { offset: 0, copies: vec![(0..7, Some(0)), (7..10, Some(1))] }
         );
     }

@@ -14,7 +14,7 @@ use crate::generate::{Finish, Step};
 const FINGERPRINT: &str = concat!("plumbline-", env!("CARGO_PKG_VERSION"));
 
 /// Writes one answer.
-pub struct Wire {
+pub struct CompletionWriter {
     pub streams: bool,
     id: String,
     created: u64,
@@ -32,7 +32,7 @@ pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
-impl Wire {
+impl CompletionWriter {
     pub fn new(
         fields: &Fields,
         model: &str,

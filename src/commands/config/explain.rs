@@ -14,7 +14,7 @@ const CHAT: &str = "/v1/chat/completions";
 const ONE_WORD: &str = r#"{"messages": [{"role": "user", "content": "Hi"}]}"#;
 
 #[derive(clap::Args)]
-#[group(id = "trial")]
+#[group(id = "explain")]
 #[command(next_help_heading = "Trying a request")]
 pub struct Args {
     /// Its JSON body, or `-` [default: a one-word chat]

@@ -1,4 +1,4 @@
-//! Weights as they lie on the GPU: a recipe for a run of bytes, which is followed piece by piece,
+//! Weights as they lie on the GPU: the layout of a run of bytes, which is written piece by piece,
 //! so that no second copy of a checkpoint need exist on the host.
 
 mod packed;
@@ -20,7 +20,7 @@ pub const UNPACKED_BYTES: usize = if cfg!(test) { 1 << 19 } else { 128 << 20 };
 /// How much one thread writes at a time.
 const STRIDE: usize = 1 << 20;
 
-/// An fp32 vector in an image.
+/// An fp32 vector in a blob.
 #[derive(Clone, Copy, Debug)]
 pub struct Vector(usize);
 
@@ -30,7 +30,7 @@ impl Vector {
     }
 }
 
-/// A matrix in an image, `[outputs, inputs]`.
+/// A matrix in a blob, `[outputs, inputs]`.
 #[derive(Clone, Copy, Debug)]
 pub struct Matrix {
     pub outputs: usize,
@@ -97,14 +97,14 @@ struct Part {
 
 /// Parts in order, with zeros between them.
 #[derive(Default)]
-pub struct Image {
+pub struct Blob {
     parts: Vec<Part>,
     len: usize,
     /// The room that its quantized matrices need while they are in use.
     pub unpacked: usize,
 }
 
-impl Image {
+impl Blob {
     pub fn len(&self) -> usize {
         self.len.next_multiple_of(ALIGNMENT)
     }
@@ -180,7 +180,7 @@ impl Image {
         });
     }
 
-    /// Writes the image's bytes from `start` on. Both ends must be multiples of 4.
+    /// Writes the blob's bytes from `start` on. Both ends must be multiples of 4.
     pub fn write(&self, start: usize, out: &mut [u8]) {
         out.par_chunks_mut(STRIDE).enumerate().for_each(|(index, mut out)| {
             let mut at = start + index * STRIDE;
@@ -260,15 +260,15 @@ mod tests {
         let wide = Tensor::from_f32(&values, Dtype::F32, &[3, 5]).unwrap();
         let narrow = Tensor::from_f32(&values[..10], Dtype::Bf16, &[2, 5]).unwrap();
         let bias = Tensor::from_f32(&[1.5, -2.0], Dtype::F16, &[2]).unwrap();
-        let mut image = Image::default();
-        let biases = image.vectors(&[(None, 4), (Some(&bias), 3)]);
-        let matrix = image.matrix(&[(&wide, 4), (&narrow, 2)], true);
+        let mut blob = Blob::default();
+        let biases = blob.vectors(&[(None, 4), (Some(&bias), 3)]);
+        let matrix = blob.matrix(&[(&wide, 4), (&narrow, 2)], true);
         assert_eq!((matrix.outputs, matrix.inputs), (6, 8));
         let Form::Planes { high, low: Some(low) } = matrix.form else { panic!("{matrix:?}") };
 
-        for piece in [4, 12, 256, image.len()] {
-            let mut bytes = vec![0xff; image.len()];
-            bytes.chunks_mut(piece).enumerate().for_each(|(i, out)| image.write(i * piece, out));
+        for piece in [4, 12, 256, blob.len()] {
+            let mut bytes = vec![0xff; blob.len()];
+            bytes.chunks_mut(piece).enumerate().for_each(|(i, out)| blob.write(i * piece, out));
             let storage: crate::Storage = std::sync::Arc::new(bytes);
             let read = |at: Address, dtype, len| {
                 Tensor::new(storage.clone(), at as usize, dtype, &[len]).unwrap().to_f32()
