@@ -2,7 +2,8 @@
 //! per request.
 //!
 //! [`Config::load`] reads a file, flags may then change it, and [`Config::validate`] checks what
-//! no single value can show. [`Config::plan`] gives the settings for one request.
+//! no single value can show. [`Config::plan`] gives the settings for one request, and
+//! [`Config::plan_unread`] for one whose body can't be read.
 
 mod backend;
 mod condition;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -57,23 +58,59 @@ impl Serialize for Plan {
 impl Config {
     /// Applies the rules that a request meets, in order.
     pub fn plan(&self, request: &RequestFacts) -> Plan {
-        let mut plan = Plan {
-            guard: self.guard,
-            canonicalize: self.canonicalize.mode,
-            log_text: self.canonicalize.log_text,
-            sample: self.shadow.sample.get(),
-            max_answer_tokens: self.shadow.max_answer_tokens,
-            backends: None,
-        };
+        let mut plan = self.plan_without_rules();
         for rule in self.rules.iter().filter(|rule| rule.when.holds(request)) {
             rule.apply(&mut plan);
         }
         plan
     }
 
+    /// The settings for a request whose body could not be read, or was not.
+    ///
+    /// A rule with `backends` applies if some body could meet it, and any other rule only if every
+    /// body would. The plan allows only the backends that it would allow whatever the body holds,
+    /// and that may be none.
+    pub fn plan_unread(&self, route: &str, headers: &HeaderMap) -> Plan {
+        let mut plan = self.plan_without_rules();
+        for rule in &self.rules {
+            let Some(certainty) = rule.applies_unread(route, headers) else { continue };
+            let earlier = plan.backends.clone();
+            rule.apply(&mut plan);
+            // If the body doesn't meet this rule after all, the earlier backends still hold.
+            if let (Certainty::Possible, Some(earlier)) = (certainty, earlier) {
+                let both = earlier.iter().filter(|name| plan.allows(name)).cloned().collect();
+                plan.backends = Some(both);
+            }
+        }
+        plan
+    }
+
+    /// Whether a body can change which backends a request may go to. If not, [`Self::plan_unread`]
+    /// allows the same ones as [`Self::plan`].
+    pub fn confines_by_body(&self) -> bool {
+        self.rules.iter().any(|rule| rule.backends.is_some() && rule.when.reads_body())
+    }
+
+    fn plan_without_rules(&self) -> Plan {
+        Plan {
+            guard: self.guard,
+            canonicalize: self.canonicalize.mode,
+            log_text: self.canonicalize.log_text,
+            sample: self.shadow.sample.get(),
+            max_answer_tokens: self.shadow.max_answer_tokens,
+            backends: None,
+        }
+    }
+
     /// The places in the file of the rules that a request meets, counted from 0.
     pub fn rules_met(&self, request: &RequestFacts) -> Vec<usize> {
         (0..self.rules.len()).filter(|&index| self.rules[index].when.holds(request)).collect()
+    }
+
+    /// As [`Self::rules_met`], for the rules that [`Self::plan_unread`] applies.
+    pub fn rules_met_unread(&self, route: &str, headers: &HeaderMap) -> Vec<usize> {
+        let applies = |&index: &usize| self.rules[index].applies_unread(route, headers).is_some();
+        (0..self.rules.len()).filter(applies).collect()
     }
 
     /// The name of each rule, if it has one.
@@ -145,7 +182,21 @@ struct ShadowOverrides {
     max_answer_tokens: Option<usize>,
 }
 
+/// How sure it is that a request with an unread body meets a rule.
+enum Certainty {
+    Certain,
+    Possible,
+}
+
 impl Rule {
+    fn applies_unread(&self, route: &str, headers: &HeaderMap) -> Option<Certainty> {
+        let outcomes = self.when.without_body(route, headers);
+        if outcomes.must_hold() {
+            return Some(Certainty::Certain);
+        }
+        (self.backends.is_some() && outcomes.may_hold()).then_some(Certainty::Possible)
+    }
+
     fn apply(&self, plan: &mut Plan) {
         let (guard, set) = (&mut plan.guard, &self.guard);
         guard.on_loop = set.on_loop.unwrap_or(guard.on_loop);

@@ -29,6 +29,11 @@ pub(super) const VARIABLES: [(&str, Type); 8] = [
     ("prompt_bytes", Type::One(Scalar::Int)),
 ];
 
+/// Whether a variable is one that only the request's body can give.
+pub(super) fn is_from_body(name: &str) -> bool {
+    !matches!(name, "route" | "headers") && VARIABLES.iter().any(|(known, _)| *known == name)
+}
+
 /// What a rule's condition can ask about a request. Each field is a variable of the same name.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RequestFacts<'a> {

@@ -8,17 +8,20 @@ mod check;
 mod facts;
 mod prepare;
 mod types;
+mod unread;
 
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use cel::parser::Parser;
 use cel::{ParseError, ParseErrors};
+use http::HeaderMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use facts::RequestFacts;
 use prepare::Prepared;
+use unread::Outcomes;
 
 /// Room for a list of several hundred tenants.
 const MAX_BYTES: usize = 16 << 10;
@@ -46,6 +49,16 @@ impl Condition {
     /// A condition that can't be worked out, as when a header is missing, doesn't hold.
     pub fn holds(&self, request: &RequestFacts) -> bool {
         self.compiled().as_ref().is_ok_and(|prepared| prepared.holds(request))
+    }
+
+    /// What it could come to, for a request of which only the route and the headers are known.
+    pub fn without_body(&self, route: &str, headers: &HeaderMap) -> Outcomes {
+        let compiled = self.compiled().as_ref();
+        compiled.map_or(Outcomes::ERROR, |prepared| prepared.without_body(route, headers))
+    }
+
+    pub fn reads_body(&self) -> bool {
+        self.compiled().as_ref().is_ok_and(|prepared| prepared.reads_body)
     }
 
     pub fn errors(&self) -> &[CompileError] {

@@ -5,10 +5,13 @@ use std::sync::{Arc, LazyLock};
 
 use cel::common::ast::operators as op;
 use cel::common::ast::{Expr, LiteralValue};
+use cel::context::VariableResolver;
 use cel::{Context, Env, IdedExpr, Value};
+use http::HeaderMap;
 use regex::{Regex, RegexBuilder};
 
-use super::facts::{HAS_HEADER, HEADER, RequestFacts, Variables, all_headers};
+use super::facts::{HAS_HEADER, HEADER, RequestFacts, Variables, all_headers, is_from_body};
+use super::unread::{Outcomes, WithoutBody};
 
 /// Matching takes time in proportion to the compiled size.
 const MAX_PATTERN_BYTES: usize = 1 << 20;
@@ -20,6 +23,7 @@ pub(super) struct Prepared {
     /// Its lists as variables and its patterns as functions, each named for its place.
     constants: Context<'static, 'static>,
     reads_all_headers: bool,
+    pub reads_body: bool,
 }
 
 impl Prepared {
@@ -27,18 +31,35 @@ impl Prepared {
     pub fn new(mut expression: IdedExpr) -> Option<Self> {
         let mut constants = Context::with_env(Arc::clone(&STANDARD_FUNCTIONS));
         rewrite(&mut expression, &mut constants)?;
-        let reads_all_headers = expression.references().has_variable("headers");
-        Some(Self { expression, constants, reads_all_headers })
+        let references = expression.references();
+        let reads_all_headers = references.has_variable("headers");
+        let reads_body = references.variables().into_iter().any(is_from_body);
+        Some(Self { expression, constants, reads_all_headers, reads_body })
     }
 
     pub fn holds(&self, request: &RequestFacts) -> bool {
         let variables = Variables(request);
-        let mut context = self.constants.new_inner_scope();
-        context.set_variable_resolver(&variables);
-        if self.reads_all_headers {
-            context.add_variable_as_val("headers", Box::new(all_headers(request.headers)));
-        }
+        let context = self.context(&variables, request.headers);
         matches!(context.resolve(&self.expression), Ok(Value::Bool(true)))
+    }
+
+    pub fn without_body(&self, route: &str, headers: &HeaderMap) -> Outcomes {
+        let known = RequestFacts { route, headers: Some(headers), ..RequestFacts::default() };
+        let variables = WithoutBody::new(Variables(&known));
+        variables.outcomes(&self.expression, &self.context(&variables, known.headers))
+    }
+
+    fn context<'a>(
+        &'a self,
+        variables: &'a dyn VariableResolver,
+        headers: Option<&'a HeaderMap>,
+    ) -> Context<'a, 'a> {
+        let mut context = self.constants.new_inner_scope();
+        context.set_variable_resolver(variables);
+        if self.reads_all_headers {
+            context.add_variable_as_val("headers", Box::new(all_headers(headers)));
+        }
+        context
     }
 }
 

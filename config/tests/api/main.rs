@@ -5,6 +5,7 @@ mod mistakes;
 mod reading;
 mod rules;
 mod secrets;
+mod unread;
 
 use std::path::Path;
 
