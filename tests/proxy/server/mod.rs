@@ -3,6 +3,7 @@
 mod admin_access;
 mod drained;
 mod logs;
+mod released;
 mod reload;
 mod secrets;
 mod shutdown;
