@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
-use plumbline_test_support::{CHAT, Process, TIMEOUT, merged, plumbline, tiny_model};
+use plumbline_test_support::{CHAT, Process, TIMEOUT, merged, plumbline, tiny_model, wait_until};
 use plumbline_verdict::protocol::{SCORE_PATH, Scores};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -329,9 +329,9 @@ fn long_answers_share_the_server_and_end_when_their_clients_leave() {
 fn a_full_queue_is_a_503_and_scoring_has_its_own() {
     let server = Server::start(&[]);
     let unfinished: Vec<_> = (0..200).map(|_| server.send("POST", CHAT, 9, "{")).collect();
-    let becomes = |status| (0..1000).any(|_| server.post(CHAT, &request(json!({}))).0 == status);
-    assert!(becomes(503));
+    let status = || server.post(CHAT, &request(json!({}))).0;
+    wait_until("the queue is full", || status() == 503);
     assert_eq!(server.post(SCORE_PATH, &json!({"token_ids": [1]})).0, 200);
     drop(unfinished);
-    assert!(becomes(200));
+    wait_until("the queue has room", || status() == 200);
 }

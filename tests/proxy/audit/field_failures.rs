@@ -17,7 +17,7 @@ fn nan_logits_in_some_answers_eject_a_backend_that_passes_its_exam() {
     });
     let proxy = healthy.shadowing(&[&a.url, &healthy.url], "logprobs = false", "");
     proxy.wait_for_states(&["healthy", "healthy"]);
-    assert_eq!(send_until(&proxy, || convictions(&proxy) > 0), 3);
+    assert_eq!(send_until_convicted(&proxy, 3), 3);
     proxy.expect_metric("convictions_total", &["backend=a", "reason=impossible_token"], 1);
     proxy.wait_for_states(&["ejected", "healthy"]);
     assert_eq!(proxy.status()["backends"][0]["exam"], "sound");
@@ -36,7 +36,7 @@ fn slow_drift_is_convicted_by_the_whole_answer() {
     });
     let proxy = healthy.shadowing(&[&a.url, &healthy.url], "precision = 'bf16'", "");
     proxy.wait_for_states(&["healthy", "healthy"]);
-    assert!(send_until(&proxy, || convictions(&proxy) > 0) <= 5);
+    send_until_convicted(&proxy, 5);
     assert!(proxy.logged("answer mismatch").contains("from token 1"));
     assert_eq!(proxy.metric("shadow_checks_total", &["check=first_token", "result=mismatch"]), 0);
     proxy.wait_for_states(&["ejected", "healthy"]);

@@ -25,7 +25,7 @@ fn a_backend_that_goes_wrong_is_ejected_and_earns_its_way_back() {
     proxy.wait_for_states(&["healthy", "healthy"]);
 
     a.switch_to(&divergent);
-    assert!(send_until(&proxy, || convictions(&proxy) > 0) <= 5);
+    send_until_convicted(&proxy, 5);
     proxy.wait_for_states(&["ejected", "healthy"]);
     let before = proxy.metric("answers_total", &["backend=b"]);
     proxy.chat(numbered_request(0, json!({})));
@@ -111,7 +111,8 @@ fn probes_keep_to_their_share_and_answers_are_scored_all_the_same() {
     }
     proxy.expect_metric("shadow_checks_total", &["check=answer", "result=match"], 100);
     // What is saved up at the start, and a twentieth of the requests.
-    assert!((64..=69).contains(&proxy.metric("probes_total", &[])));
+    wait_until("the probes are sent", || proxy.metric("probes_total", &[]) >= 64);
+    assert!(proxy.metric("probes_total", &[]) <= 69);
 }
 
 #[test]

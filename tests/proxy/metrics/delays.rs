@@ -27,6 +27,7 @@ fn with_slow(proxy: &Proxy, slow: &RunningBackend, request: serde_json::Value) {
         assert_eq!(proxy.chat(request).status, 200);
     });
     proxy.expect_metric("answers_total", &[], 1);
+    proxy.expect_metric("answer_duration_seconds_count", &[], 1);
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! At a limit all is well. Past it, the client is told which, and a counter says so.
 
 use std::io::Write;
-use std::time::Duration;
 
 use plumbline_test_support::*;
 use serde_json::json;
@@ -43,7 +42,8 @@ fn a_body_past_its_size_is_refused_before_it_is_read() {
 fn bodies_count_for_as_long_as_they_are_held_and_promises_never_do() {
     let a = scripted_backend(stalling());
     let proxy = Proxy::in_front_of(&[&a], "limits.buffered_size = '1MiB'");
-    let _liars = [(); 20].map(|()| RawConnection::promising(&proxy.url, CHAT, 800 << 10).send("{"));
+    // Each is let in before the next request, which leaves no room for such a promise.
+    let _liars = [(); 20].map(|()| RawConnection::awaited(&proxy.url, CHAT, 800 << 10).send("{"));
     let post = |bytes| send("POST", &format!("{}{CHAT}", proxy.url), &[], &sized(bytes));
     // With the liars' twenty bytes, this is all that large bodies may hold.
     let mut held = post((896 << 10) - 20);
@@ -121,7 +121,6 @@ fn a_head_that_trickles_and_a_body_that_stops_get_408() {
 
     let mut trickling = RawConnection::to(&proxy.url).send("GET /echo HTTP/1.1\r\nx-slow: ");
     wait_until("it is given up on", || {
-        std::thread::sleep(Duration::from_millis(100));
         let _ = trickling.0.get_mut().write(b"x");
         proxy.metric("refusals_total", &["limit=header_timeout"]) > 0
     });
@@ -152,9 +151,10 @@ fn a_head_past_its_size_gets_431() {
 fn at_the_most_connections_newcomers_get_503_and_the_admin_listener_still_answers() {
     let echo = EchoBackend::speaking(Http::One);
     let proxy = echo.proxy("limits.connections = 3");
-    let mut seated = Connection::plain(&proxy.url, Http::Two);
-    let streams = [(); 2].map(|()| seated.begin("/flood", &[("x-flood", "1000000")], "").unwrap());
-    seated.get("/echo", &[]).assert_refused(503, "connections");
+    let mut admitted = Connection::plain(&proxy.url, Http::Two);
+    let streams =
+        [(); 2].map(|()| admitted.begin("/flood", &[("x-flood", "1000000")], "").unwrap());
+    admitted.get("/echo", &[]).assert_refused(503, "connections");
     for http in Http::BOTH {
         Connection::plain(&proxy.url, http)
             .chat(whole(json!({})))
@@ -165,5 +165,5 @@ fn at_the_most_connections_newcomers_get_503_and_the_admin_listener_still_answer
     assert_eq!(streams.each_ref().map(|stream| stream.status()), [200; 2]);
 
     drop(streams);
-    wait_until("seats are free", || proxy.send("GET", "/echo", &[], "").status == 200);
+    wait_until("there is room again", || proxy.send("GET", "/echo", &[], "").status == 200);
 }

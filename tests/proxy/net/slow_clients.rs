@@ -44,6 +44,7 @@ fn clients_that_pause_cost_no_memory_and_lose_nothing() {
         let [first, _others @ ..] = (clients.each_mut()).map(|client| {
             client.begin(CHAT, &[("x-flood", &events.to_string())], &request).unwrap()
         });
+        // A pause that is mistaken for the standstill only has memory measured early.
         wait_until("the backend stands still", || {
             let flooded = echo.counts.flooded.load(SeqCst);
             std::thread::sleep(Duration::from_millis(300));
@@ -62,15 +63,19 @@ fn a_silent_backend_is_no_fault_of_the_client() {
     let settings = "[limits]\nsend_timeout = '1s'\nidle_timeout = '1s'\nheader_timeout = '1s'";
     let proxy = Proxy::in_front_of(&[&a], settings);
     let waiting = Http::BOTH.map(|http| {
-        let mut client = Connection::plain(&proxy.url, http);
-        (client.begin(CHAT, &[], &streamed(json!({})).to_string()).unwrap(), client)
+        wait_for("a request is sent before its connection counts as idle", || {
+            let mut client = Connection::plain(&proxy.url, http);
+            Some((client.begin(CHAT, &[], &streamed(json!({})).to_string()).ok()?, client))
+        })
     });
-    std::thread::sleep(Duration::from_secs(3));
+    // Three timeouts pass by the proxy's own clock, each of which closes a silent connection.
+    for _ in 0..3 {
+        assert_eq!(RawConnection::to(&proxy.url).rest(), "");
+    }
     a.resume();
     for (response, client) in waiting {
         assert_eq!(Reply::read(response).stream().content(), STORY);
         wait_until("its idle connection is closed", || client.is_closed());
     }
-    assert_eq!(RawConnection::to(&proxy.url).rest(), "");
     assert_eq!(proxy.metric("refusals_total", &[]), 0);
 }

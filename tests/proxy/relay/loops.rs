@@ -21,7 +21,9 @@ fn failover_moves_the_answer_and_bills_only_what_was_delivered() {
     assert_eq!((b.last_call().prefix.as_str(), b.last_call().is_nudged()), (BEFORE_LOOP, false));
     assert_eq!(answer.usage, b.chat(&request).stream().usage);
     wait_until("the looping request is aborted", || a.last_call().aborted);
-    assert!(proxy.metric("discarded_tokens_total", &["backend=a"]) > 0);
+    wait_until("its tokens are counted", || {
+        proxy.metric("discarded_tokens_total", &["backend=a"]) > 0
+    });
 
     a.set_script(looping());
     let answer = proxy.chat(whole(json!({}))).whole();
@@ -41,7 +43,7 @@ fn a_false_alarm_costs_no_text() {
         [Script::of(&chorus), Script::fails(Fault::Status(500)), Script::fails(Fault::Cut)]
     {
         b.set_script(script);
-        assert_eq!(proxy.chat(streamed(json!({}))).body, a.last_call().sent);
+        assert_eq!(proxy.chat(streamed(json!({}))).without_keep_alives(), a.last_call().sent);
     }
     assert_eq!(b.calls().len(), 3);
     // It was handed the first copy.

@@ -193,8 +193,12 @@ fn a_silent_stream_is_redone_after_the_operators_timeout() {
         SPEECH,
         pcm_stream(0).then(Then::Hangs),
         wav_file(5),
-        "guard.first_token_timeout = '3s'",
+        "guard.first_token_timeout = '1s'",
     );
-    assert_eq!(proxy.speak(json!({})).header("x-plumbline-rescued"), Some("stall"));
+    // The timeout binds the fallback too.
+    let reply = wait_for("the fallback answers in time", || {
+        Some(proxy.speak(json!({}))).filter(|reply| reply.status != 504)
+    });
+    assert_eq!(reply.header("x-plumbline-rescued"), Some("stall"));
     a.wait_until_idle();
 }

@@ -30,11 +30,6 @@ fn formats(lines: &[&str]) -> [Canned; 5] {
     ]
 }
 
-/// Without the comments that the proxy sends while a slow fallback keeps it waiting.
-fn relayed(proxy: &Proxy) -> Vec<u8> {
-    proxy.transcribe(true).text().replace(": plumbline is waiting for a backend\n\n", "").into()
-}
-
 fn shapes(id: &str, text: &str) -> [Canned; 2] {
     [vllm_stream(id, &[text]), openai_stream(text)]
 }
@@ -118,7 +113,7 @@ fn a_chorus_that_the_fallback_hears_too_goes_through() {
     for answer in answers() {
         a.set_response(answer.clone());
         b.set_response(answer.clone());
-        assert_eq!(relayed(&proxy), answer.bytes());
+        assert_eq!(proxy.transcribe(true).without_keep_alives(), answer.bytes());
     }
     assert_eq!(b.uploads().len(), 3);
     proxy.expect_metric("failed_rescues_total", &["reason=repeats"], 3);
@@ -127,7 +122,7 @@ fn a_chorus_that_the_fallback_hears_too_goes_through() {
     b.crash();
     for answer in answers() {
         a.set_response(answer.clone());
-        assert_eq!(relayed(&proxy), answer.bytes());
+        assert_eq!(proxy.transcribe(true).without_keep_alives(), answer.bytes());
     }
     proxy.expect_metric("answers_total", &["outcome=complete"], 6);
 }
@@ -173,7 +168,7 @@ fn observing_or_an_empty_budget_changes_nothing() {
             [transcript(&looping_transcript()), vllm_stream("a", &[&looping_transcript()])]
         {
             a.set_response(answer.clone());
-            assert_eq!(relayed(&proxy), answer.bytes());
+            assert_eq!(proxy.transcribe(true).without_keep_alives(), answer.bytes());
         }
         proxy.expect_metric("loops_total", &["backend=a", "level=certain"], 2);
         assert!(b.uploads().is_empty());

@@ -26,7 +26,7 @@ fn half_a_download_is_not_read_and_the_first_request_is_checked() {
     let a = MockBackend::new(Vllm).with(|a| a.model = model.clone()).down();
     let proxy = Proxy::in_front_of(&[&a], &deferred(folder.path()));
     proxy.reload(&format!("guard.nudge = false\n{}", proxy.config()));
-    assert_eq!(proxy.metric("config_reloads_total", &["result=applied"]), 1);
+    assert_eq!(proxy.metric("config_reloads_total", &["result=refused"]), 0);
 
     fs::remove_file(template).unwrap();
     download(&model, folder.path());

@@ -1,14 +1,8 @@
 //! `GET /drained`, the hook that keeps an engine from being stopped under its streams.
 
-use std::thread;
-use std::time::Duration;
-
 use plumbline_test_support::*;
 use rustix::process::Signal;
 use serde_json::json;
-
-/// Longer than the route waits for a signal.
-const HELD: Duration = Duration::from_secs(6);
 
 /// What the hook says, having been kept waiting by an open stream.
 fn after_a_stream(signal: Option<Signal>) -> String {
@@ -18,16 +12,17 @@ fn after_a_stream(signal: Option<Signal>) -> String {
     let proxy = Proxy::in_front_of(&[&a], "shutdown = { delay = '0s', timeout = '10m' }");
     let mut stream = proxy.begin(streamed(json!({})));
     stream.until("data:");
-    let url = format!("{}/drained", proxy.admin);
-    let hook = thread::spawn(move || send("GET", &url, &[], "").finish());
+    let mut hook =
+        RawConnection::to(&proxy.admin).send("GET /drained HTTP/1.1\r\nhost: localhost\r\n\r\n");
     signal.into_iter().for_each(|signal| proxy.signal(signal));
 
-    thread::sleep(HELD);
-    assert!(!hook.is_finished());
+    // The route first waits a while for a signal. That has passed once a later hook is answered.
+    assert_eq!(Proxy::in_front_of(&[&a], "").admin("/drained").text(), "idle\n");
+    assert!(hook.is_silent());
     a.resume();
 
     assert_eq!(stream.finish().stream().content(), "One two three four");
-    let reply = hook.join().unwrap();
+    let reply = hook.reply();
     assert_eq!(reply.status, 200);
     assert!(signal.is_some() || proxy.admin("/readyz").status == 200);
     reply.text()

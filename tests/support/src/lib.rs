@@ -51,4 +51,4 @@ pub use requests::*;
 pub use server::{Port, Request, ResponseWriter};
 pub use texts::*;
 pub use tls::{CertificateAuthority, Identity};
-pub use wait::{TIMEOUT, wait_until};
+pub use wait::{TIMEOUT, wait_for, wait_until};

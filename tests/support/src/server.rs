@@ -136,11 +136,13 @@ pub struct ResponseWriter<'a> {
     pub piece: usize,
     is_chunked: bool,
     closes: bool,
+    /// What has been written and not sent, while writes are batched.
+    batch: Option<Vec<u8>>,
 }
 
 impl<'a> ResponseWriter<'a> {
     fn new(socket: &'a TcpStream) -> Self {
-        Self { socket, piece: usize::MAX, is_chunked: true, closes: false }
+        Self { socket, piece: usize::MAX, is_chunked: true, closes: false, batch: None }
     }
 
     /// The body is chunked unless `headers` have `content-length` or `connection: close`.
@@ -152,7 +154,7 @@ impl<'a> ResponseWriter<'a> {
         for (name, value) in headers.iter().chain(chunked) {
             head += &format!("{name}: {value}\r\n");
         }
-        self.socket.write_all((head + "\r\n").as_bytes())
+        self.send((head + "\r\n").as_bytes())
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -173,12 +175,12 @@ impl<'a> ResponseWriter<'a> {
                 framed.extend_from_slice(b"\r\n");
             }
         }
-        self.socket.write_all(&framed)
+        self.send(&framed)
     }
 
     pub fn end(&mut self) -> io::Result<()> {
         match (self.is_chunked, self.closes) {
-            (true, _) => self.socket.write_all(b"0\r\n\r\n"),
+            (true, _) => self.send(b"0\r\n\r\n"),
             (_, true) => cut(),
             _ => Ok(()),
         }
@@ -190,6 +192,23 @@ impl<'a> ResponseWriter<'a> {
         self.end()
     }
 
+    /// From now on, sends only at a wait or a flush. A busy machine can then open no gap between
+    /// two events, which the other side might take for a stall.
+    pub(crate) fn batch_writes(&mut self) {
+        self.batch = Some(Vec::new());
+    }
+
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        self.socket.write_all(&self.batch.as_mut().map(std::mem::take).unwrap_or_default())
+    }
+
+    fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+        match &mut self.batch {
+            Some(batch) => batch.write_all(bytes),
+            None => self.socket.write_all(bytes),
+        }
+    }
+
     /// Sends nothing until the other side hangs up.
     pub fn hang(&mut self) -> io::Result<()> {
         self.wait_for(&Gate::default())
@@ -197,6 +216,7 @@ impl<'a> ResponseWriter<'a> {
 
     /// Sends nothing until `gate` opens. An error if the other side hangs up first.
     pub(crate) fn wait_for(&mut self, gate: &Gate) -> io::Result<()> {
+        self.flush()?;
         self.socket.set_nonblocking(true)?;
         while !gate.opens_within(Duration::from_millis(20)) {
             match self.socket.read(&mut [0]) {

@@ -11,6 +11,17 @@ pub fn wait_until(what: &str, condition: impl FnMut() -> bool) {
     assert!(comes_true(condition), "waited in vain until {what}");
 }
 
+/// Tries again for as long as `attempt` gives `None`.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let mut found = None;
+    wait_until(what, || {
+        found = attempt();
+        found.is_some()
+    });
+    found.unwrap()
+}
+
 pub(crate) fn comes_true(mut condition: impl FnMut() -> bool) -> bool {
     let deadline = Instant::now() + TIMEOUT;
     while !condition() {

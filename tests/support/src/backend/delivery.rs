@@ -24,7 +24,9 @@ pub struct Delivery<'a, 'b> {
 
 impl Delivery<'_, '_> {
     pub fn send(mut self, answer: Rendered) -> io::Result<()> {
-        let sent = self.respond(answer);
+        self.out.batch_writes();
+        let responded = self.respond(answer);
+        let sent = self.out.flush().and(responded);
         if sent.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::Other) {
             self.record(|call| call.aborted = true);
         }

@@ -115,6 +115,11 @@ impl Reply {
         String::from_utf8_lossy(&self.body).into_owned()
     }
 
+    /// Without the comments that the proxy sends if a rescue keeps it waiting.
+    pub fn without_keep_alives(&self) -> Vec<u8> {
+        self.text().replace(": plumbline is waiting for a backend\n\n", "").into()
+    }
+
     #[track_caller]
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {}", self.text()))

@@ -1,6 +1,6 @@
 //! HTTP/1.1 by hand.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 
 use http::{HeaderMap, HeaderName};
@@ -21,6 +21,24 @@ impl RawConnection {
     pub fn promising(url: &str, path: &str, length: usize) -> Self {
         Self::to(url)
             .send(format!("POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {length}\r\n\r\n"))
+    }
+
+    /// As [`Self::promising`], once the server has accepted the head and asks for the body.
+    #[track_caller]
+    pub fn awaited(url: &str, path: &str, length: usize) -> Self {
+        let headers = format!("host: x\r\nexpect: 100-continue\r\ncontent-length: {length}");
+        let mut connection =
+            Self::to(url).send(format!("POST {path} HTTP/1.1\r\n{headers}\r\n\r\n"));
+        assert_eq!(connection.reply().status, 100);
+        connection
+    }
+
+    /// Whether nothing has arrived that hasn't been read.
+    pub fn is_silent(&mut self) -> bool {
+        self.0.get_ref().set_nonblocking(true).unwrap();
+        let is_silent = self.0.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        self.0.get_ref().set_nonblocking(false).unwrap();
+        is_silent
     }
 
     #[track_caller]

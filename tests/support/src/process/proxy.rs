@@ -149,12 +149,17 @@ impl Proxy {
 
     /// Replaces its file, and waits until that has been applied or refused.
     pub fn reload(&self, config: &str) {
-        let before = self.metric("config_reloads_total", &[]);
         let draft = self.folder.path().join("draft");
         std::fs::write(&draft, config).unwrap();
         std::fs::rename(draft, self.folder.path().join("plumbline.toml")).unwrap();
-        self.signal(Signal::HUP);
-        wait_until("the file is read", || self.metric("config_reloads_total", &[]) > before);
+        let reloads = || self.metric("config_reloads_total", &[]);
+        // The proxy may see a change by itself and then get the signal, and so reload twice. After
+        // any earlier reload, the first to end may therefore be one that read the old file.
+        let before = reloads();
+        for done in before..=before + u64::from(before > 0) {
+            self.signal(Signal::HUP);
+            wait_until("the file is read", || reloads() > done);
+        }
     }
 
     /// Its file as it stands.

@@ -99,7 +99,7 @@ pub fn is_numbered(request: &Value) -> bool {
 }
 
 /// Sends requests, each once the last has been scored, until `is_done`. Gives how many it took.
-pub fn send_until(proxy: &Proxy, is_done: impl Fn() -> bool) -> usize {
+pub fn send_until(proxy: &Proxy, mut is_done: impl FnMut() -> bool) -> usize {
     let scored = || {
         proxy.metric("shadow_score_count", &[])
             + proxy.metric("shadow_skipped_total", &["check=all"])
@@ -111,6 +111,18 @@ pub fn send_until(proxy: &Proxy, is_done: impl Fn() -> bool) -> usize {
         is_done()
     });
     taken.expect("forty requests were not enough")
+}
+
+/// Sends at most so many requests, which must lead to a conviction. Gives how many were sent.
+pub fn send_until_convicted(proxy: &Proxy, at_most: usize) -> usize {
+    let mut left = at_most;
+    let sent = send_until(proxy, || {
+        left -= 1;
+        left == 0 || convictions(proxy) > 0
+    });
+    // It may be counted a moment after the score that led to it.
+    wait_until("a backend is convicted", || convictions(proxy) > 0);
+    sent
 }
 
 pub fn convictions(proxy: &Proxy) -> u64 {
