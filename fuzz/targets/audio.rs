@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_proxy::fuzzing::audio(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_protocol::fuzzing::audio(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_proxy::fuzzing::request(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_protocol::fuzzing::request(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_proxy::fuzzing::stream(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| plumbline_protocol::fuzzing::stream(bytes));

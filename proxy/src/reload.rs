@@ -1,15 +1,18 @@
 //! Changes a running proxy's configuration. Open requests finish under the one they began with.
 
-use plumbline_config::Config;
+use std::sync::Arc;
 
-use crate::shared::{Current, Error};
+use plumbline_config::Config;
+use plumbline_net::error::Error;
+
+use crate::state::{App, model_for_now};
 
 /// Changes the configuration of a running [`Proxy`](crate::Proxy).
-pub struct Reloader(Current);
+pub struct Reloader(Arc<App>);
 
 impl Reloader {
-    pub(crate) fn new(current: Current) -> Self {
-        Self(current)
+    pub(crate) fn new(app: Arc<App>) -> Self {
+        Self(app)
     }
 
     /// Puts a newly read configuration in force. If it is an error, or can't be served, nothing
@@ -19,7 +22,7 @@ impl Reloader {
             Ok(config) => self.replace(config).await,
             Err(error) => Err(Error(format!("{error:#}"))),
         };
-        let metrics = &self.0.get().metrics;
+        let metrics = &self.0.process.metrics;
         metrics.config_reloads.count([if result.is_ok() { "applied" } else { "refused" }]);
         metrics.config_valid.set([], result.is_ok());
         result
@@ -28,12 +31,12 @@ impl Reloader {
     async fn replace(&self, mut config: Config) -> Result<(), Error> {
         config.validate().map_err(Error::from_cause)?;
         let _turn = self.0.turn_to_change().await;
-        let old = self.0.get();
+        let old = Arc::clone(&self.0.latest().generation);
         keep("listen", &mut config.listen, &old.config.listen);
         keep("admin", &mut config.admin, &old.config.admin);
         keep("state_dir", &mut config.state_dir, &old.config.state_dir);
-        self.0.set(old.successor(config.into()).await?);
-        Ok(())
+        let model = model_for_now(&config, old.model.clone()).await?;
+        self.0.advance(config.into(), model)
     }
 }
 

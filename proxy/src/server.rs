@@ -1,24 +1,24 @@
-//! A proxy's life: start-up, its background tasks, and shutdown.
+//! A proxy's life: start-up, serving, and shutdown.
 
-use std::collections::HashSet;
 use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use plumbline_config::Config;
-use tokio::task::{AbortHandle, JoinSet};
+use plumbline_net::error::Error;
+use plumbline_net::lifecycle::Stop;
+use plumbline_net::listener::Listeners;
+use tokio::task::JoinSet;
 
-use crate::listener::{Listeners, Stop};
 use crate::reload::Reloader;
-use crate::shadow::Shadow;
-use crate::shared::{Current, Error, Shared};
-use crate::{backend, canonical, court, deferred, incidents, rollout, shadow};
+use crate::state::App;
+use crate::{admin, stack, tasks};
 
 /// A proxy that holds its ports and is ready to run.
 pub struct Proxy {
     listeners: Listeners,
-    current: Current,
+    app: Arc<App>,
     program: PathBuf,
 }
 
@@ -29,7 +29,7 @@ impl Proxy {
     pub async fn bind(config: Config, program: PathBuf) -> Result<Self, Error> {
         config.validate().map_err(Error::from_cause)?;
         let listeners = Listeners::open(&config)?;
-        Ok(Self { listeners, current: Current::new(Shared::new(config).await?), program })
+        Ok(Self { listeners, app: Arc::new(App::new(config).await?), program })
     }
 
     /// Where clients connect, and where the admin routes are.
@@ -39,49 +39,18 @@ impl Proxy {
 
     /// A handle that changes the configuration while the proxy runs.
     pub fn reloader(&self) -> Reloader {
-        Reloader::new(self.current.clone())
+        Reloader::new(Arc::clone(&self.app))
     }
 
     /// Serves until `stop` completes, then lets open requests finish.
     pub async fn run(self, stop: impl Future<Output = Stop>) {
-        let Self { listeners, current, program } = self;
-        let mut tasks = JoinSet::new();
+        let Self { listeners, app, program } = self;
+        let (clients, admin) = (stack::service(Arc::clone(&app)), admin::service(Arc::clone(&app)));
+        let mut running = JoinSet::new();
         tokio::select! {
-            () = listeners.serve(&current, stop) => {}
-            () = keep_tasks(&mut tasks, &current, program) => {}
+            () = listeners.serve(app.clone(), &app.process.lifecycle, clients, admin, stop) => {}
+            () = tasks::keep_running(&mut running, &app, program) => {}
         }
-        tasks.shutdown().await;
-    }
-}
-
-/// Starts the background tasks, and those that each reload calls for. It never returns.
-async fn keep_tasks(tasks: &mut JoinSet<()>, current: &Current, program: PathBuf) {
-    tasks.spawn(canonical::verify_queued(Arc::clone(&current.get().verifier)));
-    tasks.spawn(incidents::write_filed(current.clone()));
-    tasks.spawn(deferred::run(current.clone()));
-    tasks.spawn(rollout::run(current.clone()));
-    let mut watched = HashSet::new();
-    let mut running: Option<(Arc<Shadow>, AbortHandle)> = None;
-    loop {
-        let shared = current.get();
-        // A backend's tasks end by themselves once it has left the configuration.
-        let ids: HashSet<usize> = shared.fleet.all().iter().map(|backend| backend.id).collect();
-        for &id in ids.difference(&watched) {
-            tasks.spawn(backend::monitor(current.clone(), id));
-            tasks.spawn(court::attend(current.clone(), id));
-        }
-        watched = ids;
-        if let Some((old, task)) = running.take_if(|(old, _)| !Arc::ptr_eq(old, &shared.shadow)) {
-            task.abort();
-            old.close();
-        }
-        running.get_or_insert_with(|| {
-            let config = Arc::clone(&shared.config);
-            let work =
-                shadow::run(Arc::clone(&shared.shadow), config, current.clone(), program.clone());
-            (Arc::clone(&shared.shadow), tasks.spawn(work))
-        });
-        current.replaced(&shared).await;
-        while tasks.try_join_next().is_some() {}
+        running.shutdown().await;
     }
 }

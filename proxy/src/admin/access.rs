@@ -5,14 +5,13 @@
 
 use std::net::IpAddr;
 
-use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN};
+use http::header::{CONTENT_TYPE, HOST, ORIGIN};
 use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
+use plumbline_common::key;
 use plumbline_config::Config;
-use subtle::ConstantTimeEq;
-
-use crate::body::ApiError;
+use plumbline_net::body::ApiError;
 
 pub fn check(config: &Config, request: &Parts) -> Result<(), ApiError> {
     let forbid = |code, message| Err(ApiError::new(StatusCode::FORBIDDEN, code, message));
@@ -22,7 +21,7 @@ pub fn check(config: &Config, request: &Parts) -> Result<(), ApiError> {
         return forbid("from_a_page", message);
     }
     match &config.admin_token {
-        Some(token) if bearer(headers).ct_eq(token.expose().as_bytes()).into() => Ok(()),
+        Some(token) if key::is_accepted(key::bearer(headers), [token.expose()]) => Ok(()),
         Some(_) => {
             let message = "the admin token is missing or wrong";
             Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_admin_token", message))
@@ -50,14 +49,6 @@ fn could_be_from_a_page(headers: &HeaderMap) -> bool {
             .is_some_and(|it| !it.as_bytes().starts_with(b"application/json"))
 }
 
-fn bearer(headers: &HeaderMap) -> &[u8] {
-    let value = headers.get(AUTHORIZATION).map_or(&[][..], |value| value.as_bytes());
-    match value.split_at_checked("Bearer ".len()) {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"Bearer ") => token,
-        _ => &[],
-    }
-}
-
 fn is_addressed_to_loopback(request: &Parts) -> bool {
     let named =
         request.headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
@@ -74,6 +65,8 @@ fn is_loopback(address: IpAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use http::header::AUTHORIZATION;
+
     use super::*;
 
     /// The tests through the binary listen on loopback only.

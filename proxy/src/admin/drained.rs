@@ -7,35 +7,36 @@
 use std::time::Duration;
 
 use http::StatusCode;
+use plumbline_fleet::health::State;
+use plumbline_net::body::{Response, reply};
 use tokio::time::{sleep, timeout};
 
 use super::TEXT;
-use crate::backend::State;
-use crate::body::{Response, reply};
-use crate::shared::{Current, Shared};
+use crate::state::{App, Configured};
 
 /// For a signal that is on its way.
-const SIGNAL_PATIENCE: Duration = Duration::from_secs(5);
+const SIGNAL_WAIT: Duration = Duration::from_secs(5);
 const INTERVAL: Duration = Duration::from_millis(100);
 
-pub async fn wait(current: &Current) -> Response {
-    let shared = current.get();
+pub async fn wait(app: &App) -> Response {
+    let configured = app.latest();
     let idle = async {
-        sleep(SIGNAL_PATIENCE).await;
+        sleep(SIGNAL_WAIT).await;
         let falls_idle = async {
-            while !is_idle(&current.get()) {
+            while !is_idle(&app.latest()) {
                 sleep(INTERVAL).await;
             }
         };
-        let is_idle = timeout(shared.config.shutdown.timeout, falls_idle).await.is_ok();
-        if shared.lifecycle.is_stopping() {
+        let is_idle =
+            timeout(configured.generation.config.shutdown.timeout, falls_idle).await.is_ok();
+        if app.process.lifecycle.is_stopping() {
             // More requests may come until the listener has closed.
             std::future::pending::<()>().await;
         }
         is_idle
     };
     let (status, text) = tokio::select! {
-        () = shared.lifecycle.drained() => (StatusCode::OK, "drained\n"),
+        () = app.process.lifecycle.drained() => (StatusCode::OK, "drained\n"),
         is_idle = idle => if is_idle {
             (StatusCode::OK, "idle\n")
         } else {
@@ -46,6 +47,10 @@ pub async fn wait(current: &Current) -> Response {
 }
 
 /// What is open on a backend that is down has nothing to lose.
-fn is_idle(shared: &Shared) -> bool {
-    shared.fleet.serving().all(|backend| backend.in_flight() == 0 || backend.state() == State::Down)
+fn is_idle(configured: &Configured) -> bool {
+    configured
+        .generation
+        .fleet
+        .serving()
+        .all(|backend| backend.in_flight() == 0 || backend.state() == State::Down)
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod drained;
+mod metrics;
 mod orders;
 mod status;
 
@@ -12,36 +13,34 @@ use std::sync::Arc;
 use http::header::{ALLOW, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode};
+use plumbline_net::body::{ApiError, JSON, Response, reply};
 use tower::Service;
 
-use crate::body::{ApiError, JSON, Response, reply};
-use crate::metrics;
-use crate::shared::{Current, Shared};
+use crate::state::App;
 use orders::Command;
 
 const TEXT: HeaderValue = HeaderValue::from_static("text/plain; charset=utf-8");
 const METRICS: HeaderValue = HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8");
 
 pub fn service<B>(
-    current: Current,
+    app: Arc<App>,
 ) -> impl Service<Request<B>, Response = Response, Error = Infallible, Future: Send> + Clone {
-    tower::service_fn(move |request: Request<B>| route(current.clone(), request.into_parts().0))
+    tower::service_fn(move |request: Request<B>| route(Arc::clone(&app), request.into_parts().0))
 }
 
-async fn route(current: Current, request: Parts) -> Result<Response, Infallible> {
-    let shared = current.get();
+async fn route(app: Arc<App>, request: Parts) -> Result<Response, Infallible> {
     Ok(match request.uri.path() {
         "/healthz" => reply(StatusCode::OK, TEXT, "ok\n"),
-        "/readyz" if shared.lifecycle.is_stopping() => {
+        "/readyz" if app.process.lifecycle.is_stopping() => {
             reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "stopping\n")
         }
-        "/readyz" if shared.fleet.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
+        "/readyz" if app.is_ready() => reply(StatusCode::OK, TEXT, "ready\n"),
         "/readyz" => reply(StatusCode::SERVICE_UNAVAILABLE, TEXT, "no serving backend is up\n"),
-        "/drained" => drained::wait(&current).await,
-        "/metrics" => scrape(shared).await,
-        "/status" => status(&shared).await,
+        "/drained" => drained::wait(&app).await,
+        "/metrics" => scrape(app).await,
+        "/status" => status(&app).await,
         path => match Command::at(path) {
-            Some(command) => obey(&shared, &request, command).await,
+            Some(command) => obey(&app, &request, command).await,
             None => {
                 reply(StatusCode::NOT_FOUND, TEXT, "try /status, /metrics, /healthz or /readyz\n")
             }
@@ -50,25 +49,26 @@ async fn route(current: Current, request: Parts) -> Result<Response, Infallible>
 }
 
 /// Off the threads that carry streams: counting the open files takes longer with each connection.
-async fn scrape(shared: Arc<Shared>) -> Response {
-    match tokio::task::spawn_blocking(move || metrics::page(&shared)).await {
+async fn scrape(app: Arc<App>) -> Response {
+    match tokio::task::spawn_blocking(move || metrics::page(&app)).await {
         Ok(page) => reply(StatusCode::OK, METRICS, page),
         Err(_) => reply(StatusCode::INTERNAL_SERVER_ERROR, TEXT, "cannot gather the metrics\n"),
     }
 }
 
-async fn status(shared: &Shared) -> Response {
-    reply(StatusCode::OK, JSON, status::status(shared).await.to_string())
+async fn status(app: &App) -> Response {
+    reply(StatusCode::OK, JSON, status::status(app).await.to_string())
 }
 
-async fn obey(shared: &Shared, request: &Parts, command: Command) -> Response {
+async fn obey(app: &App, request: &Parts, command: Command) -> Response {
     let result = if request.method == Method::POST {
-        access::check(&shared.config, request).and_then(|()| command.carry_out(shared))
+        access::check(&app.latest().generation.config, request)
+            .and_then(|()| command.carry_out(app))
     } else {
         Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "not_a_post", "an order must be a POST"))
     };
     let mut refusal = match result {
-        Ok(()) => return status(shared).await,
+        Ok(()) => return status(app).await,
         Err(error) => error.into_response(),
     };
     let (name, value) = match refusal.status() {

@@ -1,12 +1,13 @@
 //! The operator's orders: `/backends/NAME/{drain,eject,readmit}` and `/rollout/{promote,rollback}`.
 
 use http::StatusCode;
+use percent_encoding::percent_decode_str;
+use plumbline_audit::ejection;
+use plumbline_fleet::health::{Event, Order};
+use plumbline_fleet::phase::Phase;
+use plumbline_net::body::ApiError;
 
-use crate::backend::{Event, Order};
-use crate::body::ApiError;
-use crate::court;
-use crate::rollout::Phase;
-use crate::shared::Shared;
+use crate::state::App;
 
 pub enum Command {
     /// For the backend of this name. No order means that it is re-admitted.
@@ -17,7 +18,11 @@ pub enum Command {
 impl Command {
     pub fn at(path: &str) -> Option<Self> {
         let (subject, verb) = path.rsplit_once('/')?;
-        let name = || subject.strip_prefix("/backends/").and_then(percent_decode);
+        let name = || {
+            subject
+                .strip_prefix("/backends/")
+                .and_then(|name| Some(percent_decode_str(name).decode_utf8().ok()?.into_owned()))
+        };
         match (subject, verb) {
             ("/rollout", "promote") => Some(Self::Rollout(Phase::Promoted)),
             ("/rollout", "rollback") => Some(Self::Rollout(Phase::RolledBack)),
@@ -28,13 +33,14 @@ impl Command {
         }
     }
 
-    pub fn carry_out(self, shared: &Shared) -> Result<(), ApiError> {
+    pub fn carry_out(self, app: &App) -> Result<(), ApiError> {
+        let configured = app.latest();
         let conflict = |message| ApiError::new(StatusCode::CONFLICT, "not_possible", message);
         let (name, order) = match self {
-            Self::Rollout(phase) => return shared.rollout.order(phase).map_err(conflict),
+            Self::Rollout(phase) => return app.auditor.rollout.order(phase).map_err(conflict),
             Self::Backend(name, order) => (name, order),
         };
-        let backends = shared.fleet.all();
+        let backends = configured.generation.fleet.all();
         let backend = backends.iter().find(|backend| backend.name() == name).ok_or_else(|| {
             let names: Vec<&str> = backends.iter().map(|backend| backend.name()).collect();
             let message = format!("no backend is named {name:?}; there are {}", names.join(", "));
@@ -47,21 +53,10 @@ impl Command {
                 )));
             }
             Some(order) => _ = backend.apply(Event::Ordered(order)),
-            None => court::readmit(backend),
+            None => ejection::readmit(&configured.audit, backend),
         }
         let (order, state) = (order.map_or("readmit", Order::name), backend.state().name());
         tracing::info!(backend = name, order, state, "the operator gave an order");
         Ok(())
     }
-}
-
-fn percent_decode(text: &str) -> Option<String> {
-    let mut pieces = text.split('%');
-    let mut bytes = pieces.next()?.as_bytes().to_vec();
-    for piece in pieces {
-        let (digits, rest) = piece.split_at_checked(2)?;
-        bytes.push(u8::from_str_radix(digits, 16).ok()?);
-        bytes.extend(rest.as_bytes());
-    }
-    String::from_utf8(bytes).ok()
 }

@@ -1,63 +1,68 @@
 //! The body of `/status`.
 
+use plumbline_audit::ejection;
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::health::Order;
+use plumbline_protocol::dialect::DialectTable;
 use serde_json::{Value, json};
 
-use crate::backend::{Backend, Order};
-use crate::court;
-use crate::dialect::Ways;
-use crate::shared::Shared;
+use crate::state::{App, Configured};
 
-pub async fn status(shared: &Shared) -> Value {
-    shared.rollout.catch_up(shared).await;
-    let (rollout, canary_share) =
-        (shared.rollout.status(shared), shared.rollout.drawn_share(shared));
-    let backends: Vec<Value> = shared
+pub async fn status(app: &App) -> Value {
+    let configured = &*app.latest();
+    app.auditor.rollout.catch_up(&configured.audit).await;
+    let (rollout, canary_share) = (
+        app.auditor.rollout.status(&configured.audit),
+        app.auditor.rollout.drawn_share(&configured.audit),
+    );
+    let backends: Vec<Value> = configured
+        .generation
         .fleet
         .all()
         .iter()
-        .map(|backend| backend_status(shared, backend, canary_share))
+        .map(|backend| backend_status(configured, backend, canary_share))
         .collect();
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "mode": shared.config.mode,
-        "ready": shared.fleet.is_ready() && !shared.lifecycle.is_stopping(),
-        "model": shared.config.model.as_ref().map(|model| &model.source),
-        "reference": shared.shadow.reference.status(),
-        "reference_doubted": court::doubts_reference(shared),
+        "mode": configured.generation.config.mode,
+        "ready": app.is_ready(),
+        "model": configured.generation.config.model.as_ref().map(|model| &model.source),
+        "reference": configured.audit.reference.status(),
+        "reference_doubted": ejection::doubts_reference(&configured.audit),
         "backends": backends,
         "rollout": rollout,
     })
 }
 
-fn backend_status(shared: &Shared, backend: &Backend, canary_share: f64) -> Value {
-    let (state, ejected_for) = (backend.state(), court::ejected_for(backend));
-    let weight = shared.fleet.share_of(backend, canary_share);
-    let (tally, record) = (backend.tally(), backend.record());
+fn backend_status(configured: &Configured, backend: &Backend, canary_share: f64) -> Value {
+    let (state, ejected_for) = (backend.state(), ejection::ejected_for(&configured.audit, backend));
+    let weight = configured.generation.fleet.share_of(backend, canary_share);
+    let (counts, evidence) = (configured.audit.counts(backend), configured.audit.evidence(backend));
     json!({
         "name": backend.name(),
         "url": backend.config.url.to_string(),
-        "role": shared.fleet.role_of(backend),
+        "role": configured.generation.fleet.role_of(backend),
         "state": state.name(),
         "order": backend.health().order.map(Order::name),
         "weight": weight,
         "ejected_for": ejected_for,
         "engine": backend.profile().engine,
-        "dialect": backend.profile().dialect.map(Ways::name),
+        "dialect": backend.profile().dialect.map(DialectTable::name),
         "in_flight": backend.in_flight(),
-        "answers": tally.answers,
-        "loops": tally.loops,
-        "failures": tally.failures,
-        "takeovers": tally.takeovers,
-        "prompt_mismatches": tally.prompt_mismatches,
+        "answers": counts.answers,
+        "loops": counts.loops,
+        "failures": counts.failures,
+        "takeovers": counts.takeovers,
+        "prompt_mismatches": counts.prompt_mismatches,
         "first_token": {
-            "checks": tally.first_token_checks,
-            "mismatches": tally.first_token_mismatches,
-            "last_noise": tally.last_noise,
+            "checks": counts.first_token_checks,
+            "mismatches": counts.first_token_mismatches,
+            "last_noise": counts.last_noise,
         },
-        "answer": {"checks": tally.answer_checks, "mismatches": tally.answer_mismatches},
+        "answer": {"checks": counts.answer_checks, "mismatches": counts.answer_mismatches},
         "tolerance": backend.tolerance().map(plumbline_verdict::Tolerance::get),
-        "exam": record.grade.name(),
-        "suspicion": record.detector.suspicion(),
-        "convictions": record.convictions,
+        "exam": evidence.grade.name(),
+        "suspicion": evidence.detector.suspicion(),
+        "convictions": evidence.convictions,
     })
 }

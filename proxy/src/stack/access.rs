@@ -1,13 +1,13 @@
 //! Checks the client's key, if the operator listed any. Otherwise the backends decide.
 
-use http::header::AUTHORIZATION;
 use http::{HeaderMap, StatusCode};
 use hyper::body::Incoming;
-use subtle::ConstantTimeEq;
+use plumbline_common::key;
+use plumbline_config::Secret;
+use plumbline_net::body::{ApiError, Response};
+use plumbline_net::headers::API_KEY;
 
 use super::{Arrival, Stage};
-use crate::body::{ApiError, Response};
-use crate::headers::API_KEY;
 
 #[derive(Clone)]
 pub struct Access;
@@ -16,12 +16,13 @@ impl Stage<Arrival<Incoming>> for Access {
     type Out = Arrival<Incoming>;
 
     async fn run(&self, arrival: Arrival<Incoming>) -> Result<Self::Out, Response> {
-        let (keys, request) = (&arrival.shared.config.client_keys, &arrival.request);
-        let listed =
-            |given: &[u8]| keys.iter().any(|key| key.expose().as_bytes().ct_eq(given).into());
+        let (keys, request) = (&arrival.configured.generation.config.client_keys, &arrival.request);
+
         // The servers leave `/health` open too: the orchestrator that polls it has no key.
         let is_open = keys.is_empty() || request.uri().path() == "/health";
-        if is_open || presented_key(request.headers()).is_some_and(listed) {
+        if is_open
+            || key::is_accepted(presented_key(request.headers()), keys.iter().map(Secret::expose))
+        {
             return Ok(arrival);
         }
         let message = "the API key is missing or wrong";
@@ -30,9 +31,5 @@ impl Stage<Arrival<Incoming>> for Access {
 }
 
 fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
-    let bearer = headers.get(AUTHORIZATION).and_then(|value| {
-        let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
-        scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
-    });
-    bearer.or_else(|| Some(headers.get(API_KEY)?.as_bytes()))
+    key::bearer(headers).or_else(|| Some(headers.get(API_KEY)?.as_bytes()))
 }

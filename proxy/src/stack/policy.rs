@@ -5,37 +5,48 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, Method, Request};
 use plumbline_config::{CanonicalizeMode, Config, Mode, OnLoop, Plan, RequestFacts};
+use plumbline_fleet::backend::Backend;
+use plumbline_net::body::{self, Response};
+use plumbline_net::offload::{is_large, offload};
+use plumbline_protocol::api::Api;
+use plumbline_protocol::request::ParsedRequest;
+use plumbline_protocol::routes;
+use plumbline_relay::passthrough;
+use plumbline_request::exchange::{Exchange, Placement};
 use tokio::time::Instant;
 
-use super::{Arrival, Stage, passthrough};
-use crate::api::{self, Api, Understood};
-use crate::body::{self, Response};
-use crate::exchange::Exchange;
-use crate::shared::Shared;
-
-/// A larger body takes over a millisecond to scan, which other streams would feel.
-const LARGEST_BODY_READ_INLINE: usize = 1 << 20;
+use super::{Arrival, Planned, Stage};
+use crate::state::Configured;
 
 #[derive(Clone)]
 pub struct Policy;
 
 impl Stage<Arrival<Bytes>> for Policy {
-    type Out = Exchange;
+    type Out = Planned;
 
-    async fn run(&self, arrival: Arrival<Bytes>) -> Result<Exchange, Response> {
-        let (Arrival { shared, request, .. }, arrived) = (arrival, Instant::now());
-        let api = api::of(request.method(), request.uri().path());
-        let understood = match api {
-            Some(api) => read(api, &shared, &request).await,
+    async fn run(&self, arrival: Arrival<Bytes>) -> Result<Planned, Response> {
+        let (Arrival { app, configured, request, api, .. }, arrived) = (arrival, Instant::now());
+        let generation = Arc::clone(&configured.generation);
+        let read = match api {
+            Some(api) => read(api, &configured, &request).await,
             None => None,
         };
         // The backend is the judge of a body that we can't read.
-        let Some((api, understood)) = api.zip(understood) else {
-            return Err(passthrough::forward(&shared, request.map(body::full)).await);
+        let Some((api, (parsed, pinned_to))) = api.zip(read) else {
+            return Err(passthrough::forward(
+                &generation,
+                &app.process.metrics,
+                request.map(body::full),
+            )
+            .await);
         };
         let plan =
-            plan(&shared.config, &facts(request.uri().path(), request.headers(), &understood));
-        Ok(Exchange::new(shared, arrived, request.into_parts().0, api, understood, plan))
+            plan(&generation.config, &facts(request.uri().path(), request.headers(), &parsed));
+        let (process, head) = (Arc::clone(&app.process), request.into_parts().0);
+        let mut exchange = Exchange::new(process, generation, arrived, head, api, parsed, plan);
+        exchange.placement = pinned_to.map_or(Placement::Any, Placement::Pinned);
+        let observer = app.auditor.observe(&configured.audit, &mut exchange);
+        Ok(Planned { configured, exchange, observer })
     }
 }
 
@@ -47,24 +58,25 @@ pub fn explain(
     headers: &HeaderMap,
     body: &[u8],
 ) -> Option<(Vec<usize>, Plan)> {
-    let understood = api::of(&Method::POST, route)?.read(headers, Bytes::copy_from_slice(body))?;
-    let facts = facts(route, headers, &understood);
+    let parsed =
+        routes::api_of(&Method::POST, route)?.read(headers, Bytes::copy_from_slice(body))?;
+    let facts = facts(route, headers, &parsed);
     Some((config.rules_met(&facts), plan(config, &facts)))
 }
 
 fn facts<'a>(
     route: &'a str,
     headers: &'a HeaderMap,
-    Understood { asked, text, .. }: &'a Understood,
+    ParsedRequest { info, text, .. }: &'a ParsedRequest,
 ) -> RequestFacts<'a> {
     RequestFacts {
-        model: &asked.model,
+        model: &info.model,
         route,
         headers: Some(headers),
-        stream: asked.stream,
-        images: asked.images,
-        tools: asked.tools,
-        temperature: asked.temperature.unwrap_or(1.0),
+        stream: info.stream,
+        images: info.images,
+        tools: info.tools,
+        temperature: info.temperature.unwrap_or(1.0),
         prompt_bytes: text.len(),
     }
 }
@@ -83,18 +95,24 @@ fn plan(config: &Config, facts: &RequestFacts) -> Plan {
     plan
 }
 
+/// Also gives the backend that has the stored state that the request refers to.
 async fn read(
     api: &'static dyn Api,
-    shared: &Arc<Shared>,
+    configured: &Arc<Configured>,
     request: &Request<Bytes>,
-) -> Option<Understood> {
-    let read = move |shared: &Shared, headers: &HeaderMap, body| {
-        api.resolve(shared, headers, api.read(headers, body)?)
+) -> Option<(ParsedRequest, Option<Arc<Backend>>)> {
+    let read = move |configured: &Configured, headers: &HeaderMap, body| {
+        let parsed = api.read(headers, body)?;
+        if api.refers_to_stored_responses() {
+            configured.relay.store.resolve(&configured.generation, headers, parsed)
+        } else {
+            Some((parsed, None))
+        }
     };
     let body = request.body().clone();
-    if body.len() <= LARGEST_BODY_READ_INLINE {
-        return read(shared, request.headers(), body);
+    if !is_large(body.len()) {
+        return read(configured, request.headers(), body);
     }
-    let (shared, headers) = (Arc::clone(shared), request.headers().clone());
-    tokio::task::spawn_blocking(move || read(&shared, &headers, body)).await.ok()?
+    let (configured, headers) = (Arc::clone(configured), request.headers().clone());
+    offload(body.len(), move || read(&configured, &headers, body)).await
 }

@@ -4,9 +4,8 @@ use std::convert::Infallible;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
+use plumbline_net::body::Response;
 use tower::{Layer, Service, ServiceExt};
-
-use crate::body::Response;
 
 /// One step on a request's way.
 pub trait Stage<In>: Clone + Send + Sync + 'static {

@@ -46,8 +46,6 @@ fn a_connection_that_the_backend_has_closed_costs_no_request() {
     for _ in 0..10 {
         a.crash();
         a.come_up();
-        // A close that is still on its way can't be told from a crash in mid-request.
-        std::thread::sleep(std::time::Duration::from_millis(100));
         assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
     }
 }

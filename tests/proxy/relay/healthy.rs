@@ -79,8 +79,8 @@ fn streams_in_any_framing_are_left_as_they_are() {
         format!(": hello\r\n\r\n{text}\r\n\r\n{finish}\r\n\r\ndata: [DONE]\r\n\r\n"),
         format!("{text}\n\n\n:\n\nevent: ping\ndata: {{}}\n\n{finish}\n\ndata: [DONE]"),
         format!("{text}\n\n{finish}"),
-        format!("{text}\n\ndata: [DONE]\n\ndata: [DONE]\n\n"),
-        format!("{text}\n\ndata: {{\"error\":{{\"code\":400}}}}\n\n"),
+        format!("{text}\n\n{finish}\n\ndata: [DONE]\n\ndata: [DONE]\n\n"),
+        "data: {\"error\":{\"code\":400}}\n\n".to_owned(),
     ] {
         for piece in [1, usize::MAX] {
             a.set_canned(Canned::split(EVENT_STREAM, &body, piece));

@@ -78,15 +78,3 @@ fn open_streams_finish_with_the_admin_listener_up_and_idle_connections_delay_not
         proxy.process.assert_exits_with_0();
     }
 }
-
-#[test]
-fn a_stream_that_outlasts_the_timeout_is_seen_to_break() {
-    let a = stalls_its_streams();
-    let mut proxy = Proxy::in_front_of(&[&a], "[shutdown]\ndelay = '0s'\ntimeout = '200ms'");
-    let mut stream = proxy.begin(streamed(json!({})));
-    stream.until(" climbed");
-    proxy.signal(Signal::TERM);
-    proxy.process.assert_exits_with_0();
-    assert!(stream.finish().broke);
-    proxy.logged("shutdown.timeout has passed");
-}

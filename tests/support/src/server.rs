@@ -134,6 +134,8 @@ pub struct ResponseWriter<'a> {
     socket: &'a TcpStream,
     /// The most bytes in one HTTP chunk. The proxy reads each as a piece of its own.
     pub piece: usize,
+    /// Unless it is set, the head tells the client not to use the connection again.
+    pub keeps_connection: bool,
     is_chunked: bool,
     closes: bool,
     /// What has been written and not sent, while writes are batched.
@@ -142,7 +144,14 @@ pub struct ResponseWriter<'a> {
 
 impl<'a> ResponseWriter<'a> {
     fn new(socket: &'a TcpStream) -> Self {
-        Self { socket, piece: usize::MAX, is_chunked: true, closes: false, batch: None }
+        Self {
+            socket,
+            piece: usize::MAX,
+            keeps_connection: true,
+            is_chunked: true,
+            closes: false,
+            batch: None,
+        }
     }
 
     /// The body is chunked unless `headers` have `content-length` or `connection: close`.
@@ -151,7 +160,8 @@ impl<'a> ResponseWriter<'a> {
         self.is_chunked = !self.closes && headers.iter().all(|(name, _)| *name != "content-length");
         let mut head = format!("HTTP/1.1 {status} \r\nx-served-by: mock\r\n");
         let chunked = self.is_chunked.then_some(&("transfer-encoding", "chunked"));
-        for (name, value) in headers.iter().chain(chunked) {
+        let last = (!self.keeps_connection && !self.closes).then_some(&("connection", "close"));
+        for (name, value) in headers.iter().chain(chunked).chain(last) {
             head += &format!("{name}: {value}\r\n");
         }
         self.send((head + "\r\n").as_bytes())

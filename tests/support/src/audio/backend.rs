@@ -8,6 +8,7 @@ use crate::server::cut;
 use crate::{Backend, Canned, JSON, Port, Request, ResponseWriter, wait_until};
 
 pub struct AudioBackend {
+    route: &'static str,
     port: Port,
     state: Arc<Mutex<State>>,
 }
@@ -29,14 +30,18 @@ impl Backend for AudioBackend {
 impl AudioBackend {
     pub fn start(route: &'static str, response: Canned) -> Self {
         let state = State { response: Some(response), uploads: Vec::new(), closed: 0 };
-        let (port, state) = (Port::reserve(), Arc::new(Mutex::new(state)));
-        let served = Arc::clone(&state);
-        port.open(move |request, out| match request.route() {
-            own if own == route => respond(&served, request, out),
+        let backend = Self { route, port: Port::reserve(), state: Arc::new(Mutex::new(state)) };
+        backend.come_up();
+        backend
+    }
+
+    pub fn come_up(&self) {
+        let (route, state) = (self.route, Arc::clone(&self.state));
+        self.port.open(move |request, out| match request.route() {
+            own if own == route => respond(&state, request, out),
             "/v1/models" => out.reply(200, JSON, br#"{"data": [{"id": "voice"}]}"#),
             _ => out.reply(404, JSON, b"{}"),
         });
-        Self { port, state }
     }
 
     pub fn set_response(&self, response: Canned) {

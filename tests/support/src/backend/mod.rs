@@ -72,6 +72,7 @@ pub struct MockBackend {
     pub entry: &'static str,
     /// It lacks completions, responses and messages. Only vLLM starts out with them.
     pub serves_only_chat: bool,
+    pub keeps_connections: bool,
     /// A release from before forced ids, which ignores them.
     pub ignores_ids: bool,
     /// Its operator's template puts this after each message.
@@ -140,6 +141,7 @@ impl MockBackend {
             key: None,
             entry: "",
             serves_only_chat: dialect != Dialect::Vllm,
+            keeps_connections: true,
             ignores_ids: false,
             after_message: "",
             between_parts: "",

@@ -12,6 +12,7 @@ use crate::{JSON, QUESTION, RESPONSES, Request, ResponseWriter};
 
 impl MockBackend {
     pub(super) fn handle(&self, request: Request, out: &mut ResponseWriter) -> io::Result<()> {
+        out.keeps_connection = self.keeps_connections;
         let (canned, health) = {
             let mut state = self.state();
             state.requests.push(request.clone());

@@ -1,0 +1,137 @@
+//! Takes each answer's report from the relay, and hands it to the checks that follow.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use plumbline_config::Config;
+use plumbline_fleet::backend::Backend;
+use plumbline_protocol::request::Medium;
+use plumbline_request::exchange::{Exchange, Placement};
+use plumbline_request::fault::Cause;
+use plumbline_request::observer::{Observer, Outcome, Report};
+
+use crate::context::{Audit, LatestAudit};
+use crate::incidents::Incident;
+use crate::queue::Queue;
+use crate::rollout::{Assignment, Rollout};
+use crate::sampling::{self, Sample};
+use crate::{ejection, prompts};
+
+/// Samples being scored at once, which a reference on a GPU takes as one batch.
+const SAMPLES_AT_ONCE: usize = 8;
+
+/// What the audit keeps for as long as the process lives. Queued work holds its [`Audit`], and no
+/// `Audit` holds a queue, so a replaced generation goes with its last request.
+pub struct Auditor {
+    pub rollout: Rollout,
+    prompts: Queue<prompts::Job>,
+    samples: Queue<Sample>,
+}
+
+impl Auditor {
+    pub fn new(config: &Config) -> Self {
+        Self { rollout: Rollout::new(config), prompts: Queue::new(), samples: Queue::new() }
+    }
+
+    /// Draws a new request for the canary or not, and gives what hears of its answer.
+    pub fn observe(
+        self: &Arc<Self>,
+        audit: &Arc<Audit>,
+        exchange: &mut Exchange,
+    ) -> Box<dyn Observer> {
+        // The canary gets only what another backend could rescue, and so only those are compared.
+        let can_move = exchange.pinned_to().is_none() && !exchange.request.info.has_side_effects;
+        let assignment = match can_move {
+            true => Assignment::draw(&self.rollout, &audit.generation, &exchange.plan),
+            false => Assignment::default(),
+        };
+        if assignment.is_for_canary() {
+            exchange.placement = Placement::Canary;
+        }
+        let wants_text = exchange.plan.sample > 0.0
+            && exchange.generation.model.is_some()
+            && exchange.request.info.medium == Medium::Text;
+        Box::new(AnswerAudit {
+            auditor: Arc::clone(self),
+            audit: Arc::clone(audit),
+            assignment,
+            wants_text,
+        })
+    }
+
+    /// Works through the queues and moves the rollout along, for ever.
+    pub async fn run(&self, latest: LatestAudit) {
+        let samplers = (0..SAMPLES_AT_ONCE).map(|_| async {
+            loop {
+                sampling::assess_sample(self.samples.next().await).await;
+            }
+        });
+        let incidents = Arc::clone(&latest.borrow().incidents);
+        let max_size = || latest.borrow().generation.config.incidents.max_size;
+        tokio::join!(
+            prompts::verify_queued(&self.prompts),
+            join_all(samplers),
+            incidents.write_filed(max_size),
+            self.rollout.run(latest.clone()),
+        );
+    }
+}
+
+struct AnswerAudit {
+    auditor: Arc<Auditor>,
+    audit: Arc<Audit>,
+    assignment: Assignment,
+    wants_text: bool,
+}
+
+impl Observer for AnswerAudit {
+    fn wants_text(&self) -> bool {
+        self.wants_text
+    }
+
+    fn backend_failed(&self, backend: &Backend) {
+        self.audit.counts(backend).failures += 1;
+    }
+
+    fn backend_looped(&self, backend: &Backend, is_new: bool) {
+        self.audit.counts(backend).loops += u64::from(is_new);
+        ejection::suspect(&self.audit, backend);
+    }
+
+    fn took_over(&self, backend: &Backend) {
+        self.audit.counts(backend).takeovers += 1;
+    }
+
+    fn concluded(&self, report: Report<'_>) {
+        let Self { auditor, audit, assignment, .. } = self;
+        let Report { exchange, origin, outcome, prompt_tokens, .. } = report;
+        audit.counts(origin).answers += 1;
+        audit.evidence(origin).earn(audit.generation.config.shadow.probe_share.get());
+        if let Some(attempt) = report.first_attempt {
+            assignment.first_attempt(attempt);
+        }
+        let cause = report.rescued.or((outcome == Outcome::Ended).then_some(Cause::Loop));
+        if let Some(cause) = cause.filter(|_| !report.events.is_empty()) {
+            let incident =
+                Incident::new(&audit.generation, "rescue", cause.name(), report.first_tried)
+                    .about(exchange)
+                    .with("outcome", outcome.name(report.rescued.is_some()).into())
+                    .with("events", report.events.into());
+            audit.incidents.file(incident);
+        }
+        if matches!(outcome, Outcome::Complete | Outcome::Ended) {
+            prompts::offer(&auditor.prompts, audit, exchange, assignment, origin, prompt_tokens);
+        }
+        // Abandoned answers are scored too, or a client could keep the unlikely ones and drop the rest.
+        if outcome != Outcome::Refused && report.parts.iter().any(|part| part.has_begun) {
+            sampling::offer(
+                &auditor.samples,
+                audit,
+                exchange,
+                assignment,
+                report.parts,
+                prompt_tokens,
+            );
+        }
+    }
+}

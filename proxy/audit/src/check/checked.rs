@@ -1,0 +1,159 @@
+//! One request of a check, put through every stage.
+
+use plumbline_canonicalizer::Prompt;
+use plumbline_fleet::model::Model;
+use plumbline_fleet::prompt_match::{PromptMatch, Reported};
+use plumbline_protocol::json::RequestJson;
+use plumbline_request::observer::Generated;
+use plumbline_verdict::Vocabulary;
+use plumbline_verdict::report::{AnswerToken, Checked};
+
+use super::CheckContext;
+use super::prompt::{self, Observed};
+use crate::exam::Question;
+use crate::reference::Skip;
+use crate::scoring::{self, Assessment, Case, ScoredAnswer, probe};
+
+pub struct CheckedRequest {
+    pub name: &'static str,
+    pub request: RequestJson,
+    pub max_tokens: u64,
+    pub prompt: Prompt,
+    pub observed: Option<Observed>,
+    pub answer: Generated,
+    pub assessment: Result<Assessment, Skip>,
+    first_token_skipped: Option<Skip>,
+}
+
+impl CheckedRequest {
+    /// The error is a note on why it couldn't be run, unless it doesn't apply to this model.
+    pub async fn run(
+        context: CheckContext<'_>,
+        question: Question,
+        max_tokens: u64,
+    ) -> Result<Self, Option<String>> {
+        let CheckContext { audit, model, backend } = context;
+        let needs_images = question.needs_images();
+        let Question { name, request } = question;
+        let prompt = match model.render(&request).await {
+            Ok(prompt) if !needs_images || !prompt.placeholders.is_empty() => prompt,
+            Err(error) if !needs_images => {
+                return Err(Some(format!("`{name}` has no canonical prompt: {error}")));
+            }
+            _ => return Err(None),
+        };
+        let refusal = |why| Some(format!("`{name}` was not answered: {why}"));
+        let (answer, mut used) =
+            probe::answer(backend, &request, max_tokens).await.map_err(refusal)?;
+        let observed = prompt::observe(context, &request, &prompt, &used).await;
+        if let Some(Observed { reported: Reported::Ids(ids), .. }) = &observed {
+            used.ids = Some(ids.clone());
+        }
+        let mut case = Case::new(backend, &request, &prompt, used, &answer);
+        let first_token_skipped = case.probe_first_token(model).await.err();
+        let assessment = scoring::assess(
+            &audit.reference,
+            model,
+            case,
+            audit.generation.config.shadow.max_answer_tokens,
+        )
+        .await;
+        Ok(Self {
+            name,
+            request,
+            max_tokens,
+            prompt,
+            observed,
+            answer,
+            assessment,
+            first_token_skipped,
+        })
+    }
+
+    pub fn scored_answer(&self) -> Option<&ScoredAnswer> {
+        self.assessment.as_ref().ok()?.answer.as_ref().ok()
+    }
+
+    pub fn first_token_score(&self) -> f64 {
+        let score = |assessment: &Assessment| {
+            Some(assessment.first_token.as_ref()?.divergence.score(assessment.tolerance))
+        };
+        self.assessment.as_ref().ok().and_then(score).unwrap_or(0.0)
+    }
+
+    pub fn answer_score(&self) -> f64 {
+        self.scored_answer().map_or(0.0, |answer| {
+            if answer.evidence.impossible.is_some() { 1.0 } else { answer.evidence.score }
+        })
+    }
+
+    fn first_token_error(&self) -> Option<f64> {
+        Some(self.assessment.as_ref().ok()?.first_token.as_ref()?.divergence.noise())
+    }
+
+    /// The largest error in logits that it shows.
+    pub fn noise(&self) -> Option<f64> {
+        let tokens = self.scored_answer().into_iter().flat_map(|answer| &answer.evidence.tokens);
+        tokens.map(|token| token.shortfall).chain(self.first_token_error()).reduce(f64::max)
+    }
+
+    /// Worded without the request's name, so that the same note on several is given once.
+    pub fn notes(&self) -> Vec<String> {
+        let matching =
+            self.observed.as_ref().map(|observed| (observed.matching, observed.reported.means()));
+        let prompt = match matching {
+            None => Some("The backend tells nothing of its prompt, so prompts were not compared."),
+            Some((PromptMatch::Split, _)) => Some(
+                "The backend splits the same prompt text into other tokens, as transformers 5 does for some tokenizers. That is no fault.",
+            ),
+            Some((PromptMatch::Same, "count")) => Some(
+                "The backend tells only its prompt's length, and a wrong prompt can have the right one.",
+            ),
+            Some(_) => None,
+        };
+        let first_token = self.first_token_skipped.map(|reason| match reason {
+            "logprobs_off" => "First tokens were not compared: asking trtllm-serve for logprobs can crash it under speculative decoding. Without that, pass --logprobs.".to_owned(),
+            reason => format!("A first token could not be compared ({reason})."),
+        });
+        let unassessed = self.assessment.as_ref().map_or_else(
+            |&reason| Some(reason),
+            |assessment| assessment.answer.as_ref().err().copied(),
+        );
+        let answer = unassessed
+            .filter(|&reason| reason != "nan")
+            .map(|reason| format!("An answer could not be scored ({reason})."));
+        let own_loop = (self.loops() && self.scored_answer().is_some() && self.answer_score() == 0.0)
+            .then(|| "An answer repeats itself, and the reference would have written the same: that is the model's doing.".to_owned());
+        [prompt.map(str::to_owned), first_token, answer, own_loop].into_iter().flatten().collect()
+    }
+
+    pub fn loops(&self) -> bool {
+        crate::exam::is_degenerate(&self.answer, &self.prompt.text)
+    }
+
+    pub fn to_report(&self, model: &Model) -> Checked {
+        let mut checked = Checked::default();
+        checked.name = self.name.to_owned();
+        checked.prompt = self.prompt.text.clone();
+        checked.answer = [self.answer.reasoning.as_str(), &self.answer.content].concat();
+        checked.score = self.assessment.as_ref().ok().map(Assessment::score);
+        checked.first_token_error = self.first_token_error();
+        let Some(answer) = self.scored_answer() else { return checked };
+        // A character that spans tokens is shown on the last of them.
+        let mut unfinished = Vec::new();
+        for (position, evidence) in answer.positions.iter().zip(&answer.evidence.tokens) {
+            unfinished.extend(model.spelling(position.token.id));
+            let whole = match str::from_utf8(&unfinished) {
+                Err(error) if error.error_len().is_none() => error.valid_up_to(),
+                _ => unfinished.len(),
+            };
+            checked.tokens.push(AnswerToken {
+                text: String::from_utf8_lossy(unfinished.drain(..whole).as_slice()).into_owned(),
+                expected: String::from_utf8_lossy(model.spelling(evidence.expected)).into_owned(),
+                gap: evidence.gap.abs(),
+                shortfall: evidence.shortfall,
+            });
+        }
+        checked
+    }
+}

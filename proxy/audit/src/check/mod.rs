@@ -1,0 +1,189 @@
+//! Is this backend faithful? Walks the stages of an answer in order, with no proxy running.
+
+mod checked;
+mod findings;
+mod logits;
+mod prompt;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use plumbline_config::Config;
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::model::Model;
+use plumbline_net::error::Error;
+use plumbline_protocol::json::RequestJson;
+use plumbline_verdict::Tolerance;
+use plumbline_verdict::report::{Report, Stage, Verdict};
+use serde_json::value::RawValue;
+
+use crate::context::Audit;
+use crate::exam::Question;
+use crate::{exam, incidents};
+use checked::CheckedRequest;
+use plumbline_fleet::generation::Generation;
+use plumbline_fleet::probe;
+use plumbline_metrics::Metrics;
+
+/// Enough to see a slow drift begin, and few enough for a server on a CPU.
+const ANSWER_TOKENS: u64 = 64;
+/// For a user's request that sets no limit.
+const REPLAY_TOKENS: u64 = 1024;
+
+/// One check's surroundings.
+#[derive(Clone, Copy)]
+struct CheckContext<'a> {
+    audit: &'a Audit,
+    model: &'a Model,
+    backend: &'a Backend,
+}
+
+/// Checks the first backend of `config` against its model.
+///
+/// `request` is the JSON of a chat request or of an incident file; without it, a fixed set of
+/// requests is used. `program` is the `plumbline` binary, which is run for the reference unless
+/// `shadow.url` names one.
+pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Result<Report, Error> {
+    config.validate().map_err(Error::from_cause)?;
+    let request = request.map(read_request).transpose().map_err(Error)?;
+    let model = Model::load(&config, None).await?;
+    let generation = Arc::new(Generation::new(Arc::new(config), model, None)?);
+    let audit =
+        &Audit::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), None)?;
+    let model = audit.generation.model.as_ref().ok_or(Error("a check needs a model".into()))?;
+    let backend = audit.generation.fleet.primary();
+    if let Err(error) = backend.check().await {
+        return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
+    }
+    probe::identify(backend).await;
+
+    let keep_reference_up = async {
+        audit.reference.run_once(&audit.generation.config, program).await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        report = run(CheckContext { audit, model, backend }, request) => Ok(report),
+        never = keep_reference_up => never,
+    }
+}
+
+async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report {
+    let CheckContext { audit, backend, .. } = context;
+    let name = audit.generation.name_at(backend);
+    let (questions, max_tokens) = match request {
+        Some(mut request) => {
+            if !request.uses("model") {
+                request.set("model", &name);
+            }
+            let max_tokens = request.max_tokens().unwrap_or(REPLAY_TOKENS);
+            (vec![Question { name: "request", request }], max_tokens)
+        }
+        None => (
+            exam::questions(&name).into_iter().chain([exam::captioned_images(&name)]).collect(),
+            ANSWER_TOKENS,
+        ),
+    };
+
+    let mut report = Report::default();
+    let mut checked_requests = Vec::new();
+    for result in join_all(
+        questions.into_iter().map(|question| CheckedRequest::run(context, question, max_tokens)),
+    )
+    .await
+    {
+        match result {
+            Ok(checked) => checked_requests.push(checked),
+            Err(note) => report.notes.extend(note),
+        }
+    }
+    let asked = checked_requests.len() + report.notes.len();
+    report.findings = findings::of(context, &checked_requests);
+    let is_about_logits = |kind| matches!(kind, Stage::FirstToken | Stage::Answer);
+    if let Some(finding) = report.findings.iter_mut().find(|finding| is_about_logits(finding.kind))
+        && let Some(checked) = checked_requests
+            .iter()
+            .find(|checked| checked.name == finding.request && checked.prompt.media > 0)
+        && let Some(conclusion) = logits::without_images(context, checked).await
+    {
+        finding.cause = conclusion;
+    }
+    for note in checked_requests.iter().flat_map(CheckedRequest::notes) {
+        if !report.notes.contains(&note) {
+            report.notes.push(note);
+        }
+    }
+
+    let assessments =
+        || checked_requests.iter().filter_map(|checked| checked.assessment.as_ref().ok());
+    let answers_assessed = assessments().filter(|assessment| assessment.answer.is_ok()).count();
+    report.verdict = match (report.findings.is_empty(), answers_assessed * 2 > asked) {
+        (false, _) => Verdict::Fail,
+        (true, true) => Verdict::Pass,
+        (true, false) => Verdict::Inconclusive,
+    };
+    let declared = backend.tolerance().unwrap_or(Tolerance::BITS_16);
+    report.tolerance =
+        assessments().next().map_or(declared, |assessment| assessment.tolerance).get();
+    report.noise = checked_requests.iter().filter_map(CheckedRequest::noise).reduce(f64::max);
+    report.model = audit
+        .generation
+        .config
+        .model
+        .as_ref()
+        .map(|model| model.source.clone())
+        .unwrap_or_default();
+    report.model_revision = audit.generation.model_revision().map(str::to_owned);
+    report.backend = backend.config.url.to_string();
+    report.engine = backend.profile().engine.clone();
+    checked_requests.sort_by(|a, b| b.answer_score().total_cmp(&a.answer_score()));
+    report.requests =
+        checked_requests.iter().map(|checked| checked.to_report(context.model)).collect();
+    report
+}
+
+fn read_request(json: &str) -> Result<RequestJson, String> {
+    serde_json::from_str::<&RawValue>(json)
+        .map_err(|error| format!("the request is not JSON: {error}"))?;
+    let file =
+        RequestJson::parse(json.to_owned().into()).ok_or("the request is not a JSON object")?;
+    let is_incident = file.raw("messages").is_none() && file.raw("kind").is_some();
+    let request = match file.get::<u32>("version").filter(|_| is_incident) {
+        None => file,
+        Some(version) if version > incidents::FORMAT_VERSION => {
+            return Err(format!(
+                "the incident has format version {version}, which is newer than this Plumbline"
+            ));
+        }
+        Some(_) => (file.raw("request").cloned().and_then(RequestJson::parse)).ok_or(
+            "the incident holds no request: set incidents.keep_requests = true to keep them",
+        )?,
+    };
+    if request.raw("messages").is_some() {
+        Ok(request)
+    } else {
+        Err("the request has no `messages`".into())
+    }
+}
+
+impl CheckContext<'_> {
+    /// A token as it would be written in code.
+    fn spell(&self, id: u32) -> String {
+        let bytes = self.model.tokenizer().token_bytes(id).unwrap_or_default();
+        str::from_utf8(bytes)
+            .map_or_else(|_| format!("\"{}\"", bytes.escape_ascii()), |text| format!("{text:?}"))
+    }
+
+    fn curl(&self, request: &RequestJson) -> String {
+        let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+        let url = quote(&format!("{}{}", self.backend.config.url, plumbline_protocol::chat::PATH));
+        let key = if self.backend.config.probe_key.is_some() {
+            " -H \"authorization: Bearer $PLUMBLINE_API_KEY\""
+        } else {
+            ""
+        };
+        // Outside its strings, where it can't hold them, JSON's line breaks mean nothing.
+        let body = String::from_utf8_lossy(&request.to_bytes()).replace(['\n', '\r', '\t'], " ");
+        format!("curl {url}{key} -H 'content-type: application/json' -d {}", quote(&body))
+    }
+}

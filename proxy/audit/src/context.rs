@@ -1,0 +1,80 @@
+//! What the audit has at hand under one generation of the configuration.
+
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::generation::Generation;
+use plumbline_metrics::Metrics;
+use plumbline_net::error::Error;
+use tokio::sync::watch;
+
+use crate::evidence::{Counts, Evidence};
+use crate::incidents::Incidents;
+use crate::reference::Reference;
+
+/// The latest generation's, for tasks that outlive a reload.
+pub type LatestAudit = watch::Receiver<Arc<Audit>>;
+
+pub struct Audit {
+    pub generation: Arc<Generation>,
+    pub metrics: Arc<Metrics>,
+    pub reference: Arc<Reference>,
+    pub incidents: Arc<Incidents>,
+    /// By each backend's id, which lasts through reloads.
+    backends: Vec<(usize, Arc<BackendAudit>)>,
+    /// For a backend of another generation, as a task may meet during a reload.
+    unlisted: BackendAudit,
+}
+
+#[derive(Default)]
+struct BackendAudit {
+    evidence: Mutex<Evidence>,
+    counts: Mutex<Counts>,
+}
+
+impl Audit {
+    /// It keeps all of `before` that the new configuration leaves as it was.
+    pub fn new(
+        generation: Arc<Generation>,
+        metrics: Arc<Metrics>,
+        before: Option<&Self>,
+    ) -> Result<Self, Error> {
+        let config = &generation.config;
+        let reference =
+            match before.filter(|old| Reference::is_same(&old.generation.config, config)) {
+                Some(old) => Arc::clone(&old.reference),
+                None => Arc::new(Reference::new(config)?),
+            };
+        let incidents = match before {
+            Some(old) => Arc::clone(&old.incidents),
+            None => Arc::new(Incidents::new(config, Arc::clone(&metrics))),
+        };
+        let kept = |id| before.and_then(|old| old.listed(id)).cloned().unwrap_or_default();
+        let backends = generation.fleet.all().iter().map(|it| (it.id, kept(it.id))).collect();
+        Ok(Self {
+            generation,
+            metrics,
+            reference,
+            incidents,
+            backends,
+            unlisted: BackendAudit::default(),
+        })
+    }
+
+    pub fn evidence(&self, backend: &Backend) -> MutexGuard<'_, Evidence> {
+        self.of(backend).evidence.lock()
+    }
+
+    pub fn counts(&self, backend: &Backend) -> MutexGuard<'_, Counts> {
+        self.of(backend).counts.lock()
+    }
+
+    fn of(&self, backend: &Backend) -> &BackendAudit {
+        self.listed(backend.id).map_or(&self.unlisted, Arc::as_ref)
+    }
+
+    fn listed(&self, id: usize) -> Option<&Arc<BackendAudit>> {
+        self.backends.iter().find_map(|(known, audit)| (*known == id).then_some(audit))
+    }
+}

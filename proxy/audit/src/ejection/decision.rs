@@ -1,0 +1,148 @@
+//! What grades and convictions lead to.
+
+use std::sync::Arc;
+
+use plumbline_config::Mode;
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::health::{Condition, Event, Order, State};
+use plumbline_request::exchange::Exchange;
+
+use crate::context::Audit;
+use crate::evidence::{Grade, Reason};
+use crate::incidents::Incident;
+use crate::scoring::Assessment;
+
+/// The charge on which a grade keeps a backend out. A bad grade is reported either way.
+pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Reason> {
+    let reason = match grade {
+        Grade::Garbage => Reason::Garbage,
+        Grade::Diverges => Reason::Divergence,
+        Grade::Unknown | Grade::Plausible | Grade::Sound => return None,
+    };
+    if reason == Reason::Divergence && doubts_reference(audit) {
+        tracing::warn!(
+            "the reference disagrees with every backend, so nobody is ejected: suspect the reference, or model.source and model.revision"
+        );
+        return None;
+    }
+    if backend.health().condition != Condition::Ejected {
+        convict(audit, backend, reason, None);
+    }
+    (reason.is_garbage() || backend.tolerance().is_some()).then_some(reason)
+}
+
+/// Whether several backends have been compared with the reference, and all of them differ.
+pub fn doubts_reference(audit: &Audit) -> bool {
+    let grades = audit
+        .generation
+        .fleet
+        .all()
+        .iter()
+        .filter(|backend| backend.state() != State::Down)
+        .map(|backend| audit.evidence(backend).grade);
+    let grades: Vec<Grade> =
+        grades.filter(|grade| matches!(grade, Grade::Sound | Grade::Diverges)).collect();
+    grades.len() > 1 && grades.iter().all(|&grade| grade == Grade::Diverges)
+}
+
+/// Whether the reference's exam found a backend no worse than its peers. `None` if it hasn't said.
+pub fn reference_accepts(audit: &Audit, backend: &Backend) -> Option<bool> {
+    let grade = audit.evidence(backend).grade;
+    match grade {
+        Grade::Unknown | Grade::Plausible => None,
+        Grade::Sound => Some(true),
+        Grade::Diverges => Some(doubts_reference(audit)),
+        Grade::Garbage => Some(false),
+    }
+}
+
+/// Whether a backend is out on the reference's word alone, and its peers' exams may yet show, or
+/// have shown, that it is the reference that is wrong.
+pub fn may_be_cleared(audit: &Audit, backend: &Backend) -> bool {
+    let awaits_exam = |peer: &Arc<Backend>| {
+        peer.state() != State::Down && !peer.config.pool && !audit.evidence(peer).met_reference
+    };
+    let ejection = audit.evidence(backend).ejection;
+    backend.health().order != Some(Order::Eject)
+        && ejection.is_some_and(|(reason, _)| !reason.is_garbage())
+        && (doubts_reference(audit)
+            || (audit.generation.config.admission.enabled
+                && audit.generation.fleet.serving().any(awaits_exam)))
+}
+
+/// Why a backend is ejected, or would be if the mode were `guard`.
+pub fn ejected_for(audit: &Audit, backend: &Backend) -> Option<&'static str> {
+    let reason = audit.evidence(backend).ejection.map(|(reason, _)| reason.name());
+    reason.or((backend.health().order == Some(Order::Eject)).then_some("operator"))
+}
+
+/// What is known of a backend's answers. It rests on exams, which no client has a hand in.
+pub fn verdict(audit: &Audit, backend: &Backend) -> &'static str {
+    let is_comparable = backend.tolerance().is_some() && !doubts_reference(audit);
+    let evidence = audit.evidence(backend);
+    match evidence.grade {
+        _ if evidence.ejection.is_some() => "wrong",
+        Grade::Garbage => "wrong",
+        Grade::Diverges if is_comparable => "wrong",
+        Grade::Diverges => "suspect",
+        Grade::Sound => "sound",
+        Grade::Unknown | Grade::Plausible => "unverified",
+    }
+}
+
+/// Lifts the operator's order or, if there is none, an ejection.
+pub fn readmit(audit: &Audit, backend: &Backend) {
+    if backend.apply(Event::Readmit) {
+        audit.evidence(backend).clear();
+    }
+}
+
+pub(super) fn convict(
+    audit: &Audit,
+    backend: &Backend,
+    reason: Reason,
+    sample: Option<(&Arc<Exchange>, &Assessment)>,
+) {
+    audit.metrics.convictions.count([backend.name(), reason.name()]);
+    audit.evidence(backend).convictions += 1;
+    let hint = match reason == Reason::Divergence && backend.tolerance().is_none() {
+        true => "; it can be ejected for this once its `precision` or `tolerance` is set",
+        false => "",
+    };
+    tracing::warn!(
+        request_id = sample.map(|(exchange, _)| &exchange.id),
+        trace_id = sample.and_then(|(exchange, _)| exchange.trace_id()),
+        backend = backend.name(),
+        reason = reason.name(),
+        engine = backend.profile().engine,
+        model_revision = audit.generation.model_revision(),
+        "backend convicted{hint}"
+    );
+    let incident = Incident::new(&audit.generation, "conviction", reason.name(), backend);
+    audit.incidents.file(match sample {
+        Some((exchange, assessment)) => incident.about(exchange).with_scores(assessment),
+        None => incident,
+    });
+}
+
+/// In `observe` it is carried out too, but routing and the backend's state take no notice of it
+/// until the mode is `guard`.
+pub(super) fn eject(audit: &Audit, backend: &Backend, reason: Reason, event: Event) {
+    let may_eject = audit.generation.config.shadow.eject || event == Event::TurnedAway;
+    let takes_effect = may_eject && audit.generation.config.mode == Mode::Guard;
+    let action = if takes_effect { "ejected" } else { "observed" };
+    audit.metrics.ejections.count([backend.name(), reason.name(), action]);
+    // Held, so that whoever sees the ejection finds its reason.
+    let mut evidence = audit.evidence(backend);
+    if !may_eject || !backend.apply(event) {
+        return;
+    }
+    evidence.eject_for(backend, reason, audit.generation.config.admission.retry);
+    if takes_effect {
+        tracing::warn!(
+            backend = backend.name(),
+            reason = reason.name(),
+            "backend ejected: it gets requests only if no other can"
+        );
+    }
+}

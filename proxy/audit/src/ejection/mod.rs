@@ -1,0 +1,79 @@
+//! Decides which backends get traffic.
+//!
+//! ```text
+//! scores ──▶ conviction ──▶ confirmation ──▶ ejection ──▶ exam, later ──▶ admission
+//!            (an alert)     our own exam fails, or the same requests are clean on a peer
+//! ```
+//!
+//! Clients write the requests that scores come from, so scores alone eject nobody. A pool is
+//! never convicted: each of its answers may come from another server.
+//!
+//! This file takes the evidence in. `schedule` holds the exams, and `decision` acts on them.
+
+mod confirmation;
+mod decision;
+mod schedule;
+
+use std::sync::Arc;
+
+use plumbline_fleet::backend::Backend;
+use plumbline_request::exchange::Exchange;
+use plumbline_request::observer::Part;
+
+pub use decision::{
+    doubts_reference, ejected_for, may_be_cleared, readmit, reference_accepts, verdict,
+};
+pub use schedule::{admit, hold_later_exams, request_exam};
+
+use crate::context::Audit;
+use crate::evidence::Reason;
+use crate::scoring::Assessment;
+
+/// From this score on a request is worth a second look.
+const NOTABLE_SCORE: f64 = 0.5;
+
+/// Takes in one scored part of a live exchange. True if it is wrong.
+pub(crate) fn weigh(
+    audit: &Audit,
+    exchange: &Arc<Exchange>,
+    part: &Part,
+    assessment: &Assessment,
+    is_calibrated: bool,
+) -> bool {
+    let score = assessment.score();
+    // A backend gets no blame for text that it was handed.
+    let is_own = part.handed.0.is_empty() && part.handed.1.is_empty();
+    let flaw = assessment.flaw(part.looped).filter(|_| is_own).map(Reason::Flaw);
+    let is_wrong = flaw.is_some() || score >= NOTABLE_SCORE;
+    if part.backend.config.pool {
+        return is_wrong;
+    }
+    let mut evidence = audit.evidence(&part.backend);
+    if flaw.is_some() || (is_calibrated && score >= NOTABLE_SCORE) {
+        evidence.keep_failed_request(exchange);
+    }
+    evidence.is_suspected |= !is_calibrated && score >= NOTABLE_SCORE;
+    let added_up = is_calibrated && evidence.detector.observe(score);
+    if let Some(reason) = flaw.or(added_up.then_some(Reason::Divergence)) {
+        evidence.pending = Some(reason);
+        drop(evidence);
+        decision::convict(audit, &part.backend, reason, Some((exchange, assessment)));
+    }
+    is_wrong
+}
+
+/// Notes a loop that a backend began. Without a reference it is the only sign of a fault.
+pub fn suspect(audit: &Audit, backend: &Backend) {
+    if !audit.reference.is_up() && audit.generation.config.admission.enabled {
+        audit.evidence(backend).is_suspected = true;
+    }
+}
+
+/// False if the backend has had its share of probes.
+pub fn pay_for_probe(audit: &Audit, backend: &Backend) -> bool {
+    let is_paid = audit.evidence(backend).spend(1.0, false);
+    if is_paid {
+        audit.metrics.probes.count([backend.name()]);
+    }
+    is_paid
+}

@@ -1,0 +1,162 @@
+//! When a backend is examined: as it comes up, on a conviction or a suspicion, and to come back.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use plumbline_config::Mode;
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::health::{Condition, Event};
+use tokio::time::Instant;
+
+use super::confirmation::confirm;
+use super::decision::{doubts_reference, eject, fails};
+use crate::context::{Audit, LatestAudit};
+use crate::evidence::{Grade, Reason};
+use crate::exam;
+
+/// A backend waits for its admission exam, so a slow reference is left out and heard later.
+const ADMISSION_TIMEOUT: Duration = Duration::from_secs(45);
+pub(super) const EXAM_TIMEOUT: Duration = Duration::from_secs(600);
+/// Clients can cause loops at will, and so can cause no more exams than this allows.
+const SUSPICION_INTERVAL: Duration = Duration::from_secs(60);
+const TICK: Duration = Duration::from_millis(250);
+
+/// Why a backend that gets traffic is examined.
+enum ExamReason {
+    Conviction(Reason),
+    Routine,
+}
+
+fn holds_exams(audit: &Audit, backend: &Backend) -> bool {
+    audit.generation.config.mode != Mode::Bypass && !backend.config.pool
+}
+
+/// Examines a backend that has just come up, and lets it in or keeps it out.
+pub async fn admit(audit: &Audit, backend: &Backend) {
+    audit.evidence(backend).reset();
+    if audit.generation.config.admission.enabled && holds_exams(audit, backend) {
+        // Nobody waits for a canary, so it isn't let in for being slow.
+        let timeout = if audit.generation.fleet.is_on_trial(backend) {
+            EXAM_TIMEOUT
+        } else {
+            ADMISSION_TIMEOUT
+        };
+        let grade = hold_exam(audit, backend, timeout).await;
+        // If the reference was too slow, it is heard in the background.
+        audit.evidence(backend).met_reference &= grade != Grade::Plausible;
+        if let Some(reason) = fails(audit, backend, grade) {
+            eject(audit, backend, reason, Event::TurnedAway);
+        }
+    }
+    if backend.apply(Event::Admitted) {
+        let (profile, grade) = (backend.profile(), audit.evidence(backend).grade.name());
+        tracing::info!(
+            backend = backend.name(),
+            engine = profile.engine,
+            takes_ids = profile.takes_ids,
+            grade,
+            "backend is up"
+        );
+    }
+}
+
+/// Has the reference grade a canary, with or without admission. If it diverges, so may its peers.
+pub fn request_exam(audit: &Audit, canary: &Backend) {
+    let diverges = audit.evidence(canary).grade == Grade::Diverges;
+    for backend in
+        audit.generation.fleet.serving().filter(|_| diverges).map(|it| &**it).chain([canary])
+    {
+        let mut evidence = audit.evidence(backend);
+        evidence.is_exam_requested = matches!(evidence.grade, Grade::Unknown | Grade::Plausible);
+    }
+}
+
+/// Holds one backend's later exams, one at a time, until a reload removes it.
+pub async fn hold_later_exams(latest: LatestAudit, id: usize) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        let audit = Arc::clone(&latest.borrow());
+        let Some(backend) = audit.generation.fleet.by_id(id).cloned() else { return };
+        match backend.health().condition {
+            _ if !holds_exams(&audit, &backend) => {}
+            Condition::Healthy => match next_exam(&audit, &backend) {
+                Some(ExamReason::Conviction(reason)) => confirm(&audit, &backend, reason).await,
+                Some(ExamReason::Routine) => {
+                    let grade = hold_exam(&audit, &backend, EXAM_TIMEOUT).await;
+                    if let Some(reason) = fails(&audit, &backend, grade) {
+                        eject(&audit, &backend, reason, Event::Convicted);
+                    }
+                }
+                None => {}
+            },
+            Condition::Ejected => reconsider(&audit, &backend).await,
+            Condition::Probing | Condition::Down => {}
+        }
+    }
+}
+
+fn next_exam(audit: &Audit, backend: &Backend) -> Option<ExamReason> {
+    let mut evidence = audit.evidence(backend);
+    if evidence.pending.is_some() && evidence.spend(exam::COST, true) {
+        return evidence.pending.take().map(ExamReason::Conviction);
+    }
+    let has_rested = evidence.examined_at.is_none_or(|at| at.elapsed() > SUSPICION_INTERVAL);
+    let is_exam_requested = std::mem::take(&mut evidence.is_exam_requested);
+    let owes_reference = match evidence.met_reference {
+        true => is_exam_requested && has_rested,
+        false => is_exam_requested || audit.generation.config.admission.enabled,
+    };
+    // It came up in `bypass`, or before admission was switched on.
+    let owes_admission =
+        audit.generation.config.admission.enabled && evidence.examined_at.is_none();
+    let is_due = owes_admission
+        || (owes_reference && audit.reference.is_up())
+        || (has_rested
+            && std::mem::take(&mut evidence.is_suspected)
+            && evidence.spend(exam::COST, false));
+    is_due.then_some(ExamReason::Routine)
+}
+
+pub(super) async fn hold_exam(audit: &Audit, backend: &Backend, timeout: Duration) -> Grade {
+    let met_reference = audit.reference.is_up();
+    let grade = exam::examine(audit, backend, timeout).await;
+    let mut evidence = audit.evidence(backend);
+    (evidence.grade, evidence.met_reference, evidence.examined_at) =
+        (grade, met_reference, Some(Instant::now()));
+    grade
+}
+
+/// Lets an ejected backend earn its way back, as a new one earns its way in.
+async fn reconsider(audit: &Audit, backend: &Backend) {
+    let Some((reason, retry_at)) = audit.evidence(backend).ejection else { return };
+    let is_void = !reason.is_garbage() && doubts_reference(audit);
+    if !is_void {
+        // The guard alone can't tell a broken server from a model that babbles.
+        let reference_has_come_up =
+            !audit.evidence(backend).met_reference && audit.reference.is_up();
+        if Instant::now() < retry_at && !reference_has_come_up {
+            return;
+        }
+        let grade = hold_exam(audit, backend, EXAM_TIMEOUT).await;
+        if let Some(reason) = fails(audit, backend, grade) {
+            // The operator may have let it back in meanwhile.
+            if backend.health().condition != Condition::Ejected {
+                return eject(audit, backend, reason, Event::Convicted);
+            }
+            return audit.evidence(backend).eject_for(
+                backend,
+                reason,
+                audit.generation.config.admission.retry,
+            );
+        }
+    }
+    if backend.apply(Event::Cleared) {
+        let mut evidence = audit.evidence(backend);
+        evidence.clear();
+        tracing::info!(
+            backend = backend.name(),
+            grade = evidence.grade.name(),
+            "backend is admitted again"
+        );
+    }
+}

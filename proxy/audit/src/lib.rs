@@ -1,0 +1,25 @@
+//! Finds out whether backends answer rightly, and acts on it. No request ever waits for it.
+//!
+//! ```text
+//! finished answer ─▶ prompts: compared with the canonical one
+//!                 └▶ sampling ─▶ scoring, by the reference ─▶ evidence ─▶ ejection, rollout
+//! ```
+//!
+//! It hears of answers through an [`auditor::Auditor`], and knows nothing of how they are relayed.
+
+#![expect(missing_docs, reason = "only the proxy's own crates use it")]
+
+pub mod auditor;
+pub mod check;
+pub mod context;
+pub mod ejection;
+pub mod evidence;
+mod exam;
+pub mod incidents;
+pub mod prompts;
+mod queue;
+mod recheck;
+pub mod reference;
+pub mod rollout;
+mod sampling;
+mod scoring;

@@ -1,0 +1,199 @@
+//! The client of the reference: our own, over the scoring protocol, or a trusted vLLM.
+
+mod supervisor;
+mod trusted;
+
+use std::path::Path;
+use std::time::Duration;
+
+use http::HeaderMap;
+use plumbline_config::{BaseUrl, Config, Mode, Secret};
+use plumbline_net::client::{HttpClient, Reply, SendError};
+use plumbline_net::error::Error;
+use plumbline_net::headers;
+use plumbline_verdict::Sampler;
+use plumbline_verdict::protocol::{SCORE_PATH, ScoreRequest, Scores};
+use serde_json::Value;
+use tokio::sync::watch;
+
+/// A long prompt on a CPU, or on a twentieth of a GPU, takes minutes.
+const SCORE_TIMEOUT: Duration = Duration::from_secs(600);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Why something could not be scored. It is a metric's label.
+pub type Skip = &'static str;
+
+#[derive(Clone, PartialEq, Eq)]
+enum Availability {
+    /// Nothing is sampled, or there is no model.
+    Off,
+    /// Not up yet. Samples wait for it, as far as the queue holds them.
+    Starting,
+    Up(Endpoint),
+    /// Samples are skipped.
+    Down,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Endpoint {
+    pub url: BaseUrl,
+    pub is_vllm: bool,
+}
+
+impl Endpoint {
+    /// vLLM gives logprobs, but a repetition penalty works on logits, and a hot sampler on the
+    /// whole vocabulary.
+    pub fn can_replay(&self, sampler: &Sampler) -> bool {
+        !self.is_vllm || (sampler.repetition_penalty == 1.0 && sampler.temperature <= 1.0)
+    }
+}
+
+pub struct Reference {
+    availability: watch::Sender<Availability>,
+    client: HttpClient,
+    key: Option<Secret>,
+    max_tokens: Option<usize>,
+}
+
+impl Reference {
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let availability =
+            if is_wanted(config) { Availability::Starting } else { Availability::Off };
+        Ok(Self {
+            availability: watch::Sender::new(availability),
+            client: HttpClient::new(config.shadow.tls.as_ref())?,
+            key: config.shadow.key.clone(),
+            max_tokens: config.shadow.max_tokens,
+        })
+    }
+
+    /// Whether two configurations mean the same reference, which then needs no restart.
+    pub fn is_same(old: &Config, new: &Config) -> bool {
+        let (a, b) = (&old.shadow, &new.shadow);
+        is_wanted(old) == is_wanted(new)
+            && (&a.url, &a.key, &a.tls, a.max_tokens) == (&b.url, &b.key, &b.tls, b.max_tokens)
+            && supervisor::arguments(old) == supervisor::arguments(new)
+    }
+
+    /// Runs it, or follows the health of one that someone else runs, for ever. `program` is the
+    /// `plumbline` binary, which is started after `ready`.
+    pub async fn keep_up(&self, config: &Config, program: &Path, ready: impl Future<Output = ()>) {
+        match &config.shadow.url {
+            _ if !self.is_on() => {}
+            Some(url) => self.watch(url).await,
+            None => {
+                ready.await;
+                supervisor::supervise(self, config, program).await;
+            }
+        }
+    }
+
+    /// The same for a check, which has no use for a second start.
+    pub async fn run_once(&self, config: &Config, program: &Path) {
+        match &config.shadow.url {
+            Some(url) => self.watch(url).await,
+            None => drop(supervisor::run_once(self, config, program, &[]).await),
+        }
+        self.give_up();
+    }
+
+    /// Lets whatever waits for it go on without it.
+    pub fn give_up(&self) {
+        self.availability.send_replace(Availability::Down);
+    }
+
+    pub fn is_on(&self) -> bool {
+        *self.availability.borrow() != Availability::Off
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(*self.availability.borrow(), Availability::Up(_))
+    }
+
+    pub fn status(&self) -> &'static str {
+        match *self.availability.borrow() {
+            Availability::Off => "off",
+            Availability::Starting => "starting",
+            Availability::Up(_) => "up",
+            Availability::Down => "down",
+        }
+    }
+
+    /// Where it is, once it has started.
+    pub async fn endpoint(&self) -> Result<Endpoint, Skip> {
+        let mut availability = self.availability.subscribe();
+        match availability
+            .wait_for(|availability| *availability != Availability::Starting)
+            .await
+            .as_deref()
+        {
+            Ok(Availability::Up(endpoint)) => Ok(endpoint.clone()),
+            _ => Err("no_reference"),
+        }
+    }
+
+    pub async fn score(&self, endpoint: &Endpoint, request: &ScoreRequest) -> Result<Scores, Skip> {
+        let limit = self.max_tokens.or(endpoint.is_vllm.then_some(trusted::DEFAULT_MAX_TOKENS));
+        if limit.is_some_and(|limit| request.token_ids.len() + request.answer_ids.len() > limit) {
+            return Err("too_long");
+        }
+        let scores = if endpoint.is_vllm {
+            let reply = self.post(&endpoint.url, trusted::PATH, trusted::request(request)?).await?;
+            trusted::scores(request, &reply)
+        } else {
+            let body = serde_json::to_value(request).map_err(|_| "reference_failed")?;
+            serde_json::from_value(self.post(&endpoint.url, SCORE_PATH, body).await?).ok()
+        };
+        scores.ok_or("reference_failed")
+    }
+
+    async fn watch(&self, url: &BaseUrl) {
+        loop {
+            let reply = self.call(url, "/v1/models", None, CHECK_TIMEOUT).await;
+            let models = reply.ok().and_then(|reply| reply.json());
+            let is_vllm = models.map(|models| models["data"][0]["owned_by"] == "vllm");
+            let now = is_vllm.map_or(Availability::Down, |is_vllm| {
+                Availability::Up(Endpoint { url: url.clone(), is_vllm })
+            });
+            match (self.availability.send_replace(now.clone()) != now, is_vllm) {
+                (true, Some(is_vllm)) => tracing::info!(%url, is_vllm, "the reference is up"),
+                (true, None) => {
+                    tracing::warn!(%url, "the reference is down, or refuses shadow.key; samples are skipped")
+                }
+                (false, _) => {}
+            }
+            tokio::time::sleep(CHECK_INTERVAL).await;
+        }
+    }
+
+    async fn post(&self, url: &BaseUrl, path: &str, body: Value) -> Result<Value, Skip> {
+        let reply =
+            self.call(url, path, Some(body), SCORE_TIMEOUT).await.map_err(|_| "no_reference")?;
+        reply.json().ok_or(if reply.status.is_client_error() {
+            "reference_refused"
+        } else {
+            "reference_failed"
+        })
+    }
+
+    async fn call(
+        &self,
+        url: &BaseUrl,
+        path: &str,
+        body: Option<Value>,
+        timeout: Duration,
+    ) -> Result<Reply, SendError> {
+        let mut headers = HeaderMap::new();
+        if let Some(key) = &self.key {
+            headers::set_key(&mut headers, key.expose());
+        }
+        self.client
+            .call(url, path, headers, body.map(|body| body.to_string().into()), timeout)
+            .await
+    }
+}
+
+fn is_wanted(config: &Config) -> bool {
+    config.model.is_some() && config.samples() && config.mode != Mode::Bypass
+}

@@ -1,0 +1,109 @@
+//! One request's part in the comparison: the coin that routes it, and what became of it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use plumbline_config::{Mode, Plan};
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::generation::Generation;
+use plumbline_fleet::health::State;
+use plumbline_fleet::phase::Phase;
+use plumbline_request::observer::FirstAttempt;
+use plumbline_verdict::canary::{Entry, Group, Measure, Trial};
+
+use super::Rollout;
+
+/// Each check that a request waits for holds a copy.
+#[derive(Clone, Default)]
+pub struct Assignment {
+    is_for_canary: bool,
+    /// `None` if it could not have gone to either group, and so compares nothing.
+    enrolment: Option<Arc<Enrolment>>,
+}
+
+struct Enrolment {
+    trial: Arc<Mutex<Trial>>,
+    entry: Entry,
+    canary_id: usize,
+    is_recorded: [AtomicBool; Measure::ALL.len()],
+}
+
+impl Assignment {
+    pub fn draw(rollout: &Rollout, generation: &Generation, plan: &Plan) -> Self {
+        let is_open = |canary: &&Arc<Backend>| {
+            canary.phase.get() == Phase::Running
+                && canary.state() == State::Healthy
+                && generation.config.mode == Mode::Guard
+                && plan.allows(canary.name())
+        };
+        let Some(canary) = generation.fleet.canary().filter(is_open) else {
+            return Self::default();
+        };
+        let Some(trial) = rollout.trial_of(canary) else { return Self::default() };
+        let mut stable = generation.fleet.serving().filter(|it| plan.allows(it.name())).peekable();
+        let is_pinned = stable.peek().is_none();
+        if !stable.any(|backend| backend.state() == State::Healthy) {
+            return Self { is_for_canary: is_pinned, enrolment: None };
+        }
+        let mut locked = trial.lock();
+        let is_for_canary = fastrand::f64() < locked.share();
+        let entry = locked.enrol(if is_for_canary { Group::Canary } else { Group::Stable });
+        drop(locked);
+        let (canary_id, is_recorded) = (canary.id, Default::default());
+        Self {
+            is_for_canary,
+            enrolment: Some(Arc::new(Enrolment { trial, entry, canary_id, is_recorded })),
+        }
+    }
+
+    pub fn is_for_canary(&self) -> bool {
+        self.is_for_canary
+    }
+
+    pub fn first_attempt(&self, attempt: FirstAttempt) {
+        if let Some(enrolment) = &self.enrolment {
+            enrolment.first_attempt(attempt);
+        }
+    }
+
+    pub fn prompt_checked(&self, backend: &Backend, agrees: bool) {
+        self.checked(backend, Measure::Prompts, !agrees);
+    }
+
+    /// Only for a sample that chance picked.
+    pub fn scored(&self, backend: &Backend, is_wrong: bool) {
+        self.checked(backend, Measure::Scores, is_wrong);
+    }
+
+    /// What a stable backend did in the canary's place is held against neither group.
+    fn checked(&self, backend: &Backend, measure: Measure, is_bad: bool) {
+        let Some(enrolment) = &self.enrolment else { return };
+        let is_of_its_group = (backend.id == enrolment.canary_id) == self.is_for_canary;
+        enrolment.record(measure, is_of_its_group.then_some(is_bad));
+    }
+}
+
+impl Enrolment {
+    fn first_attempt(&self, attempt: FirstAttempt) {
+        self.record(Measure::Loops, Some(attempt.looped));
+        self.record(Measure::Errors, Some(attempt.failed));
+        self.record(Measure::Length, Some(attempt.hit_length));
+    }
+
+    fn record(&self, measure: Measure, is_bad: Option<bool>) {
+        if !self.is_recorded[measure as usize].swap(true, Ordering::Relaxed) {
+            self.trial.lock().record(self.entry, measure, is_bad);
+        }
+    }
+}
+
+impl Drop for Enrolment {
+    /// A request that got no answer at all is an error. Clients cause those in both groups alike,
+    /// and a canary that refuses or ignores requests must not pass on the few that it answers.
+    fn drop(&mut self) {
+        self.first_attempt(FirstAttempt { failed: true, ..FirstAttempt::default() });
+        self.record(Measure::Prompts, None);
+        self.record(Measure::Scores, None);
+    }
+}

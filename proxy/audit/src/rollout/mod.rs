@@ -1,0 +1,262 @@
+//! Gives a canary a growing share of the requests, and promotes it or rolls it back.
+//!
+//! ```text
+//! running ── passes every step, or the operator says so ──────────▶ promoted
+//!    │                                                                ▲ │ the operator
+//!    └── is worse, is ejected, or the operator says so ──▶ rolled_back ◀┘
+//! ```
+//!
+//! Requests only draw a [`Assignment`] and report to it. All else happens on a tick.
+//!
+//! Locks are taken in the order run, a backend's evidence, trial.
+
+mod gates;
+mod state_writer;
+
+mod assignment;
+mod report;
+mod store;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use plumbline_config::{Config, Mode};
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::health::State;
+use plumbline_verdict::canary::{Decision, Group, Measure, Trial};
+
+pub use assignment::Assignment;
+
+use crate::context::{Audit, LatestAudit};
+use crate::ejection;
+use plumbline_fleet::phase::Phase;
+use state_writer::StateWriter;
+use store::{Identity, Progress};
+
+const TICK: Duration = Duration::from_millis(100);
+const BY_OPERATOR: &str = "the operator said so";
+
+/// The rollout's state, which outlives reloads.
+pub struct Rollout {
+    /// `None` without a canary.
+    run: Mutex<Option<Run>>,
+    writer: StateWriter,
+}
+
+/// One canary's rollout.
+struct Run {
+    canary: Arc<Backend>,
+    settings: plumbline_config::Rollout,
+    progress: Progress,
+    /// Open requests keep the trial that they were drawn for.
+    trial: Arc<Mutex<Trial>>,
+    /// How long this step has been comparing requests.
+    lasted: Duration,
+    /// What is wrong with the state file. It may hold a rollback, so the canary gets no share.
+    unread: Option<String>,
+}
+
+impl Rollout {
+    pub fn new(config: &Config) -> Self {
+        let path = config.state_dir.as_ref().map(|folder| folder.join(store::FILE_NAME));
+        Self { run: Mutex::default(), writer: StateWriter::new(path) }
+    }
+
+    /// Moves the rollout along, for ever.
+    pub(crate) async fn run(&self, mut latest: LatestAudit) {
+        let ticking = async {
+            while latest.wait_for(|audit| audit.generation.fleet.canary().is_some()).await.is_ok() {
+                let start = tokio::time::Instant::now();
+                tokio::time::sleep(TICK).await;
+                let audit = Arc::clone(&latest.borrow());
+                self.if_running(&audit, |run| self.act_on_ejection(&audit, run));
+                self.if_running(&audit, |run| self.review(&audit, run, start.elapsed()));
+            }
+        };
+        tokio::join!(ticking, self.writer.run());
+    }
+
+    /// Takes in a configuration, before any request sees it.
+    pub fn adopt(&self, audit: &Audit) {
+        let (mut slot, settings) = (self.run.lock(), &audit.generation.config.rollout);
+        let before = slot.take();
+        let Some(canary) = audit.generation.fleet.canary() else { return };
+        let run = match before {
+            Some(old) if old.canary.id != canary.id => {
+                if old.progress.state == Phase::Promoted {
+                    tracing::info!(
+                        backend = old.canary.name(),
+                        "the promoted canary is replaced, so the backends with role \"serve\" serve"
+                    );
+                }
+                self.begin(canary, settings, Ok(None))
+            }
+            Some(old) if old.unread.is_none() => {
+                let is_same_test = (&old.settings.steps, old.settings.margins)
+                    == (&settings.steps, settings.margins);
+                let new = Run::new(canary, settings, old.progress);
+                if is_same_test { Run { trial: old.trial, lasted: old.lasted, ..new } } else { new }
+            }
+            _ => self.begin(canary, settings, self.writer.recall()),
+        };
+        canary.phase.set(run.progress.state);
+        *slot = Some(run);
+    }
+
+    /// Goes on from what was `recalled`, if that is about this canary.
+    fn begin(
+        &self,
+        canary: &Arc<Backend>,
+        settings: &plumbline_config::Rollout,
+        recalled: Result<Option<Progress>, String>,
+    ) -> Run {
+        let (backend, identity) = (canary.name(), Identity::of(canary));
+        let known = recalled.clone().ok().flatten().filter(|progress| progress.canary == identity);
+        let run = Run::new(canary, settings, known.unwrap_or_else(|| Progress::new(identity)));
+        if let Err(error) = recalled {
+            let unread =
+                format!("{error}. Promote it, roll it back, or remove the file and reload");
+            tracing::error!(backend, "the canary gets no share, because {unread}");
+            return Run { unread: Some(unread), ..run };
+        }
+        let (state, step) = (run.progress.state.name(), run.progress.step);
+        tracing::info!(backend, state, step, "rollout");
+        if self.writer.path.is_none() {
+            tracing::warn!("without a state_dir, a restart begins the rollout again");
+        }
+        self.writer.keep(&run.progress);
+        run
+    }
+
+    fn trial_of(&self, canary: &Backend) -> Option<Arc<Mutex<Trial>>> {
+        let slot = self.run.lock();
+        let run = slot.as_ref().filter(|run| run.canary.id == canary.id && run.unread.is_none())?;
+        Some(Arc::clone(&run.trial))
+    }
+
+    /// Carries out the operator's decision. The error says why it can't be.
+    pub fn order(&self, phase: Phase) -> Result<(), String> {
+        let mut slot = self.run.lock();
+        let run = slot.as_mut().ok_or("no backend has role = \"canary\"")?;
+        if run.progress.state == phase {
+            return Ok(());
+        }
+        let (name, state) = (run.canary.name(), run.canary.state());
+        if phase == Phase::Promoted && state != State::Healthy {
+            return Err(format!(
+                "`{name}` is {}, and must be healthy to be promoted",
+                state.name()
+            ));
+        }
+        self.decide(run, phase, BY_OPERATOR.to_owned());
+        Ok(())
+    }
+
+    /// Acts on an ejection that no tick has seen yet, and lets decisions reach the disk. So a
+    /// decision that has been reported isn't lost in a crash.
+    pub async fn catch_up(&self, audit: &Audit) {
+        self.if_running(audit, |run| self.act_on_ejection(audit, run));
+        self.writer.flush().await;
+    }
+
+    fn if_running(&self, audit: &Audit, act: impl FnOnce(&mut Run)) {
+        let canary =
+            audit.generation.fleet.canary().filter(|_| audit.generation.config.mode == Mode::Guard);
+        if let Some(run) = self.run.lock().as_mut()
+            && canary.is_some_and(|canary| canary.id == run.canary.id)
+            && run.progress.state == Phase::Running
+            && run.unread.is_none()
+        {
+            act(run);
+        }
+    }
+
+    fn act_on_ejection(&self, audit: &Audit, run: &mut Run) {
+        if let Some(reason) = gates::ejection(audit, &run.canary) {
+            self.decide(run, Phase::RolledBack, format!("it was ejected: {reason}"));
+        }
+    }
+
+    fn review(&self, audit: &Audit, run: &mut Run, elapsed: Duration) {
+        let is_comparing = gates::pause(audit, &run.canary).is_none();
+        run.lasted += if is_comparing { elapsed } else { Duration::ZERO };
+        let has_lasted = is_comparing && run.lasted >= run.settings.min_step;
+        let vouched = gates::vouched(audit, &run.canary);
+        let trial = Arc::clone(&run.trial);
+        let mut trial = trial.lock();
+        match trial.review(has_lasted, |measure| vouched[measure as usize]) {
+            Some(Decision::RollBack(measure)) => {
+                let [canary, stable] =
+                    Group::ALL.map(|group| 100.0 * trial.rate(measure, group).unwrap_or(0.0));
+                let (name, samples) = (measure.name(), trial.samples(measure, Group::Canary));
+                let reason = format!("{name}: {canary:.1}% of {samples}, against {stable:.1}%");
+                self.decide(run, Phase::RolledBack, reason);
+            }
+            Some(Decision::Promote) => {
+                self.decide(run, Phase::Promoted, "it passed every step".to_owned());
+            }
+            Some(Decision::Advance) => {
+                let (step, share) = (trial.step() + 1, trial.share());
+                (run.progress.step, run.progress.since) = (step, store::now());
+                run.lasted = Duration::ZERO;
+                self.writer.keep(&run.progress);
+                tracing::info!(
+                    backend = run.canary.name(),
+                    step,
+                    share,
+                    "the canary passed a step"
+                );
+            }
+            None => {
+                let is_cleared = |it: Measure| trial.is_cleared(it, vouched[it as usize]);
+                let mut awaited = Measure::ALL.into_iter().filter(|&it| !is_cleared(it));
+                let awaits_scores = awaited.next() == Some(Measure::Scores);
+                drop(trial);
+                if awaits_scores {
+                    ejection::request_exam(audit, &run.canary);
+                }
+            }
+        }
+    }
+
+    fn decide(&self, run: &mut Run, phase: Phase, reason: String) {
+        run.canary.phase.set(phase);
+        let backend = run.canary.name();
+        match phase {
+            Phase::RolledBack => tracing::warn!(backend, reason, "the canary is rolled back"),
+            _ => tracing::info!(backend, reason, "the canary is promoted"),
+        }
+        let progress = &mut run.progress;
+        (progress.state, progress.reason, progress.since) = (phase, Some(reason), store::now());
+        run.unread = None;
+        self.writer.keep(progress);
+    }
+}
+
+impl Run {
+    fn new(
+        canary: &Arc<Backend>,
+        settings: &plumbline_config::Rollout,
+        mut progress: Progress,
+    ) -> Self {
+        let shares: Vec<f64> = settings.steps.iter().map(|share| share.get()).collect();
+        let margins = settings.margins;
+        let trial = Trial::new(&shares, progress.step.saturating_sub(1), |measure| match measure {
+            Measure::Loops => margins.loops.get(),
+            Measure::Errors => margins.errors.get(),
+            Measure::Length => margins.length.get(),
+            Measure::Prompts => margins.prompts.get(),
+            Measure::Scores => margins.scores.get(),
+        });
+        progress.step = trial.step() + 1;
+        Self {
+            canary: Arc::clone(canary),
+            settings: settings.clone(),
+            progress,
+            trial: Arc::new(Mutex::new(trial)),
+            lasted: Duration::ZERO,
+            unread: None,
+        }
+    }
+}

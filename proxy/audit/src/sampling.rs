@@ -1,0 +1,260 @@
+//! Has the reference score a sample of finished answers: each part against the backend and the
+//! settings that made it. What scores lead to is for `ejection` and `rollout` to say.
+
+use std::sync::Arc;
+
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::model::Model;
+use plumbline_protocol::dialect::DialectTable;
+use plumbline_protocol::request::Resume;
+use plumbline_request::exchange::{Exchange, force};
+use plumbline_request::observer::{Generated, Part};
+use plumbline_verdict::Vocabulary;
+
+use crate::context::Audit;
+use crate::ejection;
+use crate::queue::Queue;
+use crate::recheck::{assess_plain, request_of};
+use crate::reference::Skip;
+use crate::rollout::Assignment;
+use crate::scoring::probe::PromptUsed;
+use crate::scoring::{self, Assessment, Case, Comparison};
+
+pub struct Sample {
+    audit: Arc<Audit>,
+    exchange: Arc<Exchange>,
+    assignment: Assignment,
+    parts: Vec<Part>,
+    /// The first part's prompt, as its `usage` counted it.
+    prompt_tokens: Option<u64>,
+    /// Whether chance picked it. Any other was picked for looking bad, and would bias the statistics.
+    is_random: bool,
+}
+
+/// Queues an exchange if chance picks it, or if it looped or moved.
+pub fn offer(
+    queue: &Queue<Sample>,
+    audit: &Arc<Audit>,
+    exchange: &Arc<Exchange>,
+    assignment: &Assignment,
+    parts: Vec<Part>,
+    prompt_tokens: Option<u64>,
+) {
+    let is_random = fastrand::f64() < exchange.plan.sample;
+    let looks_bad = parts.len() > 1 || parts.iter().any(|part| part.looped);
+    if !audit.reference.is_on() || !(is_random || looks_bad) {
+        return;
+    }
+    let sample = Sample {
+        audit: Arc::clone(audit),
+        exchange: Arc::clone(exchange),
+        assignment: assignment.clone(),
+        parts,
+        prompt_tokens,
+        is_random,
+    };
+    if !queue.offer(sample, exchange.request.size()) {
+        audit.metrics.shadow_skipped.count(["all", "queue_full"]);
+    }
+}
+
+pub async fn assess_sample(sample: Sample) {
+    let Sample { audit, assignment, exchange, parts, is_random, .. } = &sample;
+    let Some(model) = &audit.generation.model else { return };
+    for (number, part) in parts.iter().enumerate() {
+        let is_calibrated = *is_random && number == 0;
+        let assessed = assess_part(model, &sample, part, number == 0).await;
+        match &assessed {
+            Ok(assessment) => {
+                record(audit, model, exchange, &part.backend, assessment, is_calibrated)
+            }
+            Err(reason) => skip(exchange, "all", reason),
+        }
+        let Ok(assessment) = assessed else { continue };
+        let is_wrong = ejection::weigh(audit, exchange, part, &assessment, is_calibrated);
+        if is_calibrated {
+            assignment.scored(&part.backend, is_wrong);
+        }
+    }
+}
+
+async fn assess_part(
+    model: &Model,
+    sample: &Sample,
+    part: &Part,
+    is_first: bool,
+) -> Result<Assessment, Skip> {
+    let (audit, exchange, backend) = (&*sample.audit, &sample.exchange, &part.backend);
+    let mut request = request_of(exchange, backend).await?;
+    audit.reference.endpoint().await?;
+    if part.is_nudged {
+        backend.dialect().nudge(&mut request);
+    }
+    let count = sample.prompt_tokens.filter(|_| is_first);
+    if exchange.request.info.resume == Resume::ByPrompt {
+        if is_first {
+            skip(exchange, "first_token", "other_api");
+        }
+        return assess_plain(
+            &audit.reference,
+            exchange,
+            backend,
+            &request,
+            count,
+            &part.handed,
+            &part.answer,
+        )
+        .await;
+    }
+    let prompt = exchange.prompt().await.ok_or("render_failed")?;
+    if !prompt.expanded {
+        return Err("remote_media");
+    }
+
+    let (used, unscored) = (PromptUsed { ids: None, count }, Generated::default());
+    let mut case =
+        Case { handed: &part.handed, ..Case::new(backend, &request, prompt, used, &part.answer) };
+    if is_first {
+        let probed = match ejection::pay_for_probe(audit, backend) {
+            true => case.probe_first_token(model).await,
+            false => Err("probe_share"),
+        };
+        match probed {
+            Ok(used) => case.used = used,
+            Err(reason) => skip(exchange, "first_token", reason),
+        }
+    }
+    case.is_forced = force::is_forced(exchange, backend).await;
+    // Such a server's prompt is wrong at the right length, and we can't know its ids.
+    if prompt.media > 0 && backend.dialect().moves_images() && !case.is_forced {
+        return Err("prompt_differs");
+    }
+    // The probe went by the chat route, so the first token is assessed on its own prompt in any case.
+    let counts_agree =
+        count.zip(case.used.count).is_none_or(|(answered, probed)| answered == probed);
+    let is_exact = exchange.request.original.is_none()
+        || (exchange.request.info.renders_as_chat && counts_agree);
+    if !is_exact {
+        case.first_token.as_ref().ok_or("other_api")?;
+        case.answer = &unscored;
+    }
+    let assessment =
+        scoring::assess(&audit.reference, model, case, exchange.plan.max_answer_tokens).await?;
+    Ok(if is_exact { assessment } else { Assessment { answer: Err("other_api"), ..assessment } })
+}
+
+fn skip(exchange: &Exchange, check: &str, reason: &str) {
+    exchange.metrics().shadow_skipped.count([check, reason]);
+    tracing::debug!(
+        request_id = exchange.id,
+        trace_id = exchange.trace_id(),
+        check,
+        reason,
+        "the shadow skipped a check"
+    );
+}
+
+fn record(
+    audit: &Audit,
+    model: &Model,
+    exchange: &Exchange,
+    backend: &Arc<Backend>,
+    assessment: &Assessment,
+    is_calibrated: bool,
+) {
+    let (metrics, name, request_id) = (&audit.metrics, backend.name(), &exchange.id);
+    let trace_id = exchange.trace_id();
+    let trigger = if is_calibrated { "sample" } else { "rescue" };
+    let count = |check, is_mismatch| {
+        metrics.shadow_checks.count([
+            name,
+            check,
+            trigger,
+            if is_mismatch { "mismatch" } else { "match" },
+        ])
+    };
+    // A token is the model's answer to a user, so it is named only with the operator's consent.
+    let token = |id: u32| match exchange.plan.log_text {
+        true => format!(" {:?}", String::from_utf8_lossy(model.spelling(id))),
+        false => String::new(),
+    };
+
+    if let Some(Comparison { candidates, divergence }) = &assessment.first_token {
+        let is_mismatch = divergence.score(assessment.tolerance) > 0.0;
+        let (kl, gap) = (divergence.kl, divergence.largest_gap);
+        let mut counts = audit.counts(backend);
+        counts.first_token_checks += 1;
+        counts.first_token_mismatches += u64::from(is_mismatch);
+        counts.last_noise = Some(divergence.noise());
+        drop(counts);
+        // An infinity would spoil the histogram's sum for good.
+        metrics.first_token_kl.observe([name], kl.min(100.0));
+        count("first_token", is_mismatch);
+        if is_mismatch {
+            let detail = candidates.first().map_or(
+                "the backend's logprobs are NaN".to_owned(),
+                |(id, pair)| {
+                    format!(
+                        "its likeliest token{} has logprob {:.2}, and {:.2} in the reference",
+                        token(*id),
+                        pair.backend,
+                        pair.reference
+                    )
+                },
+            );
+            tracing::warn!(
+                request_id,
+                trace_id,
+                backend = name,
+                trigger,
+                kl,
+                gap,
+                "first-token mismatch: {detail}"
+            );
+        }
+    }
+    match &assessment.answer {
+        Ok(answer) => {
+            let evidence = &answer.evidence;
+            let is_mismatch = evidence.score > 0.0;
+            let mut counts = audit.counts(backend);
+            counts.answer_checks += 1;
+            counts.answer_mismatches += u64::from(is_mismatch);
+            drop(counts);
+            count("answer", is_mismatch);
+            if let Some(first) = evidence.tokens.get(evidence.onset).filter(|_| is_mismatch) {
+                let (at, nats) = (evidence.onset, evidence.peak);
+                tracing::warn!(
+                    request_id,
+                    trace_id,
+                    backend = name,
+                    trigger,
+                    nats,
+                    "answer mismatch from token {at}, where the reference expects another{}",
+                    token(first.expected)
+                );
+            }
+        }
+        Err(reason) => skip(exchange, "answer", reason),
+    }
+    if is_calibrated {
+        let score = assessment.score();
+        metrics.shadow_score.observe([name], score);
+        let noise = assessment.first_token.as_ref().map(|first| first.divergence.noise());
+        let evidence = assessment.answer.as_ref().ok().map(|answer| &answer.evidence);
+        let (nats, tokens) = (
+            evidence.map(|evidence| evidence.peak),
+            evidence.map(|evidence| evidence.tokens.len()),
+        );
+        tracing::debug!(
+            request_id,
+            trace_id,
+            backend = name,
+            score,
+            noise,
+            nats,
+            tokens,
+            "sample scored"
+        );
+    }
+}

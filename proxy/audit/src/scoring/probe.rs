@@ -1,0 +1,169 @@
+//! Plumbline's own requests to a backend: for a first token's logprobs, or for a whole answer.
+
+use std::time::Duration;
+
+use plumbline_canonicalizer::Tokenizer;
+use plumbline_fleet::backend::{Backend, Credentials};
+use plumbline_net::client::{Reply, SendError};
+use plumbline_protocol::chat::{self, Chat};
+use plumbline_protocol::completions::Completions;
+use plumbline_protocol::dialect::{self, DialectTable};
+use plumbline_protocol::event::{Payload, Reader};
+use plumbline_protocol::json::RequestJson;
+use plumbline_request::observer::Generated;
+use serde_json::Value;
+
+use crate::reference::Skip;
+
+/// The most that vLLM and trtllm-serve give by default.
+const TOP: usize = 20;
+const TIMEOUT: Duration = Duration::from_secs(300);
+const QUOTED_BYTES: usize = 300;
+
+/// What a response says of the prompt that the backend used.
+#[derive(Clone, Default)]
+pub struct PromptUsed {
+    pub ids: Option<Vec<u32>>,
+    pub count: Option<u64>,
+}
+
+pub enum FirstToken {
+    /// The likeliest tokens that could be identified, best first, with their logprobs.
+    Listed(Vec<(u32, f64)>),
+    Nan,
+}
+
+pub async fn first_token(
+    backend: &Backend,
+    request: &RequestJson,
+    tokenizer: &Tokenizer,
+) -> Result<(FirstToken, PromptUsed), Skip> {
+    if !backend.config.logprobs.unwrap_or(backend.dialect().logprobs_are_safe()) {
+        return Err("logprobs_off");
+    }
+    let reply =
+        send(backend, &first_token_request(backend, request)).await.map_err(|_| "probe_failed")?;
+    // Python's servers can't write NaN as JSON, and say so with a 400. The match is exact, since
+    // other errors quote the request, in which a client could have typed these words.
+    let error: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
+    let message =
+        error["error"]["message"].as_str().or(error["message"].as_str()).unwrap_or_default();
+    if message.trim_end_matches(": nan") == "Out of range float values are not JSON compliant" {
+        return Ok((FirstToken::Nan, PromptUsed::default()));
+    }
+    let response = reply.json().ok_or("probe_refused")?;
+    // llama-server leaves out a token that ends mid-character, so its first entry may be the second.
+    if response["usage"]["completion_tokens"].as_u64().is_some_and(|tokens| tokens > 1) {
+        return Err("no_logprobs");
+    }
+    let entries = response["choices"][0]["logprobs"]["content"][0]["top_logprobs"].as_array();
+    let entries = entries.filter(|entries| !entries.is_empty()).ok_or("no_logprobs")?;
+    if entries.iter().all(|entry| entry["logprob"].is_null()) {
+        return Ok((FirstToken::Nan, PromptUsed::of(&response)));
+    }
+    let mut listed: Vec<(u32, f64)> = Vec::new();
+    for entry in entries.iter().take(TOP + 1) {
+        let id =
+            token_id(entry, tokenizer).filter(|&id| listed.iter().all(|&(seen, _)| seen != id));
+        listed.extend(id.zip(entry["logprob"].as_f64()));
+    }
+    listed.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+    if listed.is_empty() {
+        Err("no_logprobs")
+    } else {
+        Ok((FirstToken::Listed(listed), PromptUsed::of(&response)))
+    }
+}
+
+pub fn first_token_request(backend: &Backend, request: &RequestJson) -> RequestJson {
+    let mut probe = request.clone();
+    // Some fields would have the server report other logprobs than the raw ones.
+    probe.retain(dialect::is_modelled);
+    probe.ask_one_token();
+    backend.dialect().ask_logprobs(&mut probe, TOP);
+    probe
+}
+
+/// The backend's answer under the request's own sampling, with at most `max_tokens` tokens.
+///
+/// The error says what came instead. It may quote the request.
+pub async fn answer(
+    backend: &Backend,
+    request: &RequestJson,
+    max_tokens: u64,
+) -> Result<(Generated, PromptUsed), String> {
+    answer_on(chat::PATH, Chat, backend, &answer_request(backend, request, max_tokens)).await
+}
+
+/// The same for a plain completion.
+pub async fn completion(
+    backend: &Backend,
+    request: &RequestJson,
+    max_tokens: u64,
+) -> Result<(Generated, PromptUsed), String> {
+    let request = answer_request(backend, request, max_tokens);
+    answer_on(Completions::PATH, Completions::plain_reader(), backend, &request).await
+}
+
+async fn answer_on(
+    path: &str,
+    mut reader: impl Reader,
+    backend: &Backend,
+    request: &RequestJson,
+) -> Result<(Generated, PromptUsed), String> {
+    let reply = backend.call(Credentials::Probe, path, Some(request), TIMEOUT).await;
+    let reply = reply.map_err(|error| error.to_string())?;
+    let instead = || {
+        format!(
+            "{}: {}",
+            reply.status,
+            String::from_utf8_lossy(&reply.body[..reply.body.len().min(QUOTED_BYTES)])
+        )
+    };
+    let (Some(response), Payload::Chunk(chunk)) = (reply.json(), reader.whole(&reply.body)) else {
+        return Err(instead());
+    };
+    let mut answer = Generated::default();
+    answer.record(chunk.deltas.first().ok_or_else(instead)?);
+    Ok((answer, PromptUsed::of(&response)))
+}
+
+pub fn answer_request(backend: &Backend, request: &RequestJson, max_tokens: u64) -> RequestJson {
+    let mut probe = request.clone();
+    // NaN logprobs would turn the answer into an error.
+    probe.retain(|field| {
+        !field.starts_with("stream") && !field.contains("logprobs") && field != "n"
+    });
+    probe.set_max_tokens(request.max_tokens().map_or(max_tokens, |asked| asked.min(max_tokens)));
+    backend.dialect().ask_ids(&mut probe);
+    probe
+}
+
+async fn send(backend: &Backend, request: &RequestJson) -> Result<Reply, SendError> {
+    backend.call(Credentials::Probe, chat::PATH, Some(request), TIMEOUT).await
+}
+
+impl PromptUsed {
+    fn of(response: &Value) -> Self {
+        let ids = serde_json::from_value(response["prompt_token_ids"].clone()).ok();
+        Self { ids, count: response["usage"]["prompt_tokens"].as_u64() }
+    }
+}
+
+fn token_id(entry: &Value, tokenizer: &Tokenizer) -> Option<u32> {
+    let text = entry["token"].as_str()?;
+    let named = (entry["id"].as_u64().or(entry["token_id"].as_u64()))
+        .or_else(|| text.strip_prefix("token_id:")?.parse().ok());
+    if let Some(id) = named {
+        return id.try_into().ok();
+    }
+    let bytes: Vec<u8> =
+        serde_json::from_value(entry["bytes"].clone()).unwrap_or_else(|_| text.into());
+    // trtllm-serve spells every part of a character as U+FFFD, and decodes each token alone,
+    // which in some vocabularies drops the space that tells two tokens apart.
+    let loses_space =
+        |id: u32| tokenizer.decode(&[id], false).is_ok_and(|alone| alone.as_bytes() == bytes);
+    let has_lookalike =
+        tokenizer.id_of_bytes(&[b" ", &bytes[..]].concat()).is_some_and(loses_space);
+    tokenizer.id_of_bytes(&bytes).filter(|_| bytes != "\u{FFFD}".as_bytes() && !has_lookalike)
+}

@@ -1,0 +1,243 @@
+//! One inference server: how to reach it, how it is doing, and what is known about it.
+
+mod checks;
+pub mod pool;
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use http::{HeaderMap, Request};
+use plumbline_config::{BackendPrecision, Dialect, Mode, Role};
+use plumbline_net::body::Body;
+use plumbline_net::client::{HttpClient, Received, Reply, SendError};
+use plumbline_net::error::Error;
+use plumbline_net::flag::Flag;
+use plumbline_net::headers;
+use plumbline_net::offload::offload;
+use plumbline_protocol::chat;
+use plumbline_protocol::json::RequestJson;
+use plumbline_verdict::Tolerance;
+use tokio::sync::Notify;
+
+use crate::health::{Event, Health};
+use crate::phase::PhaseCell;
+use crate::profile::Profile;
+
+/// For a prompt that the backend has just seen, and so most likely has in its cache.
+pub const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Backend {
+    pub config: plumbline_config::Backend,
+    client: HttpClient,
+    /// Whether failing an exam keeps it from traffic.
+    exams_count: bool,
+    state: Arc<BackendState>,
+}
+
+/// What is known of one server. It lasts through reloads that keep its name, URL and revision.
+pub struct BackendState {
+    /// No other backend of this process has had it.
+    pub id: usize,
+    /// How its rollout stands, if it is a canary.
+    pub phase: PhaseCell,
+    /// A packed [`Health`].
+    health: AtomicU8,
+    changed: Notify,
+    /// Asks the monitor to look again now.
+    recheck: Notify,
+    profile: ArcSwap<Profile>,
+    /// Set while it is down, for the requests that it has open.
+    pub down: Flag,
+    /// It is ejected on the reference's word alone, which may be wrong.
+    only_diverges: AtomicBool,
+    in_flight: AtomicUsize,
+    /// The number of its latest lease, among those of all backends.
+    pub(crate) last_lease: AtomicU64,
+}
+
+impl BackendState {
+    fn new(config: &plumbline_config::Backend) -> Self {
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
+        let profile = Profile { dialect: config.dialect, ..Profile::default() };
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            phase: PhaseCell::default(),
+            health: AtomicU8::new(Health::default().pack()),
+            changed: Notify::new(),
+            recheck: Notify::new(),
+            profile: ArcSwap::from_pointee(profile),
+            down: Flag::default(),
+            only_diverges: AtomicBool::new(false),
+            in_flight: AtomicUsize::new(0),
+            last_lease: AtomicU64::new(0),
+        }
+    }
+}
+
+impl Deref for Backend {
+    type Target = BackendState;
+
+    fn deref(&self) -> &BackendState {
+        &self.state
+    }
+}
+
+/// Whose key goes with a request that Plumbline makes up.
+#[derive(Clone, Copy)]
+pub enum Credentials<'a> {
+    /// It is Plumbline's own business.
+    Probe,
+    /// It is part of answering the client that sent these headers.
+    Client(&'a HeaderMap),
+}
+
+impl Backend {
+    /// `before` are the backends of the configuration that this one replaces.
+    pub(crate) fn new(
+        config: plumbline_config::Backend,
+        mode: Mode,
+        before: &[Arc<Self>],
+    ) -> Result<Self, Error> {
+        let namesake = before.iter().find(|old| old.name() == config.name());
+        let same = namesake.filter(|old| {
+            (&old.config.url, &old.config.revision) == (&config.url, &config.revision)
+        });
+        let state =
+            same.map_or_else(|| Arc::new(BackendState::new(&config)), |old| Arc::clone(&old.state));
+        // An order is given to a name, often so that the server behind it can be replaced. But a
+        // new canary starts afresh.
+        if let Some(order) = namesake.and_then(|old| old.health().order)
+            && same.is_none()
+            && config.role != Role::Canary
+        {
+            state.apply(Event::Ordered(order));
+        }
+        let exams_count = mode == Mode::Guard && !config.pool;
+        Ok(Self { client: HttpClient::new(config.tls.as_ref())?, exams_count, state, config })
+    }
+
+    pub fn name(&self) -> &str {
+        self.config.name()
+    }
+
+    pub fn profile(&self) -> Arc<Profile> {
+        self.profile.load_full()
+    }
+
+    pub fn set_profile(&self, profile: Profile) {
+        self.profile.store(Arc::new(profile));
+    }
+
+    /// Until a server is recognised, it is taken to speak plain OpenAI.
+    pub fn dialect(&self) -> Dialect {
+        self.profile.load().dialect.unwrap_or(Dialect::Openai)
+    }
+
+    /// Whether it serves its own weights, with no adapter, under this name.
+    pub fn is_base_name(&self, name: &str) -> bool {
+        self.config.model.as_deref() == Some(name)
+            || self.profile.load().base_names.iter().any(|base| base == name)
+    }
+
+    /// `None` until the operator has declared its precision or measured it.
+    pub fn tolerance(&self) -> Option<Tolerance> {
+        let declared = self.config.precision.map(|precision| match precision {
+            BackendPrecision::Bits16 => Tolerance::BITS_16,
+            BackendPrecision::Bits8 => Tolerance::BITS_8,
+            BackendPrecision::Bits4 => Tolerance::BITS_4,
+        });
+        self.config.tolerance.map(Tolerance::new).or(declared)
+    }
+
+    /// Says what its ejection rests on.
+    pub fn set_only_diverges(&self, only_diverges: bool) {
+        self.only_diverges.store(only_diverges, Ordering::Release);
+    }
+
+    pub(crate) fn only_diverges(&self) -> bool {
+        self.only_diverges.load(Ordering::Acquire)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.load(Ordering::Relaxed)
+    }
+
+    /// Sends a client's request, whose URI gives the path and query.
+    pub async fn forward(
+        &self,
+        mut request: Request<Body>,
+    ) -> Result<http::Response<Received>, SendError> {
+        if let Some(key) = &self.config.api_key {
+            headers::set_key(request.headers_mut(), key.expose());
+        }
+        self.client
+            .send(&self.config.url, request)
+            .await
+            .inspect_err(|error| self.mark_refused(error))
+    }
+
+    /// Makes a small request of Plumbline's own: a `POST` if there is a body, else a `GET`.
+    pub async fn call(
+        &self,
+        sender: Credentials<'_>,
+        path: &str,
+        body: Option<&RequestJson>,
+        timeout: Duration,
+    ) -> Result<Reply, SendError> {
+        let api_key = self.config.api_key.as_ref();
+        let (mut headers, key) = match sender {
+            Credentials::Probe => (HeaderMap::new(), self.config.probe_key.as_ref().or(api_key)),
+            Credentials::Client(headers) => (headers.clone(), api_key),
+        };
+        self.mark_own_call(&mut headers);
+        // A server may refuse an id that is still in use.
+        headers.remove(headers::REQUEST_ID);
+        if let Some(key) = key {
+            headers::set_key(&mut headers, key.expose());
+        }
+        let body = match body.cloned() {
+            Some(body) => Some(offload(body.size(), move || body.to_bytes()).await),
+            None => None,
+        };
+        self.client.call(&self.config.url, path, headers, body, timeout).await
+    }
+
+    /// The size of a prompt as the backend counts it, from a request for one token.
+    pub async fn prompt_tokens(
+        &self,
+        sender: Credentials<'_>,
+        request: &RequestJson,
+    ) -> Option<u64> {
+        let reply = self.call(sender, chat::PATH, Some(request), PREFILL_TIMEOUT).await.ok()?;
+        reply.json()?["usage"]["prompt_tokens"].as_u64()
+    }
+}
+
+/// Counts as one request in flight on a backend for as long as it lives.
+pub struct Lease(Arc<Backend>);
+
+impl Lease {
+    pub fn new(backend: Arc<Backend>) -> Self {
+        static LEASES: AtomicU64 = AtomicU64::new(1);
+        backend.last_lease.store(LEASES.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
+        backend.in_flight.fetch_add(1, Ordering::Relaxed);
+        Self(backend)
+    }
+}
+
+impl Deref for Lease {
+    type Target = Arc<Backend>;
+
+    fn deref(&self) -> &Arc<Backend> {
+        &self.0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.in_flight.fetch_sub(1, Ordering::Relaxed);
+    }
+}

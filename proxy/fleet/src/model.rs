@@ -1,0 +1,154 @@
+//! The model's template and tokenizer, used off the async threads.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Prompt, Settings, Tokenizer};
+use plumbline_config::{Config, Mode, Sampling};
+use plumbline_net::error::Error;
+use plumbline_protocol::json::RequestJson;
+use plumbline_verdict::Vocabulary;
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tower::BoxError;
+
+/// Waiting for a turn and working together. Past it the request goes through as it came.
+const TIMEOUT: Duration = Duration::from_secs(10);
+/// More jobs than cores, so that a few slow renders don't queue the quick ones.
+const JOBS_PER_CORE: usize = 4;
+
+pub struct Model {
+    canonicalizer: Arc<Canonicalizer>,
+    turns: Arc<Semaphore>,
+    /// Some end-of-turn id is missing from `generation_config.json`, where servers look for them.
+    pub has_undeclared_stop_ids: bool,
+    /// The defaults in `generation_config.json`.
+    pub sampling: Sampling,
+    /// The commit of a Hugging Face model.
+    pub revision: Option<String>,
+    recipe: Recipe,
+}
+
+/// All that the operator says about a model.
+#[derive(PartialEq)]
+struct Recipe {
+    config: plumbline_config::Model,
+    template: Option<String>,
+    profile: Option<Vec<u8>>,
+}
+
+impl Model {
+    /// Reads the files of the model that `config` names, unless it needs none.
+    pub async fn load(
+        config: &Config,
+        loaded: Option<Arc<Self>>,
+    ) -> Result<Option<Arc<Self>>, Error> {
+        let Some(model) = config.model.clone().filter(|_| config.mode != Mode::Bypass) else {
+            return Ok(None);
+        };
+        let reading = tokio::task::spawn_blocking(move || Self::read(model, loaded));
+        let model = reading.await.map_err(Error::from_cause)?;
+        model.map(Some).map_err(|error| Error::from_cause(&*error))
+    }
+
+    /// Gives `loaded` back if it came from the same settings and files.
+    fn read(
+        config: plumbline_config::Model,
+        loaded: Option<Arc<Self>>,
+    ) -> Result<Arc<Self>, BoxError> {
+        let profile = config.profile.as_ref().and_then(|path| std::fs::read(path).ok());
+        let recipe = Recipe { template: config.template_text()?, profile, config };
+        if let Some(loaded) = loaded.filter(|loaded| loaded.recipe == recipe) {
+            return Ok(loaded);
+        }
+        let config = &recipe.config;
+        let files = ModelFiles::open_at(&config.source, config.revision.as_deref())?;
+        let settings = Settings {
+            template: recipe.template.clone(),
+            template_kwargs: config.template_kwargs.clone(),
+            profile: config.profile.clone(),
+        };
+        let canonicalizer = Canonicalizer::load(&files, settings)?;
+        let generation = files.json("generation_config.json")?.unwrap_or_default();
+        let is_declared = |&id: &u32| match &generation["eos_token_id"] {
+            Value::Array(ids) => ids.iter().any(|declared| *declared == id),
+            declared => *declared == id,
+        };
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let mut sampling = Sampling::default();
+        sampling.temperature = generation["temperature"].as_f64();
+        sampling.top_k = generation["top_k"].as_i64();
+        sampling.top_p = generation["top_p"].as_f64();
+        sampling.min_p = generation["min_p"].as_f64();
+        sampling.repetition_penalty = generation["repetition_penalty"].as_f64();
+        // The cache keeps a commit's files in `snapshots/COMMIT`.
+        let folder = files.get("tokenizer.json")?.and_then(|file| Some(file.parent()?.to_owned()));
+        let snapshot = folder
+            .filter(|folder| folder.parent().is_some_and(|above| above.ends_with("snapshots")));
+        Ok(Arc::new(Self {
+            sampling,
+            revision: snapshot.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned())),
+            has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
+            canonicalizer: Arc::new(canonicalizer),
+            turns: Arc::new(Semaphore::new(cores * JOBS_PER_CORE)),
+            recipe,
+        }))
+    }
+
+    pub async fn render(&self, request: &RequestJson) -> Result<Prompt, String> {
+        let request = request.clone();
+        self.work(move |canonicalizer| {
+            Ok(canonicalizer.canonicalize(str::from_utf8(&request.to_bytes())?)?)
+        })
+        .await
+    }
+
+    pub async fn encode(&self, text: String) -> Option<Vec<u32>> {
+        self.work(move |canonicalizer| Ok(canonicalizer.tokenizer().encode(&text)?)).await.ok()
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        self.canonicalizer.tokenizer()
+    }
+
+    pub fn stop_ids(&self) -> &[u32] {
+        self.canonicalizer.stop_ids()
+    }
+
+    pub fn has_profile(&self) -> bool {
+        self.canonicalizer.has_profile()
+    }
+
+    async fn work<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Canonicalizer) -> Result<T, BoxError> + Send + 'static,
+    ) -> Result<T, String> {
+        let canonicalizer = Arc::clone(&self.canonicalizer);
+        let done = async {
+            let turn = Arc::clone(&self.turns).acquire_owned().await?;
+            let holding_turn = move || {
+                let _turn = turn;
+                job(&canonicalizer)
+            };
+            tokio::task::spawn_blocking(holding_turn).await?
+        };
+        let result =
+            tokio::time::timeout(TIMEOUT, done).await.unwrap_or_else(|late| Err(late.into()));
+        result.map_err(|error: BoxError| error.to_string())
+    }
+}
+
+impl Vocabulary for Model {
+    fn spelling(&self, id: u32) -> &[u8] {
+        self.tokenizer().token_bytes(id).unwrap_or_default()
+    }
+
+    fn is_hidden(&self, id: u32) -> bool {
+        self.tokenizer().is_special(id)
+    }
+
+    fn is_stop(&self, id: u32) -> bool {
+        self.stop_ids().contains(&id)
+    }
+}

@@ -1,0 +1,129 @@
+//! Finds out, with prompts of our own, how a backend treats prompts.
+
+use plumbline_canonicalizer::Prompt;
+use plumbline_protocol::dialect::DialectTable;
+use plumbline_protocol::json::RequestJson;
+use serde_json::{Value, json};
+
+use super::Prober;
+use crate::model::Model;
+use crate::profile::Profile;
+use crate::prompt_match::Reported;
+use crate::tokenize;
+
+/// A black PNG of 64 by 64 pixels.
+const IMAGE: &str = "data:image/png;base64,\
+    iVBORw0KGgoAAAANSUhEUgAAAEAAAABAAQAAAACCEkxzAAAAD0lEQVR42mNgGAWjgHwAAAJAAAHgTR1EAAAAAElFTkSuQmCC";
+/// Enough for a model to answer the question in [`misses_stop_ids`] and stop.
+const ANSWER_TOKENS: u64 = 32;
+
+/// Gives the first prompt and what the backend made of it, if those differ.
+pub(super) async fn probe(
+    model: &Model,
+    prober: &Prober<'_>,
+    profile: &mut Profile,
+) -> Option<(Prompt, Reported)> {
+    let dialect = prober.backend.dialect();
+    profile.think_tags = Some(model.tokenizer().id_of_bytes(b"</think>").is_some());
+
+    let chat = prober.request(json!([
+        {"role": "user", "content": "Name a colour."},
+        {"role": "assistant", "content": "Blue."},
+        {"role": "user", "content": "Name another."},
+    ]));
+    // A model profile may know single turns only.
+    let question = prober.request(json!([{"role": "user", "content": "Name a colour."}]));
+    let chat = if model.has_profile() { question } else { chat };
+    let prompt = model.render(&chat).await.ok()?;
+    let reported = report(prober, &chat).await;
+    profile.template_agrees =
+        reported.as_ref().is_some_and(|it| it.compare(&prompt, model.tokenizer()).agrees());
+    let mismatch = reported.filter(|_| !profile.template_agrees && !model.has_profile());
+    if profile.template_agrees {
+        (profile.tools_agree, profile.adds_null_keys) =
+            probe_tools(model, prober, chat).await.unwrap_or_default();
+    }
+    profile.takes_ids = takes_ids(model, prober, false).await.unwrap_or(false);
+    if profile.takes_ids && dialect.may_take_ids_with_images() {
+        profile.takes_ids_with_images = takes_ids(model, prober, true).await.unwrap_or(false);
+    }
+    if dialect.takes_stop_ids() && !model.has_undeclared_stop_ids {
+        profile.misses_stop_ids = misses_stop_ids(model, prober).await.unwrap_or(false);
+    }
+    Some((prompt, mismatch?))
+}
+
+async fn report(prober: &Prober<'_>, request: &RequestJson) -> Option<Reported> {
+    match tokenize::prompt_ids(prober.backend, request, false).await {
+        Some(ids) => Some(Reported::Ids(ids)),
+        None => prober.prompt_tokens(request).await.map(Reported::Count),
+    }
+}
+
+/// Whether tools come out as ours do, and whether that takes adding the null keys that servers add.
+///
+/// If no such filling explains the backend's prompt, its operator gave it a template for tools.
+async fn probe_tools(
+    model: &Model,
+    prober: &Prober<'_>,
+    mut request: RequestJson,
+) -> Option<(bool, bool)> {
+    let parameters = json!({"type": "object", "properties": {"city": {"type": "string"}}});
+    let tools = |function: Value| json!([{"type": "function", "function": function}]);
+    let as_sent = json!({"name": "weather", "parameters": parameters});
+    request.set("tools", tools(as_sent.clone()));
+    let reported = report(prober, &request).await?;
+
+    let in_order = json!({"name": "weather", "description": null, "parameters": parameters});
+    let mut appended = as_sent.clone();
+    appended["description"] = Value::Null;
+    let mut guesses = vec![as_sent];
+    for filled in [in_order, appended] {
+        for strict in [None, Some(Value::Null), Some(json!(false))] {
+            let mut guess = filled.clone();
+            guess.as_object_mut()?.extend(strict.map(|strict| ("strict".to_owned(), strict)));
+            guesses.push(guess);
+        }
+    }
+    for (position, guess) in guesses.into_iter().enumerate() {
+        request.set("tools", tools(guess));
+        let Ok(prompt) = model.render(&request).await else { continue };
+        if reported.compare(&prompt, model.tokenizer()).agrees() {
+            return Some((true, position > 0));
+        }
+    }
+    Some((false, false))
+}
+
+/// Sends a short message with the ids of a long one. The count in `usage` shows which was used,
+/// and whether the image was attached.
+async fn takes_ids(model: &Model, prober: &Prober<'_>, with_image: bool) -> Option<bool> {
+    let asking = |text: &str| {
+        let parts = json!([{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": IMAGE}}]);
+        prober.request(
+            json!([{"role": "user", "content": if with_image { parts } else { json!(text) }}]),
+        )
+    };
+    let long = "Name the seven days of the week in their order, and then the twelve months.";
+    let prompt = model.render(&asking(long)).await.ok()?;
+    let mut request = asking("Hello");
+    let is_forced = prober.backend.dialect().force_ids(&mut request, &prompt.unexpanded_ids);
+    Some(is_forced && prober.prompt_tokens(&request).await? == prompt.token_ids.len())
+}
+
+/// Whether an answer that ends when it is given the stop ids runs on without them.
+async fn misses_stop_ids(model: &Model, prober: &Prober<'_>) -> Option<bool> {
+    let mut request =
+        prober.request(json!([{"role": "user", "content": "What is the capital of France?"}]));
+    request.set("chat_template_kwargs", json!({"enable_thinking": false}));
+    let mut with_ids = request.clone();
+    with_ids.set("stop_token_ids", model.stop_ids());
+    with_ids.set_max_tokens(ANSWER_TOKENS);
+    let stopped = prober.complete(&with_ids).await?;
+    let length = stopped["usage"]["completion_tokens"].as_u64()?;
+    if stopped["choices"][0]["finish_reason"] != "stop" {
+        return None;
+    }
+    request.set_max_tokens(length.min(ANSWER_TOKENS) + 2);
+    Some(prober.complete(&request).await?["choices"][0]["finish_reason"] == "length")
+}

@@ -1,0 +1,115 @@
+//! Asks a server how it tokenizes, without generating anything.
+
+use std::time::Duration;
+
+use plumbline_config::Dialect;
+use plumbline_protocol::json::RequestJson;
+use serde_json::json;
+
+use crate::backend::{Backend, Credentials};
+
+/// A server may have to decode and resize images for it.
+const PROMPT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A client's rescue waits for it.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What `/tokenize` understands of a chat request.
+const TOKENIZE_FIELDS: [&str; 6] = [
+    "model",
+    "messages",
+    "tools",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+];
+
+/// Whether the backend can show a prompt's ids. Only vLLM shows an image's tokens.
+pub fn reads_back(backend: &Backend, has_media: bool) -> bool {
+    match backend.dialect() {
+        Dialect::Vllm => true,
+        Dialect::Sglang | Dialect::Llamacpp => !has_media,
+        _ => false,
+    }
+}
+
+/// The ids that the backend makes of a chat request, if it has a way to say.
+pub async fn prompt_ids(
+    backend: &Backend,
+    request: &RequestJson,
+    has_media: bool,
+) -> Option<Vec<u32>> {
+    let post = async |path: &str, body: &RequestJson| {
+        backend.call(Credentials::Probe, path, Some(body), PROMPT_TIMEOUT).await.ok()?.json()
+    };
+    let mut reply = match backend.dialect() {
+        _ if !reads_back(backend, has_media) => return None,
+        // These reach the template in a real request and not in `/tokenize`.
+        Dialect::Vllm | Dialect::Sglang
+            if request.uses("reasoning_effort") || request.uses("documents") =>
+        {
+            return None;
+        }
+        Dialect::Vllm | Dialect::Sglang => {
+            let mut body = request.clone();
+            body.retain(|field| TOKENIZE_FIELDS.contains(&field));
+            post("/tokenize", &body).await?
+        }
+        Dialect::Llamacpp => {
+            let rendered = post("/apply-template", request).await?;
+            let body = json!({"content": rendered["prompt"].as_str()?, "add_special": true});
+            post("/tokenize", &RequestJson::from_value(&body)).await?
+        }
+        _ => return None,
+    };
+    serde_json::from_value(reply.get_mut("tokens")?.take()).ok()
+}
+
+/// How many tokens the backend makes of a plain text, if it has a way to say.
+pub async fn count_tokens(
+    backend: &Backend,
+    sender: Credentials<'_>,
+    model: &str,
+    text: &str,
+) -> Option<u64> {
+    Some(text_ids(backend, sender, model, text).await?.len() as u64)
+}
+
+/// The ids that the backend makes of a plain text, if it has a way to say.
+pub async fn text_ids(
+    backend: &Backend,
+    sender: Credentials<'_>,
+    model: &str,
+    text: &str,
+) -> Option<Vec<u32>> {
+    tokenize(backend, sender, model, text, false).await
+}
+
+/// The same for a completion's prompt, which gets the special tokens that begin a text.
+pub async fn completion_ids(
+    backend: &Backend,
+    request: &RequestJson,
+    text: &str,
+) -> Option<Vec<u32>> {
+    let model: String = request.get("model").unwrap_or_default();
+    tokenize(backend, Credentials::Probe, &model, text, true).await
+}
+
+async fn tokenize(
+    backend: &Backend,
+    sender: Credentials<'_>,
+    model: &str,
+    text: &str,
+    adds_special: bool,
+) -> Option<Vec<u32>> {
+    let body = match backend.dialect() {
+        Dialect::Vllm | Dialect::Sglang => {
+            json!({"model": model, "prompt": text, "add_special_tokens": adds_special})
+        }
+        Dialect::Llamacpp => json!({"content": text, "add_special": adds_special}),
+        _ => return None,
+    };
+    let body = RequestJson::from_value(&body);
+    let mut reply =
+        backend.call(sender, "/tokenize", Some(&body), COUNT_TIMEOUT).await.ok()?.json()?;
+    serde_json::from_value(reply.get_mut("tokens")?.take()).ok()
+}

@@ -1,0 +1,192 @@
+//! The pooled HTTP client for backends and the reference.
+
+mod connect;
+mod http1;
+mod http2;
+mod received;
+mod reusable;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, UPGRADE};
+use http::uri::PathAndQuery;
+use http::{HeaderMap, Method, Request, StatusCode, Version};
+use http_body_util::{BodyExt, Limited};
+use hyper::client::conn::TrySendError;
+use plumbline_config::{BaseUrl, ClientTls};
+use serde_json::Value;
+
+pub use received::Received;
+
+use crate::body::{self, ApiError, Body};
+use crate::error::{Error, describe};
+use crate::headers;
+use crate::tls::{self, Offer};
+use connect::Connector;
+use reusable::{Connection, Reusable};
+
+/// Also the most that a connection buffers, in each direction.
+const MAX_HEAD_BYTES: usize = 64 << 10;
+/// Above the ids of a million-token prompt.
+const MAX_REPLY_BYTES: usize = 32 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum SendError {
+    /// No connection was made, so the server did no work.
+    #[error("cannot connect: {0}")]
+    Refused(String),
+    #[error("the connection broke: {0}")]
+    Cut(String),
+    #[error("no answer in time")]
+    TimedOut,
+}
+
+impl SendError {
+    /// For the client, who shouldn't learn the addresses behind the proxy.
+    pub fn to_api_error(&self) -> ApiError {
+        let (status, code, message) = match self {
+            Self::Refused(_) => (StatusCode::BAD_GATEWAY, "backend_down", "the backend is down"),
+            Self::Cut(_) => (StatusCode::BAD_GATEWAY, "backend_cut", "the backend broke off"),
+            Self::TimedOut => {
+                (StatusCode::GATEWAY_TIMEOUT, "backend_stalled", "the backend stalled")
+            }
+        };
+        ApiError::new(status, code, message)
+    }
+}
+
+/// A small response, read whole.
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Reply {
+    /// The JSON of a success.
+    pub fn json(&self) -> Option<Value> {
+        self.status.is_success().then(|| serde_json::from_slice(&self.body).ok())?
+    }
+
+    pub fn mentions(&self, text: &str) -> bool {
+        memchr::memmem::find(&self.body, text.as_bytes()).is_some()
+    }
+}
+
+/// An extension of a request that must not go over a connection that is already open.
+#[derive(Clone, Copy)]
+pub struct NewConnection;
+
+/// A request that got no response.
+struct Failure {
+    error: hyper::Error,
+    /// The request, if the server is sure to have done nothing with it.
+    unsent: Option<Box<Request<Body>>>,
+}
+
+impl From<TrySendError<Request<Body>>> for Failure {
+    fn from(mut error: TrySendError<Request<Body>>) -> Self {
+        Self { unsent: error.take_message().map(Box::new), error: error.into_error() }
+    }
+}
+
+pub struct HttpClient {
+    connector: Connector,
+    reusable: Arc<Reusable>,
+}
+
+impl HttpClient {
+    pub fn new(tls: Option<&ClientTls>) -> Result<Self, Error> {
+        let tls = tls.map(tls::Connector::new).transpose().map_err(Error)?;
+        Ok(Self { connector: Connector::new(tls.unwrap_or_default()), reusable: Arc::default() })
+    }
+
+    /// A request that an open connection fails to take goes on the next, and at last on a new one.
+    pub async fn send(
+        &self,
+        server: &BaseUrl,
+        mut request: Request<Body>,
+    ) -> Result<http::Response<Received>, SendError> {
+        let path = request.uri().path_and_query().map_or("/", PathAndQuery::as_str);
+        let uri = server.join(path).map_err(|error| SendError::Cut(error.to_string()))?;
+        let offer = if request.headers().contains_key(UPGRADE) { Offer::Http1 } else { Offer::Any };
+        let may_reuse = request.extensions().get::<NewConnection>().is_none();
+        loop {
+            let open = may_reuse.then(|| self.reusable.take(server.authority(), offer)).flatten();
+            let is_new = open.is_none();
+            let mut connection = match open {
+                Some(connection) => connection,
+                // Boxed, since a handshake is large and few requests need one.
+                None => (Box::pin(self.connector.connect(&uri, offer)).await)
+                    .map_err(|error| SendError::Refused(describe(&*error)))?,
+            };
+            let sent = match &mut connection {
+                Connection::Http1(own) => own.send(&uri, request).await,
+                Connection::Http2(shared) => {
+                    if is_new {
+                        self.reusable.share(shared);
+                    }
+                    let sending = Box::pin(shared.send(&uri, request));
+                    sending.await.inspect_err(|_| self.reusable.retire(shared))
+                }
+            };
+            match sent {
+                Ok(mut response) => {
+                    // The version is this hop's. Passed on, an old one would cost the client its
+                    // chunks and its connection.
+                    *response.version_mut() = Version::HTTP_11;
+                    let reusable =
+                        stays_open(response.headers()).then(|| Arc::clone(&self.reusable));
+                    return Ok(response.map(|body| Received::new(body, connection, reusable)));
+                }
+                Err(Failure { unsent: Some(unsent), .. }) if !is_new => request = *unsent,
+                Err(Failure { error, .. }) => {
+                    let error = describe(&error);
+                    tracing::debug!(%server, error, "a request got no response");
+                    return Err(SendError::Cut(error));
+                }
+            }
+        }
+    }
+
+    /// A `POST` of JSON if there is a body, else a `GET`.
+    pub async fn call(
+        &self,
+        server: &BaseUrl,
+        path: &str,
+        mut headers: HeaderMap,
+        json: Option<Bytes>,
+        timeout: Duration,
+    ) -> Result<Reply, SendError> {
+        let method = if json.is_some() { Method::POST } else { Method::GET };
+        if json.is_some() {
+            headers.insert(CONTENT_TYPE, body::JSON);
+        }
+        let request = Request::builder().method(method).uri(path);
+        let mut request = (request.body(body::full(json.unwrap_or_default())))
+            .map_err(|error| SendError::Cut(error.to_string()))?;
+        *request.headers_mut() = headers;
+        let exchange = async {
+            let (head, body) = self.send(server, request).await?.into_parts();
+            // No stream was asked for, and one might never end.
+            let is_stream = headers::is_event_stream(&head.headers);
+            let body =
+                if is_stream { Bytes::new() } else { read_all(body, MAX_REPLY_BYTES).await? };
+            Ok(Reply { status: head.status, headers: head.headers, body })
+        };
+        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(SendError::TimedOut))
+    }
+}
+
+/// llama-server's HTTP library announces `Keep-Alive`, and yet closes just after each stream. A
+/// request sent in that moment would be cut.
+fn stays_open(response: &HeaderMap) -> bool {
+    !(headers::is_event_stream(response) && response.contains_key("keep-alive"))
+}
+
+pub async fn read_all(body: Received, limit: usize) -> Result<Bytes, SendError> {
+    let collected = Limited::new(body, limit).collect().await;
+    Ok(collected.map_err(|error| SendError::Cut(describe(&*error)))?.to_bytes())
+}

@@ -1,0 +1,287 @@
+//! What differs between inference servers, as tables.
+
+mod sampling;
+mod translate;
+
+use plumbline_config::Dialect;
+
+pub use sampling::{is_modelled, sampler};
+pub use translate::{REQUEST_ID_FIELDS, can_stream, translate};
+
+use crate::json::RequestJson;
+use crate::request::RequestInfo;
+
+/// At 1.2, one real loop in six went on. Much higher, and the text stops being fluent.
+const NUDGE_PENALTY: f64 = 1.3;
+
+/// How a server is told to continue the last message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prefill {
+    /// `continue_final_message`.
+    Native,
+    /// The same name in `chat_template_kwargs`, if a probe shows that it reaches transformers.
+    ByTemplateVariable,
+    /// `continue_final_message`, if a probe shows that it is honoured.
+    Unknown,
+    Never,
+}
+
+/// Where a server wants the reasoning of a message that it is to continue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReasoningPrefill {
+    /// In `reasoning_content`, finished or not.
+    OwnField,
+    /// In `<think>` tags within the content, which it appends to the prompt as it is.
+    Tags,
+    /// The message goes through the template: in its own field once finished, in tags until then.
+    ByTemplate,
+}
+
+/// What a server makes of a last assistant message that it isn't told to continue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LastAssistant {
+    /// As transformers does.
+    FinishedTurn,
+    Prefill,
+    UserTurn,
+}
+
+/// One server's ways.
+pub trait DialectTable: Copy {
+    fn name(self) -> &'static str;
+
+    /// Has the server use these ids as the prompt. False if its chat route takes none.
+    fn force_ids(self, request: &mut RequestJson, ids: &[u32]) -> bool;
+
+    /// Whether it can attach images to forced ids. The others drop one or the other, silently.
+    fn may_take_ids_with_images(self) -> bool;
+
+    fn takes_stop_ids(self) -> bool;
+
+    fn prefill(self) -> Prefill;
+
+    fn last_assistant(self) -> LastAssistant;
+
+    /// Has the server continue the last message, which ends in its reasoning or in its content.
+    fn mark_prefill(self, request: &mut RequestJson, in_reasoning: bool);
+
+    fn reasoning_prefill(self) -> ReasoningPrefill;
+
+    /// Whether its reasoning parser starts in the state that a prefill left off in.
+    fn parser_sees_prefill(self) -> bool;
+
+    /// Whether it starts in the state that forced ids left off in.
+    fn parser_sees_ids(self) -> bool;
+
+    /// Whether a model name that it didn't list could pick an adapter that was loaded since.
+    fn may_name_adapter(self, name: &str) -> bool;
+
+    /// Whether it refuses a model name that it doesn't serve. The others answer with what they have.
+    fn checks_names(self) -> bool;
+
+    /// Whether a grammar waits for prefilled reasoning to end.
+    fn grammar_waits_for_reasoning(self) -> bool;
+
+    /// Whether it joins some of this request's text parts in its own way, before the template sees them.
+    fn joins_parts(self, info: &RequestInfo) -> bool;
+
+    /// Whether it moves a message's images in front of the text.
+    fn moves_images(self) -> bool;
+
+    /// Whether it gives every tool a `strict` key.
+    fn adds_strict_key(self) -> bool;
+
+    /// Whether `tool_choice` changes which tools the template sees.
+    fn hides_tools(self) -> bool;
+
+    /// Whether any `stream_options` at all gets a usage chunk.
+    fn reports_usage_unasked(self) -> bool;
+
+    /// The limit of a completion that sets none.
+    fn default_completion_tokens(self) -> Option<u64>;
+
+    /// Whether a response that was cut short ends in `response.incomplete`. The others end it in
+    /// `response.completed`, and their clients may wait for that.
+    fn ends_with_incomplete(self) -> bool;
+
+    /// Whether logprobs can be asked for without the operator's word.
+    fn logprobs_are_safe(self) -> bool;
+
+    /// Asks for the `top` likeliest tokens, by id where the server can.
+    fn ask_logprobs(self, request: &mut RequestJson, top: usize);
+
+    /// Asks for the ids of the prompt and the answer, where the server gives them.
+    fn ask_ids(self, request: &mut RequestJson);
+
+    /// Penalises repetition. False if the server has no such setting.
+    fn nudge(self, request: &mut RequestJson) -> bool;
+}
+
+impl DialectTable for Dialect {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Vllm => "vllm",
+            Self::Trtllm => "trtllm",
+            Self::Sglang => "sglang",
+            Self::Llamacpp => "llamacpp",
+            Self::Edgellm => "edgellm",
+            Self::Plumbline => "plumbline",
+            Self::Openai => "openai",
+        }
+    }
+
+    fn force_ids(self, request: &mut RequestJson, ids: &[u32]) -> bool {
+        match self {
+            Self::Vllm => request.set_within("kv_transfer_params", "prompt_token_ids", ids),
+            Self::Trtllm | Self::Plumbline => request.set("prompt_token_ids", ids),
+            Self::Sglang => request.set("input_ids", ids),
+            Self::Llamacpp | Self::Edgellm | Self::Openai => return false,
+        }
+        true
+    }
+
+    fn may_take_ids_with_images(self) -> bool {
+        self == Self::Trtllm
+    }
+
+    fn takes_stop_ids(self) -> bool {
+        matches!(self, Self::Vllm | Self::Trtllm | Self::Sglang | Self::Plumbline)
+    }
+
+    fn prefill(self) -> Prefill {
+        match self {
+            Self::Vllm | Self::Sglang | Self::Llamacpp | Self::Plumbline => Prefill::Native,
+            Self::Trtllm => Prefill::ByTemplateVariable,
+            Self::Openai => Prefill::Unknown,
+            Self::Edgellm => Prefill::Never,
+        }
+    }
+
+    fn last_assistant(self) -> LastAssistant {
+        match self {
+            Self::Llamacpp => LastAssistant::Prefill,
+            Self::Sglang => LastAssistant::UserTurn,
+            _ => LastAssistant::FinishedTurn,
+        }
+    }
+
+    fn mark_prefill(self, request: &mut RequestJson, in_reasoning: bool) {
+        const FIELD: &str = "continue_final_message";
+        request.set("add_generation_prompt", false);
+        match self {
+            Self::Trtllm => request.set_within("chat_template_kwargs", FIELD, true),
+            Self::Llamacpp if in_reasoning => request.set(FIELD, "reasoning_content"),
+            _ => request.set(FIELD, true),
+        }
+    }
+
+    fn reasoning_prefill(self) -> ReasoningPrefill {
+        match self {
+            Self::Llamacpp => ReasoningPrefill::OwnField,
+            Self::Sglang => ReasoningPrefill::Tags,
+            _ => ReasoningPrefill::ByTemplate,
+        }
+    }
+
+    fn parser_sees_prefill(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang | Self::Llamacpp)
+    }
+
+    fn parser_sees_ids(self) -> bool {
+        self == Self::Vllm
+    }
+
+    fn may_name_adapter(self, name: &str) -> bool {
+        match self {
+            Self::Vllm => !name.is_empty(),
+            Self::Sglang => name.contains(':'),
+            _ => false,
+        }
+    }
+
+    fn checks_names(self) -> bool {
+        self == Self::Vllm
+    }
+
+    fn grammar_waits_for_reasoning(self) -> bool {
+        self == Self::Vllm
+    }
+
+    fn joins_parts(self, info: &RequestInfo) -> bool {
+        match self {
+            Self::Trtllm | Self::Sglang => info.split_text,
+            Self::Vllm => info.split_tool_text,
+            _ => false,
+        }
+    }
+
+    fn moves_images(self) -> bool {
+        self == Self::Trtllm
+    }
+
+    fn adds_strict_key(self) -> bool {
+        matches!(self, Self::Trtllm | Self::Sglang)
+    }
+
+    fn hides_tools(self) -> bool {
+        self == Self::Sglang
+    }
+
+    fn reports_usage_unasked(self) -> bool {
+        self == Self::Trtllm
+    }
+
+    fn default_completion_tokens(self) -> Option<u64> {
+        matches!(self, Self::Vllm | Self::Sglang | Self::Openai).then_some(16)
+    }
+
+    fn ends_with_incomplete(self) -> bool {
+        self == Self::Openai
+    }
+
+    fn logprobs_are_safe(self) -> bool {
+        // With speculative decoding, such a request has crashed trtllm-serve's workers.
+        self != Self::Trtllm
+    }
+
+    fn ask_logprobs(self, request: &mut RequestJson, top: usize) {
+        request.set("logprobs", true);
+        request.set("top_logprobs", top);
+        // SGLang's logprobs come after temperature and penalties, so those must change nothing.
+        request.set("temperature", 0);
+        request.retain(|name| !name.ends_with("_penalty"));
+        self.ask_ids(request);
+        match self {
+            Self::Vllm => {
+                request.set("return_tokens_as_token_ids", true);
+                request.remove("include_reasoning");
+            }
+            Self::Sglang => request.set("repetition_penalty", 1),
+            _ => {}
+        }
+    }
+
+    fn ask_ids(self, request: &mut RequestJson) {
+        if matches!(self, Self::Vllm | Self::Plumbline) {
+            request.set("return_token_ids", true);
+        }
+    }
+
+    fn nudge(self, request: &mut RequestJson) -> bool {
+        let mut raise = |field: &str, least: f64| {
+            let asked = request.get::<f64>(field).unwrap_or(0.0);
+            request.set(field, (asked + 0.1).clamp(least, 2.0));
+        };
+        match self {
+            Self::Edgellm => return false,
+            Self::Openai => raise("frequency_penalty", 0.5),
+            Self::Llamacpp => {
+                raise("repeat_penalty", NUDGE_PENALTY);
+                // Its default window of 64 tokens is shorter than many a loop's period.
+                request.set("repeat_last_n", 1024);
+            }
+            _ => raise("repetition_penalty", NUDGE_PENALTY),
+        }
+        true
+    }
+}

@@ -1,0 +1,103 @@
+//! How each server samples: its defaults, and the order and reach of its steps.
+
+use plumbline_config::{Dialect, Sampling};
+use plumbline_verdict::{Reach, Sampler};
+
+use crate::json::RequestJson;
+
+/// Fields that leave the choice of tokens to the settings that [`sampler`] reads.
+///
+/// An allow-list, since servers keep gaining samplers, and one that we didn't model would look
+/// like a fault.
+const MODELLED: &str = "model messages prompt stream stream_options n seed stop stop_token_ids max_tokens \
+    max_completion_tokens temperature top_p top_k min_p repetition_penalty repeat_penalty \
+    repeat_last_n presence_penalty frequency_penalty logprobs top_logprobs tools tool_choice \
+    parallel_tool_calls response_format user metadata store service_tier safety_identifier \
+    prompt_cache_key cache_salt cache_prompt priority request_id chat_template_kwargs \
+    add_generation_prompt continue_final_message reasoning_effort include_reasoning documents \
+    return_token_ids return_tokens_as_token_ids include_stop_str_in_output repetition_detection \
+    prompt_token_ids input_ids kv_transfer_params bot_task";
+
+/// Above it nearly any token is likely, and special tokens drop out of the text unseen.
+const HOTTEST: f64 = 2.0;
+
+pub fn is_modelled(field: &str) -> bool {
+    MODELLED.split(' ').any(|known| known == field)
+}
+
+/// The sampler that `request` gets on this server, unless it steers in a way that we can't model.
+///
+/// `shipped` is the model's `generation_config.json`, and `declared` the operator's word on the
+/// server's defaults.
+pub fn sampler(
+    dialect: Dialect,
+    request: &RequestJson,
+    shipped: &Sampling,
+    declared: &Sampling,
+) -> Option<Sampler> {
+    let mut fields = request.names();
+    if fields
+        .any(|field| !is_modelled(field) && (request.uses(field) || field == "skip_special_tokens"))
+    {
+        return None;
+    }
+
+    let mut sampler = Sampler::default();
+    match dialect {
+        Dialect::Vllm | Dialect::Plumbline => apply(&mut sampler, shipped),
+        Dialect::Sglang => {
+            apply(&mut sampler, shipped);
+            sampler.repetition_reach = Reach::Answer;
+        }
+        Dialect::Trtllm => sampler.count_reach = Reach::All,
+        Dialect::Llamacpp => {
+            (sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p) =
+                (0.8, 40, 0.95, 0.05);
+            sampler.truncates_first = true;
+            let last = request.get::<i64>("repeat_last_n").unwrap_or(64);
+            let reach = usize::try_from(last).map_or(Reach::All, Reach::Last);
+            (sampler.repetition_reach, sampler.count_reach) = (reach, reach);
+        }
+        Dialect::Edgellm => (sampler.temperature, sampler.top_k, sampler.top_p) = (0.7, 50, 0.9),
+        Dialect::Openai => {}
+    }
+    apply(&mut sampler, declared);
+
+    // Servers read "0.7" or true as numbers, each in its own way.
+    let mut is_readable = true;
+    let mut number = |field: &str| {
+        let value = request.get::<f64>(field);
+        is_readable &= value.is_some() || request.raw(field).is_none();
+        value
+    };
+    let mut asked = Sampling::default();
+    asked.temperature = number("temperature");
+    asked.top_p = number("top_p");
+    asked.top_k = number("top_k").map(|top_k| top_k as i64);
+    asked.presence_penalty = number("presence_penalty");
+    asked.frequency_penalty = number("frequency_penalty");
+    if dialect != Dialect::Edgellm {
+        asked.min_p = number("min_p");
+        let field =
+            if dialect == Dialect::Llamacpp { "repeat_penalty" } else { "repetition_penalty" };
+        asked.repetition_penalty = number(field);
+    }
+    apply(&mut sampler, &asked);
+    sampler.is_seeded = request.raw("seed").is_some();
+    let is_sane = sampler.temperature <= HOTTEST
+        && sampler.top_p > 0.0
+        && sampler.min_p <= 1.0
+        && (0.5..=2.0).contains(&sampler.repetition_penalty)
+        && sampler.presence_penalty.abs().max(sampler.frequency_penalty.abs()) <= 2.0;
+    (is_readable && is_sane).then_some(sampler)
+}
+
+fn apply(sampler: &mut Sampler, set: &Sampling) {
+    sampler.temperature = set.temperature.unwrap_or(sampler.temperature);
+    sampler.top_k = set.top_k.map_or(sampler.top_k, |top_k| usize::try_from(top_k).unwrap_or(0));
+    sampler.top_p = set.top_p.unwrap_or(sampler.top_p);
+    sampler.min_p = set.min_p.unwrap_or(sampler.min_p);
+    sampler.repetition_penalty = set.repetition_penalty.unwrap_or(sampler.repetition_penalty);
+    sampler.presence_penalty = set.presence_penalty.unwrap_or(sampler.presence_penalty);
+    sampler.frequency_penalty = set.frequency_penalty.unwrap_or(sampler.frequency_penalty);
+}

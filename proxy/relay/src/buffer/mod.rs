@@ -1,0 +1,221 @@
+//! The sink that holds a whole answer. The client has seen none of it, so a rescue starts over.
+
+mod respond;
+mod restart;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use plumbline_fleet::backend::Backend;
+use plumbline_net::body::Response;
+use plumbline_net::memory::Reservation;
+use plumbline_net::offload::offload;
+use plumbline_protocol::event::{Event, Payload};
+use plumbline_protocol::format::Whole;
+use plumbline_protocol::json::RequestJson;
+use plumbline_protocol::request::Medium;
+use plumbline_request::exchange::Exchange;
+use plumbline_request::fault::{Fault, LoopAlarm};
+use plumbline_request::observer::Outcome;
+use plumbline_request::upstream::{MAX_RESPONSE_BYTES, Upstream, WholeBody};
+
+pub use restart::Restart;
+
+use crate::attempt::{self, ChoiceState, Recovery};
+use crate::log::AnswerLog;
+use crate::source::{Read, Source};
+
+/// `None` if the stream that we asked for in place of a whole answer can't be made into one.
+pub async fn answer(log: &mut AnswerLog, upstream: Upstream) -> Option<Response> {
+    let mut buffer = Buffer::new(&log.exchange, upstream, 0);
+    let filled = buffer.fill(log).await;
+    if buffer.is_unreadable && buffer.source.upstream.overrides.as_stream {
+        return None;
+    }
+    Some(match filled {
+        Ok(()) => buffer.respond(log).await,
+        Err(fault) => buffer.fail(log, fault),
+    })
+}
+
+/// One backend's answer, as far as it has been read.
+pub struct Buffer {
+    pub source: Source,
+    body: Body,
+    /// The bytes that have been read into it.
+    size: usize,
+    /// The tokens that have been read of each choice.
+    tokens: BTreeMap<usize, u64>,
+    /// The choices that are to be ended as loops.
+    ended: Vec<LoopAlarm>,
+    /// Its stream has data that we can't read, and so can't put into a whole answer.
+    is_unreadable: bool,
+}
+
+enum Body {
+    /// As the backend sent it.
+    Whole(Bytes),
+    /// Being put together from a stream, so that it can be dropped early.
+    Assembled(Box<dyn Whole>, Reservation),
+    /// A stream's error event that blames the request.
+    Refusal(Event),
+    Audio(WholeBody),
+}
+
+impl Buffer {
+    pub fn new(exchange: &Exchange, upstream: Upstream, part: usize) -> Self {
+        let memory = &exchange.process.memory;
+        let body = if exchange.request.info.medium == Medium::Speech {
+            Body::Audio(WholeBody::new(memory.reserve()))
+        } else if upstream.is_event_stream() {
+            let empty =
+                exchange.format_of(upstream.overrides).whole(exchange.answer_context(), None);
+            Body::Assembled(empty, memory.reserve())
+        } else {
+            Body::Whole(Bytes::new())
+        };
+        let source = Source::new(exchange, upstream, part);
+        Self {
+            source,
+            body,
+            size: 0,
+            tokens: BTreeMap::new(),
+            ended: Vec::new(),
+            is_unreadable: false,
+        }
+    }
+
+    /// Reads it, and puts other answers in its place for as long as they are needed and may be had.
+    pub async fn fill(&mut self, log: &mut AnswerLog) -> Result<(), Fault> {
+        let mut choice = ChoiceState::default();
+        while let Some(fault) = self.read_until_fault(log).await {
+            if self.is_unreadable && self.source.upstream.overrides.as_stream {
+                break;
+            }
+            // Boxed, since few answers come this way.
+            Box::pin(self.recover(log, fault, &mut choice)).await?;
+        }
+        Ok(())
+    }
+
+    async fn recover(
+        &mut self,
+        log: &mut AnswerLog,
+        fault: Fault,
+        choice: &mut ChoiceState,
+    ) -> Result<(), Fault> {
+        self.source.take_fault();
+        if fault.is_final() {
+            self.body = Body::Whole(Bytes::new());
+        }
+        let (from, mut restart) =
+            (Arc::clone(self.source.backend()), Restart::after(&self.source, fault, self.size));
+        let resumed = self.source.upstream.resumed();
+        let recovery = attempt::recover(log, &from, fault, choice, &mut restart, resumed).await;
+        // All of its choices start over together, so that is tried once for all of their loops.
+        choice.has_moved_for_loop |= matches!(fault, Fault::Loop(_) | Fault::EndedAsLoop);
+        match recovery {
+            Recovery::TakenOver(next) => {
+                log.discarded(&from, self.tokens_read());
+                *self = *next;
+                self.take_over(log, &from, fault).await;
+                log.outcome = Outcome::Complete;
+            }
+            Recovery::End => {
+                if let Fault::Loop(alarm) = fault {
+                    self.source.mute(alarm.choice);
+                    self.ended.push(alarm);
+                }
+            }
+            Recovery::GoOn | Recovery::OutOfTokens => {}
+            Recovery::Fail(fault) => return Err(fault),
+        }
+        Ok(())
+    }
+
+    /// Enters in the log that it replaces the answer of `from`.
+    pub async fn take_over(&self, log: &mut AnswerLog, from: &Backend, fault: Fault) {
+        let overrides = self.source.upstream.overrides;
+        let id = match &self.body {
+            _ if overrides.as_chat => None,
+            Body::Whole(bytes) => {
+                let bytes = bytes.clone();
+                offload(bytes.len(), move || RequestJson::parse(bytes)?.get("id")).await
+            }
+            Body::Assembled(whole, _) => whole.id(),
+            Body::Refusal(_) | Body::Audio(_) => None,
+        };
+        let method = if overrides.is_nudged { "nudge" } else { "restart" };
+        log.took_over(from, self.source.backend(), fault.cause(), method, id.as_deref());
+    }
+
+    /// `None` once there is enough to answer with. The fault is left for the caller to take.
+    async fn read_until_fault(&mut self, log: &mut AnswerLog) -> Option<Fault> {
+        loop {
+            if let Some((_, fault)) = self.source.fault() {
+                return Some(fault);
+            }
+            if self.is_unreadable
+                || (self.size > MAX_RESPONSE_BYTES && matches!(self.body, Body::Assembled(..)))
+            {
+                return Some(Fault::Cut);
+            }
+            if self.source.is_spent() || self.has_enough_audio() {
+                return None;
+            }
+            match self.source.read(log) {
+                Read::Event(event, _) => self.absorb(event),
+                Read::NoEvent => {}
+                Read::Pending => _ = self.source.upstream.wait(None).await,
+            }
+        }
+    }
+
+    fn absorb(&mut self, event: Event) {
+        self.size += event.raw.len();
+        for delta in event.deltas() {
+            let tokens = self.tokens.entry(delta.choice).or_default();
+            // Capped so that no reported count can overflow a sum.
+            *tokens = tokens.saturating_add(delta.tokens).min(u32::MAX.into());
+        }
+        match (&mut self.body, &event.payload) {
+            (Body::Whole(bytes), _) => *bytes = event.raw,
+            (Body::Audio(audio), _) => audio.push(&event.raw),
+            (Body::Assembled(whole, reservation), Payload::Chunk(_)) => {
+                reservation.force(event.raw.len());
+                whole.absorb(&event);
+            }
+            (Body::Assembled(..), Payload::Error { is_clients: true })
+                if self.tokens.values().all(|&it| it == 0) =>
+            {
+                self.body = Body::Refusal(event);
+            }
+            (Body::Assembled(..), Payload::Unreadable) => {
+                self.is_unreadable = self.source.has_open_choices()
+            }
+            (Body::Assembled(..), Payload::Done) => self.source.stop_reading(),
+            (Body::Assembled(..) | Body::Refusal(_), _) => {}
+        }
+    }
+
+    /// A file is measured whole, and a stream of audio only up to its first bytes.
+    fn has_enough_audio(&self) -> bool {
+        let is_file =
+            || self.source.upstream.head.headers.contains_key(http::header::CONTENT_LENGTH);
+        matches!(self.body, Body::Audio(_))
+            && self.size > if is_file() { MAX_RESPONSE_BYTES } else { 0 }
+    }
+
+    /// The audio that has been read.
+    pub fn take_audio(&mut self) -> Bytes {
+        match std::mem::replace(&mut self.body, Body::Whole(Bytes::new())) {
+            Body::Audio(audio) => audio.into_bytes(),
+            _ => Bytes::new(),
+        }
+    }
+
+    fn tokens_read(&self) -> u64 {
+        self.tokens.values().sum::<u64>() + self.source.discarded
+    }
+}

@@ -1,0 +1,132 @@
+//! Makes the client's response of a buffer.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use plumbline_net::body::{self, Response};
+use plumbline_net::offload::offload;
+use plumbline_protocol::chat::Chat;
+use plumbline_protocol::event::{Payload, Reader, Usage};
+use plumbline_protocol::format::Whole;
+use plumbline_protocol::request::Medium;
+use plumbline_protocol::sse;
+use plumbline_request::exchange::Exchange;
+use plumbline_request::fault::Fault;
+use plumbline_request::observer::Outcome;
+
+use super::{Body, Buffer};
+use crate::log::AnswerLog;
+use crate::usage;
+
+impl Buffer {
+    /// The answer as it came, or up to where each loop that is to be ended began.
+    pub async fn respond(mut self, log: &mut AnswerLog) -> Response {
+        let mut head = std::mem::replace(
+            &mut self.source.upstream.head,
+            Response::new(body::full("")).into_parts().0,
+        );
+        let is_foreign = self.source.upstream.overrides.as_chat && log.outcome != Outcome::Refused;
+        let bytes = match &self.body {
+            Body::Whole(bytes) if !is_foreign && self.ended.is_empty() => bytes.clone(),
+            Body::Refusal(event) => {
+                let error = event.to_json();
+                let code = error["error"]["code"].as_u64().and_then(|code| code.try_into().ok());
+                head.status = code
+                    .and_then(|code| StatusCode::from_u16(code).ok())
+                    .unwrap_or(StatusCode::BAD_REQUEST);
+                head.headers.insert(CONTENT_TYPE, body::JSON);
+                head.headers.remove(CONTENT_LENGTH);
+                error.to_string().into()
+            }
+            body => {
+                if matches!(body, Body::Assembled(..)) {
+                    head.headers.insert(CONTENT_TYPE, body::JSON);
+                }
+                head.headers.remove(CONTENT_LENGTH);
+                match Box::pin(self.write_anew(log)).await {
+                    Some(bytes) => bytes,
+                    None => return self.fail(log, Fault::Error),
+                }
+            }
+        };
+        log.conclude(self.source.prompt_tokens());
+        log.mark(&mut head.headers);
+        Response::from_parts(head, body::full(bytes))
+    }
+
+    /// Tells the client that it broke, in the backend's own words if there are any.
+    pub fn fail(mut self, log: &mut AnswerLog, fault: Fault) -> Response {
+        log.outcome = Outcome::Failed;
+        log.conclude(None);
+        let ours = fault.to_api_error();
+        let is_native = fault == Fault::Error && !self.source.upstream.overrides.as_chat;
+        let theirs = self.source.upstream.take_error().filter(|_| is_native);
+        let json = theirs.as_ref().map(|raw| sse::data(raw).unwrap_or(raw[..].into()));
+        match json.filter(|json| {
+            json.starts_with(b"{") && memchr::memmem::find(json, b"\"error\"").is_some()
+        }) {
+            Some(json) => body::reply(ours.status, body::JSON, json.into_owned()),
+            None => ours.into_response(),
+        }
+    }
+
+    /// Its body in the client's API, with its loops ended. `None` if it can't be put so.
+    pub async fn write_anew(&mut self, log: &mut AnswerLog) -> Option<Bytes> {
+        let (exchange, overrides, size) =
+            (Arc::clone(&log.exchange), self.source.upstream.overrides, self.size);
+        let (format, context) = (exchange.format_of(overrides), exchange.answer_context());
+        let (mut whole, _reservation) =
+            match std::mem::replace(&mut self.body, Body::Whole(Bytes::new())) {
+                Body::Whole(bytes) => {
+                    (offload(size, move || format.whole(context, Some(&bytes))).await, None)
+                }
+                Body::Assembled(whole, reservation) => (whole, Some(reservation)),
+                Body::Refusal(_) | Body::Audio(_) => return None,
+            };
+        if !self.ended.is_empty() {
+            self.end_loops(log, &mut *whole).await;
+        }
+        let is_unknown_to_backends = overrides.as_chat || !self.ended.is_empty();
+        let store = Arc::clone(&log.store);
+        let writing = offload(size, move || {
+            let bytes = whole.into_bytes();
+            let bytes = if overrides.as_chat { retell(&exchange, &bytes)? } else { bytes };
+            if is_unknown_to_backends && exchange.request.info.is_stored {
+                store.keep(&exchange, &serde_json::from_slice(&bytes).ok()?);
+            }
+            Some(exchange.process.memory.count(bytes.into()))
+        });
+        writing.await
+    }
+
+    async fn end_loops(&mut self, log: &AnswerLog, whole: &mut dyn Whole) {
+        let (exchange, backend) = (&log.exchange, self.source.backend());
+        let has_usage = exchange.request.info.medium == Medium::Text;
+        for alarm in &self.ended {
+            let (kept, before) = whole.end_loop(alarm.choice, alarm.channel, alarm.onset);
+            if has_usage {
+                let read = self.tokens.entry(alarm.choice).or_default();
+                let in_proportion = read.saturating_mul(kept.len() as u64) / before.max(1) as u64;
+                let delivered =
+                    usage::tokens_in(exchange, backend, &kept).await.unwrap_or(in_proportion);
+                log.discarded(backend, read.saturating_sub(delivered));
+                *read = delivered;
+            }
+        }
+        if has_usage {
+            let prompt_tokens = match self.source.prompt_tokens() {
+                Some(tokens) => tokens,
+                None => usage::prompt_tokens(exchange, backend).await.unwrap_or(0),
+            };
+            whole.set_usage(Usage::new(prompt_tokens, self.tokens.values().sum()));
+        }
+    }
+}
+
+/// An answer from the chat route, in the client's API.
+fn retell(exchange: &Exchange, chat: &[u8]) -> Option<Vec<u8>> {
+    let Payload::Chunk(chunk) = Reader::whole(&mut Chat, chat) else { return None };
+    exchange.api.format().retell(exchange.answer_context(), &chunk)
+}

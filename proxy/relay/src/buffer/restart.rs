@@ -1,0 +1,98 @@
+//! Has another backend give the whole answer anew.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use plumbline_fleet::backend::Backend;
+use plumbline_guard::Level;
+use plumbline_request::exchange::{Exchange, Outgoing, Overrides};
+use plumbline_request::fault::{Cause, Fault};
+use plumbline_request::upstream::Sending;
+
+use super::Buffer;
+use crate::attempt::{self, Attempt, LONG_TIMEOUT, Miss, SHORT_TIMEOUT};
+use crate::log::AnswerLog;
+use crate::source::Source;
+
+/// A second answer may take this many times as long as the first, on top of the usual timeout.
+const SLOWER_FALLBACK: u32 = 4;
+
+pub struct Restart {
+    is_for_loop: bool,
+    /// Whether the first was asked for as a stream, and whether the next one is.
+    first_as_stream: bool,
+    as_stream: bool,
+    timeout: Option<Duration>,
+    /// The size of the first answer, if that is kept while the second is read.
+    kept_bytes: usize,
+}
+
+impl Restart {
+    /// `bytes` of the first answer have been read.
+    pub fn after(first: &Source, fault: Fault, bytes: usize) -> Self {
+        let is_for_loop = fault.cause() == Cause::Loop;
+        let is_suspect = matches!(fault, Fault::Loop(alarm) if alarm.level == Level::Suspect);
+        let can_go_out = !first.upstream.overrides.as_stream;
+        let usual = if is_suspect && can_go_out { SHORT_TIMEOUT } else { LONG_TIMEOUT };
+        let as_stream = first.upstream.overrides.as_stream;
+        Self {
+            is_for_loop,
+            first_as_stream: as_stream,
+            as_stream,
+            timeout: is_for_loop
+                .then(|| usual + first.upstream.sent_at.elapsed() * SLOWER_FALLBACK),
+            kept_bytes: if is_for_loop { bytes } else { 0 },
+        }
+    }
+}
+
+impl Attempt for Restart {
+    type Answer = Box<Buffer>;
+
+    fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    async fn request(
+        &mut self,
+        exchange: &Arc<Exchange>,
+        backend: &Arc<Backend>,
+        steers: bool,
+    ) -> Result<Outgoing, Miss> {
+        let limit = exchange.generation.config.limits.buffered_size;
+        if self.kept_bytes > 0 && !exchange.process.memory.has_room(self.kept_bytes as u64, limit) {
+            return Err(Miss::NoMemory);
+        }
+        let overrides =
+            Overrides { as_stream: self.as_stream, is_nudged: steers, ..Overrides::default() };
+        exchange.outgoing(backend, overrides).await.map_err(|_| Miss::CannotMove)
+    }
+
+    async fn accept(&mut self, log: &mut AnswerLog, sending: Sending) -> Result<Box<Buffer>, Miss> {
+        let upstream = attempt::success(sending).await?;
+        let is_nudged = upstream.overrides.is_nudged;
+        let part = log.begin_part(upstream.backend(), is_nudged, ("", ""));
+        let mut next = Box::new(Buffer::new(&log.exchange, upstream, part));
+        let miss = loop {
+            match next.read_until_fault(log).await {
+                None => return Ok(next),
+                Some(_) if next.is_unreadable => break Miss::Diverged,
+                Some(fault) if fault.cause() != Cause::Loop => break Miss::Fault(fault),
+                // After a break, an answer that repeats is better than none. It is dealt with next.
+                Some(_) if !self.is_for_loop => return Ok(next),
+                Some(Fault::Loop(alarm)) if is_nudged && alarm.level == Level::Suspect => {
+                    _ = next.source.take_fault()
+                }
+                Some(_) => break Miss::Repeats,
+            }
+        };
+        log.discarded(next.source.backend(), next.tokens_read());
+        Err(miss)
+    }
+
+    fn rephrase(&mut self, miss: Miss) -> bool {
+        let takes_back_stream = self.as_stream && miss == Miss::Diverged;
+        self.as_stream = self.first_as_stream && !takes_back_stream;
+        takes_back_stream
+    }
+}

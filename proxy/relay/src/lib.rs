@@ -1,0 +1,33 @@
+//! Gets a request answered: by its first backend if all goes well, else by another.
+//!
+//! ```text
+//! source (upstream + guard) ── fault ──▶ decide ──▶ attempt ──▶ the next source
+//!    └── events ──▶ sink: stream | buffer | tap
+//! ```
+//!
+//! `open` finds the backend that accepts a request. A `source` reads its response, `decide` says
+//! what a fault leads to, and `attempt` is the one loop over other backends. The sinks differ only in
+//! when bytes leave: a `stream` holds what repeats, a `buffer` holds everything, and a `tap` nothing.
+//! `speech` is a buffer up to its first bytes.
+
+#![expect(missing_docs, reason = "only the proxy's own crates use it")]
+
+mod attempt;
+mod buffer;
+mod decide;
+mod delivered;
+mod log;
+mod loop_monitor;
+mod open;
+pub mod passthrough;
+mod relay;
+mod retry_budget;
+mod seam;
+mod source;
+mod speech;
+pub mod stored;
+mod stream;
+mod tap;
+mod usage;
+
+pub use relay::Relay;

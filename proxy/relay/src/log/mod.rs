@@ -1,0 +1,216 @@
+//! The log of one answer: what went wrong, what was tried, and how it ended.
+
+mod attempts;
+mod conclusion;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use plumbline_fleet::backend::Backend;
+use plumbline_guard::Level;
+use plumbline_protocol::event::{Delta, Finish};
+use plumbline_request::exchange::Exchange;
+use plumbline_request::fault::{Cause, Fault, LoopAlarm};
+use plumbline_request::observer::{FirstAttempt, Observer, Outcome, Part};
+use serde_json::{Value, json};
+
+use crate::retry_budget::RetryBudget;
+use crate::stored::ResponseStore;
+use attempts::Attempts;
+
+const MAX_EVENTS: usize = 64;
+
+/// Dropping it unconcluded counts the answer as abandoned.
+pub struct AnswerLog {
+    pub exchange: Arc<Exchange>,
+    pub store: Arc<ResponseStore>,
+    /// How the answer stands, if nothing more goes wrong.
+    pub outcome: Outcome,
+    /// The longest that any of its text has been kept back.
+    pub longest_hold: Duration,
+    observer: Box<dyn Observer>,
+    attempts: Attempts,
+    /// The backend that began the answer.
+    origin: Arc<Backend>,
+    /// The backend that the request was first meant for.
+    first_tried: Arc<Backend>,
+    /// What that backend made of it. `None` until it has written, finished or gone wrong.
+    first_attempt: Option<FirstAttempt>,
+    /// The alarms and the hand-overs, for the incident file.
+    events: Vec<Value>,
+    rescued: Option<Cause>,
+    /// Whether another response than the origin's has taken over.
+    handed_over: bool,
+    concluded: bool,
+    /// Whether it is streamed, and its time to first token is still running.
+    awaits_text: bool,
+    /// What each backend generated, the origin first. Empty if the observer doesn't want it.
+    parts: Vec<Part>,
+}
+
+impl AnswerLog {
+    pub fn new(
+        exchange: Arc<Exchange>,
+        observer: Box<dyn Observer>,
+        budget: Arc<RetryBudget>,
+        store: Arc<ResponseStore>,
+    ) -> Self {
+        let origin = Arc::clone(exchange.generation.fleet.primary());
+        Self {
+            awaits_text: exchange.request.info.stream,
+            exchange,
+            store,
+            outcome: Outcome::Complete,
+            longest_hold: Duration::ZERO,
+            observer,
+            attempts: Attempts::new(budget),
+            first_tried: Arc::clone(&origin),
+            origin,
+            first_attempt: None,
+            events: Vec::new(),
+            rescued: None,
+            handed_over: false,
+            concluded: false,
+            parts: Vec::new(),
+        }
+    }
+
+    /// Names the backend that the request is meant for. One that is opened again keeps the first.
+    pub fn meant_for(&mut self, backend: &Arc<Backend>) {
+        if self.first_attempt.is_none() && self.rescued.is_none() {
+            (self.first_tried, self.origin) = (Arc::clone(backend), Arc::clone(backend));
+        }
+    }
+
+    /// Makes the backend that accepted the request the one that the answer is held against.
+    pub fn began_on(&mut self, backend: &Arc<Backend>) {
+        self.origin = Arc::clone(backend);
+        self.handed_over = false;
+        self.parts = self.observer.wants_text().then(|| Part::new(backend)).into_iter().collect();
+    }
+
+    /// Holds a fault against its backend, once, if it shows that the backend failed.
+    pub fn fault(&mut self, backend: &Backend, fault: Fault) {
+        use Fault::{Aborted, Cut, Error, Stall, Unreachable};
+        if matches!(fault, Unreachable | Cut | Error | Stall | Aborted) {
+            self.backend_failed(backend, fault.cause());
+        }
+    }
+
+    pub fn backend_failed(&mut self, backend: &Backend, cause: Cause) {
+        if self.attempts.rule_out(backend) {
+            self.mark_first(backend.id, |attempt| attempt.failed = true);
+            self.exchange.metrics().backend_failures.count([backend.name(), cause.name()]);
+            self.observer.backend_failed(backend);
+        }
+    }
+
+    /// Records a loop that `backend` began by itself. One that it was handed is not its fault.
+    pub fn backend_looped(&mut self, backend: &Backend, alarm: &LoopAlarm) {
+        let level = if alarm.level == Level::Certain { "certain" } else { "suspect" };
+        let (name, kind, onset) = (backend.name(), alarm.kind.name(), alarm.onset);
+        let loops = &self.exchange.metrics().loops;
+        // So that the suspect count covers every loop, also one that was certain at first sight.
+        if alarm.is_new {
+            loops.count([name, kind, "suspect"]);
+        }
+        if alarm.level == Level::Certain {
+            loops.count([name, kind, level]);
+        }
+        self.mark_first(backend.id, |attempt| attempt.looped = true);
+        self.observer.backend_looped(backend, alarm.is_new);
+        self.note(json!({"loop": kind, "level": level, "backend": name, "choice": alarm.choice, "onset": onset}));
+        let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
+        tracing::info!(request_id, trace_id, backend = name, kind, level, onset, "loop");
+    }
+
+    /// Records that `to` has taken the answer over. `completion_id` is the id that the client knows.
+    pub fn took_over(
+        &mut self,
+        from: &Backend,
+        to: &Backend,
+        cause: Cause,
+        method: &'static str,
+        completion_id: Option<&str>,
+    ) {
+        let (engine, from, cause_name) = (&from.profile().engine, from.name(), cause.name());
+        self.exchange.metrics().failovers.count([from, to.name(), cause_name, method]);
+        self.observer.took_over(to);
+        (self.rescued, self.handed_over) = (Some(cause), true);
+        tracing::info!(
+            request_id = self.exchange.id,
+            trace_id = self.exchange.trace_id(),
+            completion_id,
+            from,
+            to = to.name(),
+            cause = cause_name,
+            method,
+            engine,
+            model_revision = self.exchange.generation.model_revision(),
+            "rescued"
+        );
+        // While a backend is down every request moves, and none of them is news.
+        if cause != Cause::Down {
+            self.note(
+                json!({"from": from, "to": to.name(), "cause": cause_name, "method": method}),
+            );
+        }
+    }
+
+    /// Numbers a rescue's response for [`AnswerLog::record`]. The first response is number 0.
+    ///
+    /// `handed` is the reasoning and content that its text follows.
+    pub fn begin_part(
+        &mut self,
+        backend: &Arc<Backend>,
+        is_nudged: bool,
+        handed: (&str, &str),
+    ) -> usize {
+        if !self.parts.is_empty() {
+            let handed = (handed.0.to_owned(), handed.1.to_owned());
+            self.parts.push(Part { handed, is_nudged, ..Part::new(backend) });
+        }
+        self.parts.len().saturating_sub(1)
+    }
+
+    /// Records a delta of `backend`, with whether it raised an alarm.
+    pub fn record(&mut self, backend: &Backend, part: usize, delta: &Delta, looped: bool) {
+        if self.awaits_text && delta.has_text() {
+            self.awaits_text = false;
+            let series = self.exchange.metrics().of_backend(self.origin.name());
+            series.time_to_first_token.observe(self.exchange.arrived.elapsed().as_secs_f64());
+        }
+        if self.first_attempt.is_none() && delta.has_text() {
+            self.mark_first(backend.id, |_| {});
+        }
+        if let Some(finish) = delta.finish {
+            self.mark_first(backend.id, |attempt| {
+                attempt.hit_length |= finish == Finish::Length;
+                attempt.looped |= finish == Finish::Repetition;
+            });
+        }
+        if let Some(part) = self.parts.get_mut(part) {
+            part.answer.record(delta);
+            part.looped |= looped;
+            part.has_begun = true;
+        }
+    }
+
+    pub fn discarded(&self, backend: &Backend, tokens: u64) {
+        if tokens > 0 {
+            self.exchange.metrics().discarded_tokens.add([backend.name()], tokens);
+        }
+    }
+
+    fn mark_first(&mut self, backend_id: usize, mark: impl FnOnce(&mut FirstAttempt)) {
+        if backend_id == self.first_tried.id && !self.handed_over {
+            mark(self.first_attempt.get_or_insert_default());
+        }
+    }
+
+    fn note(&mut self, event: Value) {
+        if self.events.len() < MAX_EVENTS {
+            self.events.push(event);
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Runs the guard over a response's deltas: each choice alone, each channel alone.
+
+use std::collections::BTreeMap;
+
+use plumbline_config::OnLoop;
+use plumbline_guard::{Alarm, Channel, Guard, Level, LoopKind, Prompt};
+use plumbline_protocol::event::{Delta, Finish, Silence};
+use plumbline_protocol::request::Medium;
+use plumbline_request::exchange::Exchange;
+use plumbline_request::fault::LoopAlarm;
+
+/// Tokens without text in a row. A healthy run is a few parts of one character, or a few
+/// control tokens.
+const SILENT_TOKENS_SUSPECT: u64 = 24;
+const SILENT_TOKENS_CERTAIN: u64 = 96;
+/// A whole answer this long without any text is more than one unfinished character. One that is
+/// this many copies of a mark is more than an ellipsis.
+const MUTE_ANSWER_SUSPECT: u64 = 4;
+
+/// Where a delta's text ends.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub choice: usize,
+    /// Which of the choice's texts it is in: they follow one another, and only the last is held.
+    passage: usize,
+    end: usize,
+    is_silent: bool,
+}
+
+pub struct LoopMonitor {
+    /// `None` if loops aren't looked for.
+    prompt: Option<Prompt>,
+    /// Silent tokens that a server's own hold-back explains. `None`: any number may be a parser's.
+    silence_allowed: Option<u64>,
+    choices: usize,
+    watches: BTreeMap<usize, Watch>,
+}
+
+#[derive(Default)]
+struct Watch {
+    /// The passage being written: its channel, which tool call it is, and its guard.
+    active: Option<(Channel, usize, Box<Guard>)>,
+    passage: usize,
+    /// Code points in the earlier passages of reasoning and of content.
+    earlier: [usize; 2],
+    /// A suspicion lapses when the model moves on to the next passage. A certainty doesn't.
+    certain: Option<(Channel, Alarm)>,
+    opening: Opening,
+    silent_tokens: u64,
+    last_withheld: Option<u32>,
+    finished: bool,
+    reported: Option<Level>,
+}
+
+/// Whether the whole answer so far is one mark again and again, as NaN logits give.
+#[derive(Clone, Copy, Default)]
+enum Opening {
+    #[default]
+    Empty,
+    Run(char, u64),
+    Other,
+}
+
+impl LoopMonitor {
+    pub fn new(exchange: &Exchange) -> Self {
+        let info = &exchange.request.info;
+        // A tool parser sends nothing until a call is whole, and hidden reasoning is all silence.
+        // So are the end-of-turn tokens that `ignore_eos` asks for.
+        let may_be_silent =
+            info.tools > 0 || info.hides_reasoning || exchange.request.chat.uses("ignore_eos");
+        let longest_stop = info.stop.iter().map(|stop| stop.len() as u64).max().unwrap_or(0);
+        Self {
+            prompt: (exchange.plan.guard.on_loop != OnLoop::Off && info.medium != Medium::Speech)
+                .then(|| exchange.prompt_text.clone()),
+            silence_allowed: (!may_be_silent).then_some(longest_stop),
+            choices: info.choices,
+            watches: BTreeMap::new(),
+        }
+    }
+
+    /// Shows the guard text that came before this response, so that it knows a repeat of it.
+    ///
+    /// It stops short of any loop in that text: this response is judged on its own evidence.
+    pub fn recall(&mut self, choice: usize, channel: Channel, text: &str) {
+        let Some(prompt) = &self.prompt else { return };
+        let mut watch = Watch::default();
+        watch.push(prompt, channel, 0, text);
+        if let Some(found) = watch.text_alarm(choice) {
+            watch = Watch::default();
+            watch.push(prompt, channel, 0, first_chars(text, found.onset));
+        }
+        watch.opening = Opening::Other;
+        self.watches.insert(choice, watch);
+    }
+
+    /// Reads one delta. Gives an alarm only when it is new or has risen.
+    pub fn read(&mut self, delta: &Delta) -> (Option<Mark>, Option<LoopAlarm>) {
+        let Some(prompt) = self.prompt.as_ref().filter(|_| delta.choice < self.choices) else {
+            return (None, None);
+        };
+        let watch = self.watches.entry(delta.choice).or_default();
+        watch.push(prompt, Channel::Reasoning, 0, &delta.reasoning);
+        watch.push(prompt, Channel::Content, 0, &delta.content);
+        for call in &delta.calls {
+            watch.push(prompt, Channel::ToolArguments, call.index, &call.arguments);
+        }
+        watch.count_silence(delta, self.silence_allowed.is_some());
+        watch.finished |= delta.finish.is_some();
+
+        let silence = watch.silence_alarm(delta, self.silence_allowed.unwrap_or(0));
+        let alarm =
+            silence.or_else(|| watch.text_alarm(delta.choice)).or_else(|| watch.run_alarm(delta));
+        let before = std::mem::replace(&mut watch.reported, alarm.map(|alarm| alarm.level));
+        let risen = alarm.filter(|alarm| Some(alarm.level) > before);
+        let mark = Mark {
+            choice: delta.choice,
+            passage: watch.passage,
+            end: watch.position(),
+            is_silent: watch.silent_tokens > 0 && !delta.has_role,
+        };
+        (Some(mark), risen.map(|alarm| LoopAlarm { is_new: before.is_none(), ..alarm }))
+    }
+
+    /// Whether the delta that ended at `mark` should still wait.
+    pub fn holds(&self, mark: Mark) -> bool {
+        self.watches.get(&mark.choice).is_some_and(|watch| {
+            let repeats =
+                || watch.guard().and_then(Guard::hold_from).is_some_and(|from| from < mark.end);
+            let is_still_silent =
+                mark.is_silent && watch.silent_tokens > 0 && mark.end == watch.position();
+            !watch.finished && mark.passage == watch.passage && (is_still_silent || repeats())
+        })
+    }
+}
+
+impl Watch {
+    fn push(&mut self, prompt: &Prompt, channel: Channel, call: usize, text: &str) {
+        if text.is_empty() {
+            return;
+        }
+        let goes_on = self.active.as_ref().is_some_and(|now| (now.0, now.1) == (channel, call));
+        // Each tool call gets a guard of its own: parallel calls to one tool are alike by design.
+        if !goes_on {
+            self.end_passage();
+        }
+        let fresh = || (channel, call, Box::new(Guard::new(channel, prompt.clone())));
+        self.active.get_or_insert_with(fresh).2.push(text);
+        for c in text.chars() {
+            self.opening = match self.opening {
+                Opening::Empty if !c.is_alphanumeric() => Opening::Run(c, 1),
+                Opening::Run(mark, copies) if mark == c => Opening::Run(c, copies + 1),
+                _ => Opening::Other,
+            };
+        }
+    }
+
+    fn end_passage(&mut self) {
+        self.certain = self.alarm().filter(|(_, alarm)| alarm.level == Level::Certain);
+        match (self.channel(), self.position()) {
+            (Channel::Reasoning, length) => self.earlier[0] += length,
+            (Channel::Content, length) => self.earlier[1] += length,
+            (Channel::ToolArguments, _) => {}
+        }
+        self.active = None;
+        self.passage += 1;
+    }
+
+    /// Code points of `channel` before the passage being written.
+    fn before(&self, channel: Channel) -> usize {
+        match channel {
+            Channel::Reasoning => self.earlier[0],
+            Channel::Content => self.earlier[1],
+            Channel::ToolArguments => 0,
+        }
+    }
+
+    fn channel(&self) -> Channel {
+        self.active.as_ref().map_or(Channel::Content, |(channel, ..)| *channel)
+    }
+
+    fn guard(&self) -> Option<&Guard> {
+        self.active.as_ref().map(|(.., guard)| &**guard)
+    }
+
+    fn position(&self) -> usize {
+        self.guard().map_or(0, Guard::position)
+    }
+
+    /// NaN logits give one token again and again, and often it is a special one without text.
+    fn count_silence(&mut self, delta: &Delta, empty_text_counts: bool) {
+        let counts = match delta.silence {
+            Silence::None => !delta.has_text(),
+            Silence::EmptyText => empty_text_counts,
+            Silence::Withheld { id } => {
+                id.is_some()
+                    && std::mem::replace(&mut self.last_withheld, id) == id
+                    && empty_text_counts
+            }
+            Silence::NanLogprob => true,
+        };
+        self.silent_tokens =
+            if counts { self.silent_tokens.saturating_add(delta.tokens) } else { 0 };
+    }
+
+    fn silence_alarm(&self, delta: &Delta, allowed: u64) -> Option<LoopAlarm> {
+        let ran_out_mute = self.active.is_none() && delta.finish == Some(Finish::Length);
+        let level = match self.silent_tokens.saturating_sub(allowed) {
+            SILENT_TOKENS_CERTAIN.. => Level::Certain,
+            SILENT_TOKENS_SUSPECT.. => Level::Suspect,
+            _ if ran_out_mute && self.silent_tokens >= MUTE_ANSWER_SUSPECT => Level::Suspect,
+            _ => return None,
+        };
+        let channel = self.channel();
+        let (kind, onset) = (LoopKind::Empty, self.before(channel) + self.position());
+        Some(LoopAlarm { choice: delta.choice, level, kind, channel, onset, is_new: true })
+    }
+
+    /// An answer that ran out of tokens before the guard had seen enough of it.
+    fn run_alarm(&self, delta: &Delta) -> Option<LoopAlarm> {
+        let is_run = matches!(self.opening, Opening::Run(_, MUTE_ANSWER_SUSPECT..));
+        (is_run && delta.finish == Some(Finish::Length)).then(|| LoopAlarm {
+            choice: delta.choice,
+            level: Level::Suspect,
+            kind: LoopKind::Exact,
+            channel: self.channel(),
+            onset: 0,
+            is_new: true,
+        })
+    }
+
+    fn alarm(&self) -> Option<(Channel, Alarm)> {
+        self.certain.or_else(|| {
+            let (channel, mut alarm) = (self.channel(), self.guard()?.alarm()?);
+            alarm.onset += self.before(channel);
+            Some((channel, alarm))
+        })
+    }
+
+    fn text_alarm(&self, choice: usize) -> Option<LoopAlarm> {
+        let (channel, Alarm { level, kind, onset, .. }) = self.alarm()?;
+        Some(LoopAlarm { choice, level, kind, channel, onset, is_new: true })
+    }
+}
+
+pub fn first_chars(text: &str, count: usize) -> &str {
+    text.char_indices().nth(count).map_or(text, |(at, _)| &text[..at])
+}

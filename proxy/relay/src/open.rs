@@ -1,0 +1,243 @@
+//! Finds the backend that accepts a request. Nothing has reached the client yet.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use plumbline_config::Mode;
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::health::State;
+use plumbline_net::body::Response;
+use plumbline_protocol::request::Medium;
+use plumbline_request::exchange::{Exchange, Outgoing, Overrides, Placement};
+use plumbline_request::fault::{Cause, Fault};
+use plumbline_request::observer::Outcome;
+use plumbline_request::upstream::{FROZEN_AFTER, Head, Sending, Upstream};
+
+use crate::attempt::{self, Attempt, ChoiceState, Miss, Recovery};
+use crate::log::AnswerLog;
+use crate::passthrough;
+
+/// How long a request waits for a serving backend that has just come up, before it goes elsewhere.
+const ADMISSION_WAIT: Duration = Duration::from_secs(1);
+
+/// Gives a response that can be read as an answer. The error is what the client gets otherwise.
+pub async fn open(log: &mut AnswerLog, as_stream: bool) -> Result<Upstream, Response> {
+    let mut opening = Opening { as_stream, ..Opening::default() };
+    let head = match opening.send_first(log).await {
+        Some(sending) => sending.head().await,
+        None => return Err(opening.give_up(log, Fault::Unreachable)),
+    };
+    match opening.check(log, head).await {
+        Ok(upstream) => Ok(opening.begin(log, upstream)),
+        // Boxed, since few requests come this way.
+        Err(head) => Box::pin(opening.go_elsewhere(log, head)).await,
+    }
+}
+
+#[derive(Default)]
+struct Opening {
+    as_stream: bool,
+    /// Every backend that has had its turn. The last has the request.
+    tried: Vec<Arc<Backend>>,
+    /// The first backend that the request left, and why.
+    left: Option<(Arc<Backend>, Fault)>,
+    /// For the client, if no backend does better: a canary's refusal, or else the first 5xx.
+    best_failure: Option<Box<Upstream>>,
+    /// The request that is open has frozen, so the next has to show that it does better.
+    awaits_output: bool,
+}
+
+/// A response that has come, or one that isn't waited for yet.
+enum Opened {
+    Sent(Box<Sending>),
+    Answering(Box<Upstream>),
+}
+
+impl Opening {
+    /// Sends the request to the first backend where it keeps its meaning.
+    async fn send_first(&mut self, log: &mut AnswerLog) -> Option<Sending> {
+        let exchange = Arc::clone(&log.exchange);
+        let (fleet, plan) = (&exchange.generation.fleet, &exchange.plan);
+        let is_observed = exchange.generation.config.mode == Mode::Observe;
+        if is_observed || exchange.pinned_to().is_some() {
+            let backend =
+                exchange.pinned_to().cloned().unwrap_or_else(|| fleet.for_observing(plan));
+            log.meant_for(&backend);
+            let restated = if is_observed {
+                None
+            } else {
+                self.request(&exchange, &backend, false).await.ok()
+            };
+            self.tried = vec![Arc::clone(&backend)];
+            let request = restated.unwrap_or_else(|| exchange.as_it_came());
+            return Some(Sending::new(&exchange, &backend, request, FROZEN_AFTER));
+        }
+        if !fleet.is_ready() {
+            let admitted = fleet.least_busy().reaches(|state| state != State::Probing);
+            let _ = tokio::time::timeout(ADMISSION_WAIT, admitted).await;
+        }
+        let candidates = fleet.for_request(plan, matches!(exchange.placement, Placement::Canary));
+        let first = candidates.first()?;
+        let meant_for = fleet.meant_for(first, plan);
+        log.meant_for(meant_for);
+        // A fallback is first only while no serving backend is up and admitted.
+        self.left = (meant_for.id != first.id).then(|| (Arc::clone(meant_for), Fault::Unreachable));
+        for backend in candidates {
+            match self.request(&exchange, &backend, false).await {
+                Ok(request) => {
+                    return Some(Sending::new(&exchange, &backend, request, FROZEN_AFTER));
+                }
+                Err(_) => log.missed("cannot_move"),
+            }
+        }
+        None
+    }
+
+    /// Gives the head back if it is not that of an answer.
+    async fn check(&self, log: &AnswerLog, head: Head) -> Result<Upstream, Head> {
+        let mut upstream = match head {
+            Head::Arrived(upstream) if upstream.status_fault().is_none() => upstream,
+            head => return Err(head),
+        };
+        // Its sink depends on the kind of response, so one that should have streamed is read here.
+        let info = &log.exchange.request.info;
+        let is_odd = info.stream && info.medium != Medium::Speech && !upstream.is_event_stream();
+        let is_held = log.exchange.generation.config.mode == Mode::Guard && !info.is_watched_only;
+        if is_odd
+            && is_held
+            && let Err(fault) = upstream.await_output().await
+            && fault.is_final()
+        {
+            return Err(Head::Failed(fault));
+        }
+        Ok(*upstream)
+    }
+
+    async fn go_elsewhere(
+        mut self,
+        log: &mut AnswerLog,
+        mut head: Head,
+    ) -> Result<Upstream, Response> {
+        loop {
+            let Some(backend) = self.tried.last().cloned() else {
+                return Err(self.give_up(log, Fault::Unreachable));
+            };
+            let (fault, mut frozen, failure) = match head {
+                Head::Frozen(sending) => (Fault::Frozen, Some(sending), None),
+                Head::Failed(fault) => (fault, None, None),
+                Head::Arrived(upstream) => {
+                    (upstream.status_fault().unwrap_or(Fault::Error), None, Some(upstream))
+                }
+            };
+            log.fault(&backend, fault);
+            if fault == Fault::Unreachable {
+                log.waive_attempt();
+            }
+            let doubts_refusal = log.exchange.generation.fleet.is_on_trial(&backend);
+            let resumed = async {
+                if let Some(sending) = &mut frozen {
+                    sending.resumed().await;
+                }
+            };
+            self.awaits_output = fault == Fault::Frozen;
+            let (mut choice, tried) =
+                (ChoiceState { doubts_refusal, ..ChoiceState::default() }, self.tried.len());
+            let recovery =
+                attempt::recover(log, &backend, fault, &mut choice, &mut self, resumed).await;
+            if fault == Fault::Refused || self.best_failure.is_none() {
+                self.best_failure = failure;
+            }
+            let next = match (recovery, frozen) {
+                (Recovery::TakenOver(opened), _) => {
+                    self.left.get_or_insert((backend, fault));
+                    match opened {
+                        Opened::Sent(sending) => sending.head().await,
+                        Opened::Answering(upstream) => Head::Arrived(upstream),
+                    }
+                }
+                (Recovery::GoOn, Some(sending)) => {
+                    self.tried.truncate(tried);
+                    sending.head().await
+                }
+                (Recovery::Fail(fault), _) => return Err(self.give_up(log, fault)),
+                _ => return Err(self.give_up(log, fault)),
+            };
+            head = match self.check(log, next).await {
+                Ok(upstream) => return Ok(self.begin(log, upstream)),
+                Err(head) => head,
+            };
+        }
+    }
+
+    fn begin(self, log: &mut AnswerLog, upstream: Upstream) -> Upstream {
+        if let Some((canary, Fault::Refused)) = &self.left {
+            log.backend_failed(canary, Cause::Error);
+        }
+        self.note_beginning(log, upstream.backend());
+        upstream
+    }
+
+    fn note_beginning(&self, log: &mut AnswerLog, backend: &Arc<Backend>) {
+        if let Some((from, fault)) = self.left.as_ref().filter(|(from, _)| from.id != backend.id) {
+            log.took_over(from, backend, fault.cause(), "restart", None);
+        }
+        log.began_on(backend);
+    }
+
+    /// `fault` is the last. The client is told of the first, unless the proxy itself is stopping.
+    fn give_up(mut self, log: &mut AnswerLog, fault: Fault) -> Response {
+        let failure = self.best_failure.take().filter(|_| fault != Fault::Shutdown);
+        let refusal = failure.as_ref().filter(|it| it.status_fault() == Some(Fault::Refused));
+        log.outcome = if refusal.is_some() { Outcome::Refused } else { Outcome::Failed };
+        if let Some(refusal) = refusal {
+            // If the next backend refuses too, the canary was right to.
+            self.left.take_if(|(_, fault)| *fault == Fault::Refused);
+            self.note_beginning(log, refusal.backend());
+        }
+        log.conclude(None);
+        let first =
+            self.left.filter(|_| fault != Fault::Shutdown).map_or(fault, |(_, first)| first);
+        let mut response = match failure.and_then(|upstream| upstream.into_response()) {
+            Some((response, lease)) => passthrough::relay(response, lease),
+            None => first.to_api_error().into_response(),
+        };
+        log.mark(response.headers_mut());
+        response
+    }
+}
+
+impl Attempt for Opening {
+    type Answer = Opened;
+
+    /// However unfit, the last backend that can serve still gets the requests that arrive.
+    fn candidates(&self, exchange: &Exchange, _: &Backend, _: bool) -> Vec<Arc<Backend>> {
+        let is_canarys = matches!(exchange.placement, Placement::Canary);
+        let ranked = exchange.generation.fleet.for_request(&exchange.plan, is_canarys);
+        let is_untried = |backend: &Arc<Backend>| self.tried.iter().all(|it| it.id != backend.id);
+        ranked.filter(|backend| exchange.pinned_to().is_none() && is_untried(backend)).collect()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    async fn request(
+        &mut self,
+        exchange: &Arc<Exchange>,
+        backend: &Arc<Backend>,
+        _: bool,
+    ) -> Result<Outgoing, Miss> {
+        self.tried.push(Arc::clone(backend));
+        let overrides = Overrides { as_stream: self.as_stream, ..Overrides::default() };
+        exchange.outgoing(backend, overrides).await.map_err(|_| Miss::CannotMove)
+    }
+
+    async fn accept(&mut self, _: &mut AnswerLog, sending: Sending) -> Result<Opened, Miss> {
+        if !self.awaits_output {
+            return Ok(Opened::Sent(Box::new(sending)));
+        }
+        let mut upstream = attempt::success(sending).await?;
+        upstream.await_output().await.map_err(Miss::Fault)?;
+        Ok(Opened::Answering(Box::new(upstream)))
+    }
+}

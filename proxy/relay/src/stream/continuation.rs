@@ -1,0 +1,236 @@
+//! Writes the request that makes a backend go on from what the client has.
+//!
+//! The best means that the backend has is used:
+//!
+//! | method | sends | |
+//! |---|---|---|
+//! | `restart` | the client's request | while the client has no text |
+//! | `ids` | the prompt's ids and the text's | exact, and keeps the images |
+//! | `prefill` | the text as an open assistant message, or at the end of a plain prompt | passes through the server's template |
+//! | `regenerate` | the client's request | works only if the new answer begins as the old one did |
+
+use std::sync::Arc;
+
+use plumbline_fleet::backend::Backend;
+use plumbline_protocol::api::Choice;
+use plumbline_protocol::completions::Prompt;
+use plumbline_protocol::dialect::{DialectTable, ReasoningPrefill};
+use plumbline_protocol::json::RequestJson;
+use plumbline_protocol::request::{Content, Resume};
+use plumbline_protocol::think;
+use plumbline_request::exchange::{Exchange, Outgoing, Overrides, force};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::resume_point::{Means, ResumePoint};
+use crate::attempt::Miss;
+use crate::delivered::Delivered;
+use crate::seam::Seam;
+use crate::usage;
+
+pub struct Continuation {
+    pub request: Outgoing,
+    pub method: &'static str,
+    pub seam: Seam,
+    /// What to try on the same backend if it refuses this request, or writes something else.
+    pub second_best: Option<Means>,
+}
+
+impl Continuation {
+    pub async fn plan(
+        exchange: &Arc<Exchange>,
+        backend: &Arc<Backend>,
+        is_nudge: bool,
+        point: ResumePoint<'_>,
+    ) -> Result<Self, Miss> {
+        let choice = Choice { index: point.choice, has_begun: point.delivered.has_role };
+        let overrides =
+            Overrides { as_stream: true, as_chat: true, is_nudged: is_nudge, choice: Some(choice) };
+        let restated =
+            exchange.restate(backend, overrides).await.ok().filter(|_| !point.delivered.has_gaps);
+        let mut outgoing = restated.ok_or(Miss::CannotMove)?;
+
+        let is_blank =
+            point.delivered.all_text().trim().is_empty() && point.delivered.calls.is_empty();
+        let may_go_on = !is_blank
+            && point.means != Means::Nothing
+            && can_continue(exchange, backend, point.delivered);
+        let mut resumed = None;
+        if let Content::Json(request) = &mut outgoing.content {
+            if may_go_on {
+                resumed = Resumed::by_best_means(exchange, backend, request, point).await;
+            }
+            match &mut resumed {
+                Some(resumed) => *request = resumed.take_request()?,
+                None => force::enforce(exchange, backend, request).await,
+            }
+        }
+        let (method, mut seam, mut second_best) = match resumed {
+            // The backend may choose another word than the one that the client has half of.
+            Some(Resumed { method, seam, .. }) => {
+                let second_best = if seam.overlaps() { Means::Everything } else { Means::Nothing };
+                (method, seam, Some(second_best))
+            }
+            // A penalty would change the text that has to come out the same.
+            None if is_nudge && !is_blank => return Err(Miss::CannotMove),
+            None => {
+                let method = if is_blank { "restart" } else { "regenerate" };
+                (method, Seam::from_the_start(point.choice, point.delivered, is_blank), None)
+            }
+        };
+        seam.tokens_added_to_prompt.take_if(|_| exchange.request.info.has_many_prompts);
+        second_best.take_if(|means| is_nudge && *means == Means::Nothing);
+        let method = if is_nudge { "nudge" } else { method };
+        Ok(Self { request: outgoing, method, seam, second_best })
+    }
+}
+
+/// A request that is handed some of the answer.
+struct Resumed {
+    request: RequestJson,
+    method: &'static str,
+    seam: Seam,
+}
+
+impl Resumed {
+    async fn by_best_means(
+        exchange: &Exchange,
+        backend: &Backend,
+        request: &RequestJson,
+        point: ResumePoint<'_>,
+    ) -> Option<Self> {
+        match exchange.request.info.resume {
+            Resume::AsChat if !exchange.has_own_ids() => {
+                match Self::by_ids(exchange, backend, request, point).await {
+                    None => Self::by_prefill(exchange, backend, request, point).await,
+                    by_ids => by_ids,
+                }
+            }
+            Resume::ByPrompt => Self::by_prompt(exchange, backend, request, point).await,
+            Resume::AsChat | Resume::Never => None,
+        }
+    }
+
+    async fn by_prompt(
+        exchange: &Exchange,
+        backend: &Backend,
+        request: &RequestJson,
+        point: ResumePoint<'_>,
+    ) -> Option<Self> {
+        let (prefix, mut seam) = point.take_up(&exchange.request.info, false, false);
+        let added = usage::ids_of(exchange, backend, &prefix.content).await;
+        seam.tokens_before = added.as_ref().map_or(point.delivered.tokens, |ids| ids.len() as u64);
+        let (prompt, method) = match Prompt::all_of(request)?.pop()? {
+            Prompt::Text(text) => (Prompt::Text(text + &prefix.content), "prefill"),
+            Prompt::Ids(ids) => {
+                seam.tokens_added_to_prompt = Some(seam.tokens_before);
+                (Prompt::Ids([ids, added?].concat()), "ids")
+            }
+        };
+        let mut request = request.clone();
+        request.set("prompt", prompt);
+        Some(Self { request, method, seam })
+    }
+
+    async fn by_ids(
+        exchange: &Exchange,
+        backend: &Backend,
+        request: &RequestJson,
+        point: ResumePoint<'_>,
+    ) -> Option<Self> {
+        let model = exchange.generation.model.as_ref()?;
+        let prompt = force::ids_for_continuing(exchange, backend).await?;
+        let is_open = think::is_open(&prompt.text);
+        // The content would land inside the reasoning that the client was never shown.
+        if is_open && exchange.request.info.hides_reasoning {
+            return None;
+        }
+        // A parser for a template that opens the reasoning itself has to start inside it.
+        let blind = !is_open && !backend.dialect().parser_sees_ids();
+        let (prefix, mut seam) = point.take_up(&exchange.request.info, false, blind);
+        if !prefix.reasoning.is_empty() && !is_open && backend.profile().think_tags != Some(true) {
+            return None;
+        }
+        let added = model.encode(prefix.with_tags(&prompt.text)).await?;
+        seam.tokens_before = added.len() as u64;
+        seam.tokens_added_to_prompt = Some(seam.tokens_before);
+
+        let mut request = request.clone();
+        backend.dialect().force_ids(&mut request, &[&prompt.unexpanded_ids[..], &added].concat());
+        force::add_stop_ids(exchange, backend, &mut request).await;
+        Some(Self { request, method: "ids", seam })
+    }
+
+    async fn by_prefill(
+        exchange: &Exchange,
+        backend: &Backend,
+        request: &RequestJson,
+        point: ResumePoint<'_>,
+    ) -> Option<Self> {
+        let (dialect, profile) = (backend.dialect(), backend.profile());
+        let client_prefills = request.uses("continue_final_message");
+        let is_ambiguous = exchange.has_unmarked_assistant()
+            || (request.get("add_generation_prompt") == Some(false) && !client_prefills);
+        // With forced ids the server's own template is the one that isn't trusted.
+        if !profile.takes_prefill || is_ambiguous || force::is_forced(exchange, backend).await {
+            return None;
+        }
+        let (prefix, mut seam) =
+            point.take_up(&exchange.request.info, true, !dialect.parser_sees_prefill());
+        if prefix.reasoning.is_empty() && prefix.content.is_empty() {
+            return Some(Self { request: request.clone(), method: "regenerate", seam });
+        }
+        let (in_reasoning, tagged) = (prefix.in_reasoning, prefix.with_tags(""));
+        let may_use_tags = profile.think_tags != Some(false);
+        let (reasoning, content) = match dialect.reasoning_prefill() {
+            _ if prefix.reasoning.is_empty() => (None, &*prefix.content),
+            ReasoningPrefill::Tags if may_use_tags => (None, &*tagged),
+            ReasoningPrefill::ByTemplate if in_reasoning && may_use_tags => (None, &*tagged),
+            ReasoningPrefill::Tags | ReasoningPrefill::ByTemplate if in_reasoning => return None,
+            // The template puts its own line breaks between the two.
+            _ => (Some(&prefix.reasoning), prefix.content.trim_start_matches('\n')),
+        };
+
+        let mut messages: Vec<&RawValue> = request.get("messages")?;
+        let mut message = json!({"role": "assistant", "content": ""});
+        if client_prefills {
+            message = serde_json::from_str(messages.pop()?.get()).ok()?;
+        }
+        let content = format!("{}{content}", message.get("content")?.as_str()?);
+        message["content"] = Value::String(content);
+        if let Some(reasoning) = reasoning {
+            message["reasoning_content"] = json!(reasoning);
+        }
+        let message = serde_json::value::to_raw_value(&message).ok()?;
+        messages.push(&message);
+        let mut continued = request.clone();
+        continued.set("messages", messages);
+        dialect.mark_prefill(&mut continued, in_reasoning);
+        force::add_stop_ids(exchange, backend, &mut continued).await;
+
+        let written = if may_use_tags { tagged } else { prefix.reasoning + &prefix.content };
+        let counted = usage::tokens_in(exchange, backend, &written).await;
+        seam.tokens_before = counted.unwrap_or(point.delivered.tokens);
+        Some(Self { request: continued, method: "prefill", seam })
+    }
+
+    /// The limits cover the whole answer, so what the client has comes off them.
+    fn take_request(&mut self) -> Result<RequestJson, Miss> {
+        let (mut request, tokens) = (std::mem::take(&mut self.request), self.seam.tokens_before);
+        if let Some(most) = request.max_tokens().filter(|_| tokens > 0) {
+            let left = most.checked_sub(tokens).filter(|&left| left > 0);
+            request.set_max_tokens(left.ok_or(Miss::NoTokensLeft)?);
+        }
+        if let Some(least) = request.get::<u64>("min_tokens") {
+            request.set("min_tokens", least.saturating_sub(tokens));
+        }
+        Ok(request)
+    }
+}
+
+/// A tool parser and a grammar both start afresh on a continuation.
+fn can_continue(exchange: &Exchange, backend: &Backend, delivered: &Delivered) -> bool {
+    let grammar_is_safe =
+        !exchange.request.info.constrained || backend.dialect().grammar_waits_for_reasoning();
+    !delivered.is_rigid(exchange) && grammar_is_safe
+}

@@ -1,0 +1,100 @@
+//! One source of a stream, with its events that are held while they repeat.
+
+use std::time::Duration;
+
+use plumbline_guard::Channel;
+use plumbline_protocol::event::Event;
+use plumbline_request::exchange::Exchange;
+use tokio::time::Instant;
+
+use super::hold::Hold;
+use crate::log::AnswerLog;
+use crate::source::{self, Read, Source};
+
+pub struct Leg {
+    pub source: Source,
+    pub hold: Hold,
+}
+
+impl Leg {
+    pub fn new(exchange: &Exchange, source: Source) -> Self {
+        let holds = source::acts_on_loops(exchange);
+        Self {
+            source,
+            hold: Hold::new(if holds { exchange.plan.guard.max_hold } else { Duration::ZERO }),
+        }
+    }
+
+    /// Takes in the next event that has arrived. False if there is none: call [`Leg::wait`].
+    pub fn read(&mut self, log: &mut AnswerLog, now: Instant) -> bool {
+        match self.source.read(log) {
+            Read::Event(event, marks) => self.hold.push(event, marks, now),
+            Read::NoEvent => {}
+            Read::Pending => return false,
+        }
+        true
+    }
+
+    /// Returns when more has arrived, or when the time is up of an event that was held at `now`.
+    pub async fn wait(&mut self, log: &mut AnswerLog, now: Instant) {
+        let wake = self.hold.deadline(&self.source.monitor, now);
+        self.source.upstream.wait(wake).await;
+        if let Some(since) = self.hold.since().filter(|_| wake.is_some()) {
+            log.longest_hold = log.longest_hold.max(since.elapsed());
+        }
+    }
+
+    /// The next event, if it may go out. With no choice left open, all may.
+    pub fn release(&mut self, now: Instant) -> Option<Event> {
+        let is_ready = !self.source.has_open_choices()
+            || self.hold.ready(&self.source.monitor, now).next().is_some();
+        if is_ready { self.hold.pop() } else { None }
+    }
+
+    /// Whether words or a finish are ready to go out.
+    pub fn offers_text(&self, now: Instant) -> bool {
+        !self.source.has_open_choices()
+            || self.hold.ready(&self.source.monitor, now).flat_map(Event::deltas).any(|delta| {
+                let is_blank = delta.content.trim().is_empty() && delta.reasoning.trim().is_empty();
+                !is_blank || !delta.calls.is_empty()
+            })
+    }
+
+    /// The start of a choice's text in one channel that the client hasn't seen.
+    pub fn held_text(&self, choice: usize, channel: Channel) -> String {
+        let deltas = self.hold.deltas().filter(|delta| delta.choice == choice);
+        let texts = deltas.map(|delta| match channel {
+            Channel::Reasoning => &delta.reasoning,
+            _ => &delta.content,
+        });
+        texts.flat_map(|text| text.chars()).take(64).collect()
+    }
+
+    /// Takes a choice from this leg, with whatever of it is held.
+    pub fn mute(&mut self, choice: usize) {
+        self.source.mute(choice);
+        let held = self.hold.deltas().filter(|delta| delta.choice == choice);
+        self.source.discarded += held.map(|delta| delta.tokens).sum::<u64>();
+        self.hold.drop_choice(choice);
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.source.is_spent() && self.hold.is_empty()
+    }
+
+    /// The one choice that this leg finished, and its tokens from the very start.
+    pub fn completion_tokens(&self, choices: usize) -> Option<(usize, u64)> {
+        let own = self.source.usage.filter(|_| !self.source.has_muted_choices())?.completion_tokens;
+        match &self.source.seam {
+            Some(seam) if seam.met_stop_string() => None,
+            Some(seam) => Some((seam.choice, seam.tokens_before.saturating_add(own))),
+            None => (choices == 1).then_some((0, own)),
+        }
+    }
+
+    /// Drops it, which aborts its request if that is still running.
+    pub fn discard(self, log: &AnswerLog) {
+        let held = self.hold.deltas().map(|delta| delta.tokens).sum::<u64>();
+        log.discarded(self.source.backend(), self.source.discarded + held);
+    }
+}

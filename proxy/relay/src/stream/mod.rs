@@ -1,0 +1,181 @@
+//! The sink for a streamed answer, which may be finished by another backend than the one that began it.
+//!
+//! ```text
+//!              ┌──────── goes on, or another leg takes over ─────────┐
+//!              ▼                                                     │
+//! ──▶ following a leg ─────────────── a fault ───────────────▶ recovering
+//!              │                                                     │ nothing worked
+//!              ▼ no leg left                                         ▼
+//!          finishing: usage, ending  ◀──────── ended as a loop, or an error event
+//! ```
+//!
+//! A [`Leg`] is one backend's stream. Legs form a stack, of which only the top is read: with
+//! several choices, the first leg waits while another finishes the one that was taken from it.
+
+mod client;
+mod continuation;
+mod exact_join;
+mod hold;
+mod leg;
+mod loose_join;
+mod recovery;
+mod resume_point;
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::header::CONTENT_LENGTH;
+use http_body::Frame;
+use http_body_util::StreamBody;
+use plumbline_fleet::backend::Backend;
+use plumbline_net::body::{self, Response};
+use plumbline_protocol::event::Usage;
+use plumbline_request::upstream::Upstream;
+use tokio::time::Instant;
+
+use crate::attempt::ChoiceState;
+use crate::log::AnswerLog;
+use crate::source::Source;
+use crate::usage;
+use client::ClientStream;
+use leg::Leg;
+
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
+
+pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
+    let mut head = Response::new(body::full("")).into_parts().0;
+    (head.status, head.headers) =
+        (upstream.head.status, std::mem::take(&mut upstream.head.headers));
+    head.headers.remove(CONTENT_LENGTH);
+    log.mark(&mut head.headers);
+    let exchange = &log.exchange;
+    let keep_alive = Bytes::from_static(exchange.api.format().keep_alive().as_bytes());
+    let mut client = ClientStream::new(exchange);
+    if upstream.overrides.as_chat {
+        client.start_rewriting();
+    }
+    let mut stream = Stream {
+        client,
+        latest: Arc::clone(upstream.backend()),
+        legs: vec![Leg::new(exchange, Source::new(exchange, upstream, 0))],
+        log,
+        choices: BTreeMap::new(),
+        prompt_tokens: None,
+    };
+    let frame = |bytes| Ok::<_, Infallible>(Frame::data(bytes));
+    // Runs only while hyper polls it: a slow client slows the backend, and one that leaves drops it.
+    let frames = async_stream::stream! {
+        loop {
+            let (mut work, is_last) = match stream.follow().await {
+                Step::Send(bytes) => {
+                    yield frame(bytes);
+                    continue;
+                }
+                Step::Recover => (stream.recover().boxed(), false),
+                Step::Finish => (stream.finish().boxed(), true),
+            };
+            while tokio::time::timeout(KEEP_ALIVE_INTERVAL, &mut work).await.is_err() {
+                yield frame(keep_alive.clone());
+            }
+            if is_last {
+                break;
+            }
+        }
+        if let Some(bytes) = stream.client.take() {
+            yield frame(bytes);
+        }
+    };
+    Response::from_parts(head, body::boxed(StreamBody::new(frames)))
+}
+
+struct Stream {
+    log: AnswerLog,
+    legs: Vec<Leg>,
+    client: ClientStream,
+    /// The backend that most recently took on any of the answer.
+    latest: Arc<Backend>,
+    /// Those that have had a fault.
+    choices: BTreeMap<usize, ChoiceState>,
+    /// Of the client's own prompt, if a backend has said.
+    prompt_tokens: Option<u64>,
+}
+
+enum Step {
+    Send(Bytes),
+    Recover,
+    Finish,
+}
+
+impl Stream {
+    /// Reads the top leg until there is something to send or to decide.
+    async fn follow(&mut self) -> Step {
+        let mut now = Instant::now();
+        while let Some(leg) = self.legs.last_mut() {
+            // A fault comes first: the event that raised it must not get out.
+            if leg.source.fault().is_some() {
+                return self.client.take().map_or(Step::Recover, Step::Send);
+            }
+            while let Some(event) = leg.release(now) {
+                self.client.deliver(event);
+            }
+            // Clients hang up on the last event, often before the backend has closed its stream.
+            if self.client.is_done() {
+                self.log.conclude(leg.source.prompt_tokens());
+            }
+            if leg.is_spent() {
+                self.retire();
+            } else if !leg.read(&mut self.log, now) {
+                match self.client.take() {
+                    Some(bytes) => return Step::Send(bytes),
+                    None => leg.wait(&mut self.log, now).await,
+                }
+                now = Instant::now();
+            }
+        }
+        self.client.take().map_or(Step::Finish, Step::Send)
+    }
+
+    /// Drops the top leg.
+    fn retire(&mut self) {
+        let Some(leg) = self.legs.pop() else { return };
+        self.prompt_tokens = self.prompt_tokens.or(leg.source.prompt_tokens());
+        if let Some((choice, tokens)) =
+            leg.completion_tokens(self.log.exchange.request.info.choices)
+        {
+            self.client.delivered(choice).exact_tokens = Some(tokens);
+        }
+        if leg.source.upstream.closed() == Some(Ok(())) && leg.source.is_spent() {
+            self.client.end_as_it_came();
+        }
+        leg.discard(&self.log);
+    }
+
+    /// Writes the ending that no backend wrote.
+    async fn finish(&mut self) {
+        self.log.conclude(self.prompt_tokens);
+        let exchange = &self.log.exchange;
+        let mut counted = None;
+        if self.client.needs_usage() {
+            let mut completion_tokens = 0u64;
+            for delivered in self.client.choices() {
+                let tokens = match delivered.exact_tokens {
+                    Some(tokens) => Some(tokens),
+                    None => usage::tokens_in(exchange, &self.latest, &delivered.all_text()).await,
+                };
+                completion_tokens =
+                    completion_tokens.saturating_add(tokens.unwrap_or(delivered.tokens));
+            }
+            if self.prompt_tokens.is_none() {
+                self.prompt_tokens = usage::prompt_tokens(exchange, &self.latest).await;
+            }
+            counted = Some(Usage::new(self.prompt_tokens.unwrap_or(0), completion_tokens));
+        }
+        if let Some(response) = self.client.end(counted) {
+            self.log.store.keep(exchange, &response);
+        }
+    }
+}

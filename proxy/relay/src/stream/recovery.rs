@@ -1,0 +1,139 @@
+//! Carries out in a stream what has been decided about a fault.
+
+use std::sync::Arc;
+
+use plumbline_config::OnLoop;
+use plumbline_protocol::request::Medium;
+use plumbline_protocol::transcript;
+use plumbline_request::fault::{Cause, Fault};
+use plumbline_request::observer::Outcome;
+use serde_json::Value;
+
+use super::exact_join::ExactJoin;
+use super::resume_point::{Means, ResumePoint};
+use super::{Stream, loose_join};
+use crate::attempt::{self, Recovery};
+use crate::buffer::{Buffer, Restart};
+
+impl Stream {
+    pub(super) async fn recover(&mut self) {
+        let Some((choice, fault)) = self.legs.last_mut().and_then(|leg| leg.source.take_fault())
+        else {
+            return;
+        };
+        let recovery = match self.log.exchange.request.info.medium {
+            Medium::Transcript => self.join_loosely(fault).await,
+            Medium::Text | Medium::Speech => self.join_exactly(choice, fault).await,
+        };
+        match recovery {
+            Recovery::TakenOver(()) | Recovery::GoOn => {}
+            // The server's own finish says so.
+            Recovery::End if fault == Fault::EndedAsLoop => {}
+            Recovery::End => {
+                self.give_up_choice(choice);
+                self.client.finish_as_loop(choice);
+            }
+            Recovery::OutOfTokens => {
+                self.give_up_choice(choice);
+                self.client.finish_at_length(choice);
+            }
+            Recovery::Fail(reported) => {
+                if fault.cause() == Cause::Loop {
+                    self.give_up_choice(choice);
+                }
+                self.fail(reported);
+            }
+        }
+    }
+
+    async fn join_exactly(&mut self, choice: usize, fault: Fault) -> Recovery<()> {
+        let Some(leg) = self.legs.last_mut() else { return Recovery::GoOn };
+        let (delivered, state) =
+            (&*self.client.delivered(choice), self.choices.entry(choice).or_default());
+        state.is_rigid = delivered.is_rigid(&self.log.exchange);
+        let (from, ahead) =
+            (Arc::clone(leg.source.backend()), leg.held_text(choice, delivered.last_passage().0));
+        let mut join = ExactJoin::new(
+            fault,
+            ResumePoint { choice, delivered, ahead: &ahead, means: Means::WholeWords },
+        );
+        let resumed = leg.source.upstream.resumed();
+        let recovery =
+            attempt::recover(&mut self.log, &from, fault, state, &mut join, resumed).await;
+        recovery.map(|(next, method)| {
+            self.client.rescued(fault.cause());
+            self.latest = Arc::clone(next.source.backend());
+            let id = self.client.completion_id();
+            self.log.took_over(&from, &self.latest, fault.cause(), method, id.as_deref());
+            self.give_up_choice(choice);
+            self.legs.push(*next);
+        })
+    }
+
+    /// No server can continue a transcript, so another hears the whole recording.
+    async fn join_loosely(&mut self, fault: Fault) -> Recovery<()> {
+        let Some(leg) = self.legs.last_mut() else { return Recovery::GoOn };
+        if self.client.delivered(0).has_gaps {
+            return attempt::without_rescue(&mut self.log, fault);
+        }
+        let (from, state) = (Arc::clone(leg.source.backend()), self.choices.entry(0).or_default());
+        let mut restart = Restart::after(&leg.source, fault, 0);
+        let resumed = leg.source.upstream.resumed();
+        match attempt::recover(&mut self.log, &from, fault, state, &mut restart, resumed).await {
+            Recovery::TakenOver(mut second) => {
+                second.take_over(&mut self.log, &from, fault).await;
+                self.add_what_is_missing(&mut second)
+                    .await
+                    .map_or_else(Recovery::Fail, Recovery::TakenOver)
+            }
+            other => {
+                // That covered the whole recording, so nothing more can come of waiting.
+                if fault.cause() == Cause::Loop
+                    && self.log.exchange.plan.guard.on_loop == OnLoop::Failover
+                {
+                    state.has_moved_for_loop = true;
+                    leg.hold.stop_holding();
+                }
+                other.map(drop)
+            }
+        }
+    }
+
+    async fn add_what_is_missing(&mut self, second: &mut Buffer) -> Result<(), Fault> {
+        second.fill(&mut self.log).await?;
+        let bytes = second.write_anew(&mut self.log).await.ok_or(Fault::Error)?;
+        let mut whole =
+            serde_json::from_slice(&bytes).ok().filter(Value::is_object).unwrap_or_default();
+        let text = transcript::words(&bytes);
+        let (at, needs_space) = loose_join::resume(&self.client.delivered(0).content, &text);
+        let rest = [if needs_space { " " } else { "" }, &text[at..]].concat();
+        whole["text"] = text.into();
+        self.give_up_choice(0);
+        self.client.finish_with(rest, &whole, self.log.outcome == Outcome::Ended);
+        Ok(())
+    }
+
+    fn give_up_choice(&mut self, choice: usize) {
+        self.client.start_rewriting();
+        if let Some(leg) = self.legs.last_mut() {
+            leg.mute(choice);
+            if leg.is_spent() {
+                self.retire();
+            }
+        }
+    }
+
+    /// Ends the whole stream with an error event: the backend's own, if it sent one.
+    fn fail(&mut self, fault: Fault) {
+        self.log.outcome = Outcome::Failed;
+        let mut theirs = None;
+        if let Some(leg) = self.legs.last_mut() {
+            std::iter::from_fn(|| leg.hold.pop()).for_each(|event| self.client.deliver(event));
+            theirs = leg.source.upstream.take_error();
+        }
+        self.client.fail(theirs, &fault.to_api_error());
+        while !self.legs.is_empty() {
+            self.retire();
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Where a half-written answer is cut for the next backend. A cut inside a token derails a model.
+
+use plumbline_guard::Channel;
+use plumbline_protocol::request::RequestInfo;
+use plumbline_protocol::think;
+
+use crate::delivered::Delivered;
+use crate::seam::Seam;
+
+/// A longer run of letters is not a word that a cut could have split to any harm.
+const LONGEST_WORD_BYTES: usize = 48;
+
+/// Where an answer stands.
+#[derive(Clone, Copy)]
+pub struct ResumePoint<'a> {
+    pub choice: usize,
+    pub delivered: &'a Delivered,
+    /// The start of the text that came next in the same passage, and is held.
+    pub ahead: &'a str,
+    pub means: Means,
+}
+
+/// How much of the answer the next backend is handed, in the order in which they are tried.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Means {
+    /// All but a last word that may be split, which it has to write again.
+    WholeWords,
+    Everything,
+    Nothing,
+}
+
+/// The part of an answer that a backend is handed.
+pub struct Prefix {
+    pub reasoning: String,
+    pub content: String,
+    pub in_reasoning: bool,
+}
+
+impl ResumePoint<'_> {
+    /// The answer up to a token boundary, and the seam that makes up the difference to what the
+    /// client has.
+    ///
+    /// A `blind` reasoning parser starts in a fixed state, whatever it is handed.
+    pub fn take_up(
+        self,
+        info: &RequestInfo,
+        through_template: bool,
+        blind: bool,
+    ) -> (Prefix, Seam) {
+        let (channel, text) = self.delivered.last_passage();
+        let in_reasoning = channel == Channel::Reasoning;
+        // With stop strings a server's text lags its tokens, so its chunks end anywhere.
+        let may_be_split = !info.stop.is_empty();
+        // A template may trim trailing whitespace, and the model would then write it again. And a
+        // blind parser shows its state only if some text comes before the closing tag.
+        let mut kept = if may_be_split || through_template || (blind && in_reasoning) {
+            text.trim_end()
+        } else {
+            // A lone space is the first half of the next word's token.
+            let before = text.strip_suffix(' ');
+            before.filter(|before| !before.ends_with(char::is_whitespace)).unwrap_or(text)
+        };
+        let mut lead = "";
+        if may_be_split && text.ends_with(is_letter) {
+            let before_word = text.trim_end_matches(is_letter);
+            if let Some(word_end) = self.ahead.find(|c| !is_letter(c)) {
+                lead = &self.ahead[..word_end];
+            } else if self.means == Means::WholeWords
+                && text.len() - before_word.len() <= LONGEST_WORD_BYTES
+            {
+                kept = before_word.trim_end();
+            }
+        }
+        let passage = [kept, lead].concat();
+        let (reasoning, content) = if in_reasoning {
+            (passage, String::new())
+        } else {
+            (self.delivered.reasoning.clone(), passage)
+        };
+        let seam =
+            Seam::within(self.choice, self.delivered, info, (&text[kept.len()..], lead), blind);
+        (Prefix { reasoning, content, in_reasoning }, seam)
+    }
+}
+
+/// A letter of a script that puts spaces between words. In the others any character is a fair token.
+fn is_letter(c: char) -> bool {
+    c.is_alphabetic() && c < '\u{0E00}'
+}
+
+impl Prefix {
+    /// The text as the model wrote it after `prompt`.
+    pub fn with_tags(&self, prompt: &str) -> String {
+        let mut text = think::with_tags(prompt, &self.reasoning, &self.content);
+        if !self.in_reasoning && !self.reasoning.is_empty() && self.content.is_empty() {
+            text.extend([if text.ends_with('\n') { "" } else { "\n" }, think::CLOSE]);
+        }
+        text
+    }
+}

@@ -1,0 +1,72 @@
+//! Counts tokens where no backend's `usage` does, because an answer was moved or ended early.
+
+use std::sync::Arc;
+
+use plumbline_fleet::backend::{Backend, PREFILL_TIMEOUT};
+use plumbline_fleet::tokenize;
+use plumbline_protocol::dialect;
+use plumbline_protocol::event::Payload;
+use plumbline_protocol::request::Content;
+use plumbline_request::exchange::{Exchange, Overrides};
+
+/// The tokens of `text`, by the model's tokenizer or else the backend's.
+pub async fn ids_of(exchange: &Exchange, backend: &Backend, text: &str) -> Option<Vec<u32>> {
+    if text.is_empty() {
+        return Some(Vec::new());
+    }
+    if let Some(model) =
+        exchange.generation.model.as_ref().filter(|_| !exchange.names_other_model())
+    {
+        return model.encode(text.to_owned()).await;
+    }
+    let name = backend.config.model.as_ref().unwrap_or(&exchange.request.info.model);
+    tokenize::text_ids(backend, exchange.credentials(), name, text).await
+}
+
+pub async fn tokens_in(exchange: &Exchange, backend: &Backend, text: &str) -> Option<u64> {
+    Some(ids_of(exchange, backend, text).await?.len() as u64)
+}
+
+/// The tokens in the client's own prompt, as `backend` counts them.
+///
+/// A stream that is dropped never reports them, and a continuation reports a longer prompt.
+pub async fn prompt_tokens(exchange: &Arc<Exchange>, backend: &Arc<Backend>) -> Option<u64> {
+    let mut tokens = ask_one_token(exchange, backend, false).await;
+    if tokens.is_none() && exchange.has_chat_equivalent() {
+        tokens = ask_one_token(exchange, backend, true).await;
+    }
+    match tokens {
+        Some(tokens) => Some(tokens),
+        None => exchange.prompt().await.map(|prompt| prompt.token_ids.len() as u64),
+    }
+}
+
+async fn ask_one_token(
+    exchange: &Arc<Exchange>,
+    backend: &Arc<Backend>,
+    as_chat: bool,
+) -> Option<u64> {
+    if exchange.request.info.has_side_effects {
+        return None;
+    }
+    let mut sent =
+        exchange.outgoing(backend, Overrides { as_chat, ..Overrides::default() }).await.ok()?;
+    let Content::Json(request) = &mut sent.content else { return None };
+    if as_chat {
+        request.ask_one_token()
+    } else {
+        exchange.api.ask_one_token(request)
+    }
+    // NaN logprobs would turn the answer into an error.
+    request.retain(|field| {
+        !field.contains("logprobs") && !dialect::REQUEST_ID_FIELDS.contains(&field)
+    });
+    let uri = exchange.uri_of(&sent);
+    let reply =
+        backend.call(exchange.credentials(), uri.path(), sent.content.json(), PREFILL_TIMEOUT);
+    let reply = reply.await.ok().filter(|reply| reply.status.is_success())?;
+    match exchange.reader(&sent).whole(&reply.body) {
+        Payload::Chunk(chunk) => Some(chunk.usage?.prompt_tokens),
+        _ => None,
+    }
+}

@@ -1,0 +1,105 @@
+//! A request's canonical prompt.
+
+use std::time::Duration;
+
+use plumbline_canonicalizer::Prompt;
+use plumbline_config::CanonicalizeMode;
+use plumbline_fleet::health::State;
+use plumbline_protocol::dialect::{DialectTable, LastAssistant};
+use plumbline_protocol::request::Resume;
+use tokio::sync::OnceCell;
+
+use super::Exchange;
+
+/// How long a request waits for the probes of a backend that has just come up.
+const PROBE_WAIT: Duration = Duration::from_secs(2);
+
+/// With any of these the server doesn't make the prompt from the messages.
+const OWN_IDS: [&str; 5] =
+    ["prompt_token_ids", "input_ids", "kv_transfer_params", "disaggregated_params", "echo"];
+/// With any of these it makes the prompt in a way of the client's choosing.
+const OWN_RENDERING: [&str; 5] = [
+    "chat_template",
+    "truncate_prompt_tokens",
+    "add_special_tokens",
+    "mm_processor_kwargs",
+    "apply_chat_template",
+];
+
+/// A request's canonical prompt, rendered when it is first needed. Most requests never need it
+/// before their answer is complete.
+#[derive(Default)]
+pub struct Canonical(OnceCell<Option<Prompt>>);
+
+impl Exchange {
+    /// Decides whether it has a canonical prompt.
+    pub async fn canonicalize(&mut self) {
+        if self.generation.model.is_none() {
+            return;
+        }
+        let mode = self.plan.canonicalize;
+        if matches!(mode, CanonicalizeMode::Auto | CanonicalizeMode::Enforce) {
+            let probed =
+                self.generation.fleet.least_busy().reaches(|state| state != State::Probing);
+            let _ = tokio::time::timeout(PROBE_WAIT, probed).await;
+        }
+        match self.obstacle() {
+            None => self.canonical = Some(Canonical::default()),
+            Some(_) if mode == CanonicalizeMode::Off => {}
+            Some(reason) => self.metrics().prompts_skipped.count([reason]),
+        }
+    }
+
+    pub fn has_canonical_prompt(&self) -> bool {
+        self.canonical.is_some()
+    }
+
+    /// Why this request has no canonical prompt, whatever the template says.
+    pub fn obstacle(&self) -> Option<&'static str> {
+        let is_prefill = self.has_unmarked_assistant()
+            && self.generation.fleet.written_for().dialect().last_assistant()
+                == LastAssistant::Prefill;
+        if self.names_other_model() {
+            Some("other_model")
+        } else if self.request.info.resume != Resume::AsChat {
+            Some("other_api")
+        } else {
+            (is_prefill
+                || self.has_own_ids()
+                || OWN_RENDERING.iter().any(|field| self.request.chat.uses(field)))
+            .then_some("own_prompt")
+        }
+    }
+
+    pub fn names_other_model(&self) -> bool {
+        let name = &self.request.info.model;
+        ["lora_request", "lora_path", "lora"].iter().any(|field| self.request.chat.uses(field))
+            || !(name.is_empty() || self.generation.is_our_model(name))
+    }
+
+    pub fn has_own_ids(&self) -> bool {
+        OWN_IDS.iter().any(|field| self.request.chat.uses(field))
+    }
+
+    /// The canonical prompt. If there is none, the request goes through as it came.
+    pub async fn prompt(&self) -> Option<&Prompt> {
+        let (Canonical(prompt), model) =
+            (self.canonical.as_ref()?, self.generation.model.as_ref()?);
+        let render = async || {
+            let rendered = model.render(&self.request.chat).await;
+            if let Err(error) = &rendered {
+                self.metrics().prompts_skipped.count(["render_failed"]);
+                // A template's message may quote the request.
+                let error = if self.plan.log_text { error } else { "withheld" };
+                tracing::debug!(
+                    request_id = self.id,
+                    trace_id = self.trace_id(),
+                    error,
+                    "cannot render the prompt"
+                );
+            }
+            rendered.ok()
+        };
+        prompt.get_or_init(render).await.as_ref()
+    }
+}

@@ -1,0 +1,115 @@
+//! Decides when a backend is sent the canonical ids, and sends them.
+
+use plumbline_canonicalizer::Prompt;
+use plumbline_config::CanonicalizeMode;
+use plumbline_fleet::backend::Backend;
+use plumbline_protocol::dialect::DialectTable;
+use plumbline_protocol::json::RequestJson;
+use serde_json::Value;
+
+use super::Exchange;
+
+/// Adds to `request` what the plan wants forced: the prompt's ids, and the ids that end a turn.
+pub async fn enforce(exchange: &Exchange, backend: &Backend, request: &mut RequestJson) {
+    if exchange.request.original.is_some() {
+        return;
+    }
+    if is_forced(exchange, backend).await
+        && let Some(prompt) = exchange.prompt().await
+    {
+        backend.dialect().force_ids(request, &prompt.unexpanded_ids);
+    }
+    add_stop_ids(exchange, backend, request).await;
+}
+
+/// Only chat's prompts are forced: the probes show that ids are honoured on that route alone.
+pub async fn is_forced(exchange: &Exchange, backend: &Backend) -> bool {
+    exchange.request.original.is_none()
+        && reason_to_force(exchange, backend).is_some()
+        && forcible(exchange, backend).await.is_some()
+}
+
+/// The prompt to put before a half-written answer, if ids would keep the request's meaning.
+///
+/// They wouldn't on a backend whose operator gave it another template.
+pub async fn ids_for_continuing<'a>(
+    exchange: &'a Exchange,
+    backend: &Backend,
+) -> Option<&'a Prompt> {
+    let is_allowed = exchange.plan.canonicalize != CanonicalizeMode::Off;
+    let is_same = template_agrees(exchange, backend) || is_forced(exchange, backend).await;
+    if is_allowed && is_same { forcible(exchange, backend).await } else { None }
+}
+
+pub async fn add_stop_ids(exchange: &Exchange, backend: &Backend, request: &mut RequestJson) {
+    let Some(model) = &exchange.generation.model else { return };
+    let is_wanted = match exchange.plan.canonicalize {
+        CanonicalizeMode::Enforce => true,
+        CanonicalizeMode::Auto => {
+            model.has_undeclared_stop_ids || backend.profile().misses_stop_ids
+        }
+        CanonicalizeMode::Verify | CanonicalizeMode::Off => false,
+    };
+    let is_possible = backend.dialect().takes_stop_ids() && !model.stop_ids().is_empty();
+    if is_wanted && is_possible && !request.uses("ignore_eos") && exchange.prompt().await.is_some()
+    {
+        let mut ids: Vec<u32> = request.get("stop_token_ids").unwrap_or_default();
+        ids.extend(model.stop_ids());
+        ids.sort_unstable();
+        ids.dedup();
+        request.set("stop_token_ids", ids);
+    }
+}
+
+pub fn reason_to_force(exchange: &Exchange, backend: &Backend) -> Option<&'static str> {
+    let model = exchange.generation.model.as_ref()?;
+    match exchange.plan.canonicalize {
+        CanonicalizeMode::Enforce => Some("enforce"),
+        CanonicalizeMode::Auto if model.has_profile() => Some("profile"),
+        CanonicalizeMode::Auto => known_fault(exchange, backend),
+        CanonicalizeMode::Verify | CanonicalizeMode::Off => None,
+    }
+}
+
+/// A fault of this server that this request runs into, and that alone explains a difference.
+///
+/// It is predicted rather than observed: moved images leave the token count as it was, and the
+/// count is all that trtllm-serve reports.
+pub fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'static str> {
+    let (info, dialect) = (&exchange.request.info, backend.dialect());
+    if !template_agrees(exchange, backend) {
+        None
+    } else if info.media > 0 && dialect.moves_images() {
+        Some("moved_images")
+    } else if dialect.joins_parts(info) {
+        Some("joined_parts")
+    } else if backend.profile().adds_null_keys
+        && lacks_tool_keys(exchange, dialect.adds_strict_key())
+    {
+        Some("null_keys")
+    } else {
+        None
+    }
+}
+
+/// The prompt, if a probe showed that this backend honours ids for this kind of request.
+async fn forcible<'a>(exchange: &'a Exchange, backend: &Backend) -> Option<&'a Prompt> {
+    let (info, profile) = (&exchange.request.info, backend.profile());
+    let takes_ids = if info.media == 0 { profile.takes_ids } else { profile.takes_ids_with_images };
+    if takes_ids { exchange.prompt().await } else { None }
+}
+
+fn template_agrees(exchange: &Exchange, backend: &Backend) -> bool {
+    let profile = backend.profile();
+    let picks_tools =
+        || exchange.request.chat.get::<Value>("tool_choice").is_some_and(|choice| choice != "auto");
+    let tools_agree = || profile.tools_agree && !(backend.dialect().hides_tools() && picks_tools());
+    profile.template_agrees && (exchange.request.info.tools == 0 || tools_agree())
+}
+
+fn lacks_tool_keys(exchange: &Exchange, including_strict: bool) -> bool {
+    let tools: Vec<Value> = exchange.request.chat.get("tools").unwrap_or_default();
+    let keys =
+        ["description", "parameters"].into_iter().chain(including_strict.then_some("strict"));
+    tools.iter().any(|tool| keys.clone().any(|key| tool["function"].get(key).is_none()))
+}

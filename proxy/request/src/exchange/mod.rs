@@ -1,0 +1,129 @@
+//! One guarded request, from its plan to its last byte.
+
+mod canonical;
+pub mod force;
+mod outgoing;
+mod trace;
+mod translate;
+
+use std::sync::Arc;
+
+use http::header::{ACCEPT_ENCODING, CONTENT_LENGTH, EXPECT, HOST};
+use http::request::Parts;
+use http::{HeaderMap, Uri};
+use parking_lot::Mutex;
+use plumbline_config::Plan;
+use plumbline_fleet::backend::{Backend, Credentials};
+use plumbline_fleet::generation::Generation;
+use plumbline_metrics::Metrics;
+use plumbline_net::headers;
+use plumbline_protocol::api::Api;
+use plumbline_protocol::format::AnswerContext;
+use plumbline_protocol::request::ParsedRequest;
+use tokio::time::Instant;
+
+pub use outgoing::{Outgoing, Overrides};
+pub use translate::CannotMove;
+
+use crate::process::Process;
+use canonical::Canonical;
+
+/// A longer `x-request-id` is not taken into the logs.
+const MAX_ID_BYTES: usize = 128;
+
+pub struct Exchange {
+    pub process: Arc<Process>,
+    pub generation: Arc<Generation>,
+    /// The client's `x-request-id`, or one made up for the logs.
+    pub id: String,
+    /// When the whole request had been read.
+    pub arrived: Instant,
+    pub api: &'static dyn Api,
+    pub request: Arc<ParsedRequest>,
+    pub plan: Plan,
+    pub placement: Placement,
+    /// What the guard may find repeated in the answer.
+    pub prompt_text: plumbline_guard::Prompt,
+    /// Set by [`Exchange::canonicalize`], if this request can be rendered.
+    canonical: Option<Canonical>,
+    uri: Uri,
+    headers: HeaderMap,
+    /// The backend of each request that has been sent.
+    sent_to: Mutex<Vec<usize>>,
+}
+
+/// Which backend gets a request first.
+#[derive(Clone)]
+pub enum Placement {
+    /// The fittest.
+    Any,
+    /// It was drawn for the canary.
+    Canary,
+    /// The one that has the stored state that it refers to, and no other.
+    Pinned(Arc<Backend>),
+}
+
+impl Exchange {
+    pub fn new(
+        process: Arc<Process>,
+        generation: Arc<Generation>,
+        arrived: Instant,
+        head: Parts,
+        api: &'static dyn Api,
+        mut request: ParsedRequest,
+        plan: Plan,
+    ) -> Self {
+        let Parts { uri, mut headers, .. } = head;
+        headers::remove_hop_by_hop(&mut headers);
+        // The body may be edited, and the guard can't read a compressed answer.
+        for name in [HOST, CONTENT_LENGTH, EXPECT, ACCEPT_ENCODING] {
+            headers.remove(name);
+        }
+        let given = headers.get(headers::REQUEST_ID).and_then(|id| id.to_str().ok());
+        let id = (given.filter(|id| id.len() <= MAX_ID_BYTES))
+            .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
+        Self {
+            process,
+            generation,
+            id,
+            arrived,
+            api,
+            prompt_text: plumbline_guard::Prompt::new(std::mem::take(&mut request.text)),
+            request: Arc::new(request),
+            plan,
+            placement: Placement::Any,
+            canonical: None,
+            uri,
+            headers,
+            sent_to: Mutex::default(),
+        }
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.process.metrics
+    }
+
+    pub fn headers(&self) -> &HeaderMap {
+        &self.headers
+    }
+
+    /// For requests that help to answer this one.
+    pub fn credentials(&self) -> Credentials<'_> {
+        Credentials::Client(&self.headers)
+    }
+
+    pub fn pinned_to(&self) -> Option<&Arc<Backend>> {
+        match &self.placement {
+            Placement::Pinned(backend) => Some(backend),
+            Placement::Any | Placement::Canary => None,
+        }
+    }
+
+    pub fn answer_context(&self) -> AnswerContext {
+        AnswerContext {
+            request: Arc::clone(&self.request),
+            request_id: self.id.clone(),
+            dialect: self.generation.fleet.written_for().dialect(),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Puts a request into the words of another server than it was written for.
+
+use plumbline_config::{Mode, Role};
+use plumbline_fleet::backend::Backend;
+use plumbline_fleet::profile::Profile;
+use plumbline_protocol::dialect::{self, DialectTable};
+use plumbline_protocol::json::RequestJson;
+
+use super::{Exchange, force};
+
+/// A request would lose its meaning on some backend, or must not be sent again.
+pub struct CannotMove;
+
+impl Exchange {
+    /// `request`, which is the client's or derived from it, in the words of `backend`.
+    pub fn translate(
+        &self,
+        mut request: RequestJson,
+        backend: &Backend,
+    ) -> Result<RequestJson, CannotMove> {
+        let first = self.generation.fleet.written_for();
+        let (ours, theirs) = (first.profile(), backend.profile());
+        let cannot_move = |field: &str| {
+            tracing::debug!(
+                request_id = self.id,
+                trace_id = self.trace_id(),
+                backend = backend.name(),
+                field,
+                "cannot move"
+            );
+            CannotMove
+        };
+        let name = &self.request.info.model;
+        let is_listed_adapter = ours.adapters.contains(name);
+        let is_adapter = is_listed_adapter
+            || (first.dialect().may_name_adapter(name)
+                && first.config.model.is_none()
+                && !ours.base_names.is_empty()
+                && !self.generation.is_our_model(name));
+        // A server that doesn't know an adapter's name may answer with the bare model.
+        let judges_name = theirs.adapters.contains(name)
+            || theirs.base_names.contains(name)
+            || (!is_listed_adapter && (backend.dialect().checks_names() || backend.id == first.id));
+        if is_adapter && !judges_name {
+            return Err(cannot_move("model"));
+        }
+        let reading = |profile: &Profile| profile.dialect.map(DialectTable::last_assistant);
+        if self.has_unmarked_assistant()
+            && reading(&ours).zip(reading(&theirs)).is_some_and(|(ours, theirs)| ours != theirs)
+        {
+            return Err(cannot_move("messages"));
+        }
+        // Until the first server has been seen, one that serves beside it is taken to be its like.
+        let is_presumed_alike =
+            ours.dialect.is_none() && self.generation.fleet.role_of(backend) == Role::Serve;
+        let is_promoted = backend.config.role == Role::Canary;
+        if ours.dialect != theirs.dialect && !is_presumed_alike {
+            dialect::translate(&mut request, backend.dialect()).map_err(cannot_move)?;
+        } else if self.request.original.is_some() || (is_presumed_alike && is_promoted) {
+            // It may be in another dialect, but what binds it was meant for this server.
+            let _ = dialect::translate(&mut request, backend.dialect());
+        }
+        if let Some(alias) = backend.config.model.as_ref().filter(|&alias| alias != name)
+            && self.may_use_alias(is_adapter)
+        {
+            request.set("model", alias);
+        }
+        Ok(request)
+    }
+
+    /// Whether it ends in the assistant's message without saying that this is to be continued.
+    /// Servers disagree on what that means.
+    pub fn has_unmarked_assistant(&self) -> bool {
+        self.request.info.ends_with_assistant && !self.request.chat.uses("continue_final_message")
+    }
+
+    /// An alias names the guarded model. A request for another model keeps its name, and its 404.
+    fn may_use_alias(&self, is_adapter: bool) -> bool {
+        let generation = &self.generation;
+        let first = generation.fleet.written_for();
+        let name_is_unknown = generation.config.model.is_none()
+            && (first.config.model.is_some() || first.profile().base_names.is_empty());
+        generation.config.mode == Mode::Guard
+            && !is_adapter
+            && (name_is_unknown
+                || self.request.info.model.is_empty()
+                || generation.is_our_model(&self.request.info.model))
+    }
+
+    /// The request in chat's words, for a check to send to `backend` again: translated, and with the
+    /// canonical ids if the plan calls for them.
+    pub async fn request_for(&self, backend: &Backend) -> Result<RequestJson, CannotMove> {
+        if self.request.info.has_side_effects {
+            return Err(CannotMove);
+        }
+        let mut request = self.translate(self.request.chat.clone(), backend)?;
+        force::enforce(self, backend, &mut request).await;
+        Ok(request)
+    }
+}

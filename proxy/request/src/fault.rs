@@ -1,0 +1,96 @@
+//! What can go wrong with a response.
+
+use http::StatusCode;
+use plumbline_guard::{Channel, Level, LoopKind};
+use plumbline_net::body::ApiError;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// No connection was made, so the server did no work.
+    Unreachable,
+    /// The response ended, or its connection broke, before the answer was complete.
+    Cut,
+    /// A 5xx, or an error in place of the rest of the answer.
+    Error,
+    /// It was silent for longer than the operator allows.
+    Stall,
+    /// It is silent, and its backend is down. It may yet go on, since a busy server can look down.
+    Frozen,
+    /// The server blames the request, or sent something else that isn't an answer.
+    Refused,
+    /// The server finished a choice by giving up on it.
+    Aborted,
+    /// The server's own loop detector finished a choice.
+    EndedAsLoop,
+    Loop(LoopAlarm),
+    /// The proxy is stopping, and can wait no longer.
+    Shutdown,
+}
+
+/// The guard's alarm on one choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LoopAlarm {
+    pub choice: usize,
+    pub level: Level,
+    pub kind: LoopKind,
+    pub channel: Channel,
+    /// Where the repetition began, in code points of the channel.
+    pub onset: usize,
+    /// False if this only raises the level of an alarm that has been reported.
+    pub is_new: bool,
+}
+
+/// Why an answer leaves a backend, as clients and metrics are told.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Down,
+    Cut,
+    Error,
+    Stall,
+    Loop,
+}
+
+impl Fault {
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Unreachable | Self::Frozen => Cause::Down,
+            Self::Cut | Self::Shutdown => Cause::Cut,
+            Self::Error | Self::Refused | Self::Aborted => Cause::Error,
+            Self::Stall => Cause::Stall,
+            Self::Loop(_) | Self::EndedAsLoop => Cause::Loop,
+        }
+    }
+
+    /// Whether nothing more can come of the response.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Unreachable | Self::Cut | Self::Error | Self::Stall | Self::Shutdown)
+    }
+
+    /// What the client is told when no rescue worked.
+    pub fn to_api_error(self) -> ApiError {
+        let (status, code, what) = match self.cause() {
+            _ if self == Self::Shutdown => {
+                let message = "the proxy stopped before the answer was finished (shutdown.timeout)";
+                return ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "shutting_down", message);
+            }
+            Cause::Down => (StatusCode::BAD_GATEWAY, "backend_down", "the backend is down"),
+            Cause::Cut => (StatusCode::BAD_GATEWAY, "backend_cut", "the backend broke off"),
+            Cause::Error => (StatusCode::BAD_GATEWAY, "backend_error", "the backend failed"),
+            Cause::Stall => (StatusCode::GATEWAY_TIMEOUT, "backend_stalled", "the backend stalled"),
+            Cause::Loop => (StatusCode::BAD_GATEWAY, "loop", "the answer loops"),
+        };
+        ApiError::new(status, code, format!("{what}, and no backend could finish the answer"))
+    }
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Down => "down",
+            Self::Cut => "cut",
+            Self::Error => "error",
+            Self::Stall => "stall",
+            Self::Loop => "loop",
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! How the relay tells of an answer, without knowing who listens.
+
+mod generated;
+
+use std::sync::Arc;
+
+use plumbline_fleet::backend::Backend;
+use serde_json::Value;
+
+pub use generated::{Generated, Part};
+
+use crate::exchange::Exchange;
+use crate::fault::Cause;
+
+/// Hears of one answer. No call may wait.
+pub trait Observer: Send + Sync {
+    /// Whether [`Report::parts`] should hold what each backend generated.
+    fn wants_text(&self) -> bool;
+
+    fn backend_failed(&self, backend: &Backend);
+
+    /// For a loop that `backend` began by itself. Unless `is_new`, its alarm has only risen.
+    fn backend_looped(&self, backend: &Backend, is_new: bool);
+
+    fn took_over(&self, backend: &Backend);
+
+    /// Called once, last.
+    fn concluded(&self, report: Report<'_>);
+}
+
+/// How an answer ended.
+pub struct Report<'a> {
+    pub exchange: &'a Arc<Exchange>,
+    pub outcome: Outcome,
+    /// The backend that the request was first meant for.
+    pub first_tried: &'a Arc<Backend>,
+    /// `None` if it was refused or abandoned before anything was seen.
+    pub first_attempt: Option<FirstAttempt>,
+    /// The backend that began the answer.
+    pub origin: &'a Arc<Backend>,
+    /// Why it was last rescued.
+    pub rescued: Option<Cause>,
+    /// The alarms and the hand-overs.
+    pub events: Vec<Value>,
+    /// What each backend generated, the origin first.
+    pub parts: Vec<Part>,
+    /// As the origin counted them.
+    pub prompt_tokens: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The client got an answer that ran to its end.
+    Complete,
+    /// The guard ended it.
+    Ended,
+    /// It broke off, and the client was told.
+    Failed,
+    /// The backend's 4xx, or anything else that isn't an answer, was relayed.
+    Refused,
+    /// The client left.
+    Abandoned,
+}
+
+impl Outcome {
+    pub fn name(self, is_rescued: bool) -> &'static str {
+        match self {
+            Self::Complete if is_rescued => "rescued",
+            Self::Complete => "complete",
+            Self::Ended => "ended",
+            Self::Failed => "failed",
+            Self::Refused => "refused",
+            Self::Abandoned => "abandoned",
+        }
+    }
+}
+
+/// What one backend made of a request, before any rescue.
+#[derive(Clone, Copy, Default)]
+pub struct FirstAttempt {
+    pub looped: bool,
+    pub failed: bool,
+    pub hit_length: bool,
+}
+
+impl FirstAttempt {
+    /// The worst that happened.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self { looped: true, .. } => "loop",
+            Self { failed: true, .. } => "error",
+            Self { hit_length: true, .. } => "length",
+            _ => "ok",
+        }
+    }
+}

@@ -1,0 +1,406 @@
+//! One backend's response: bytes become events, and what is wrong with them becomes a fault.
+//!
+//! ```text
+//! Sending ── head ──▶ Upstream ── next ──▶ event, event, … ──▶ the end, or one final fault
+//! ```
+//!
+//! A response that isn't streamed reads as a single event, and bare audio as one for each piece. So
+//! every sink, in every mode, meets the same faults in the same way.
+
+mod progress;
+mod sending;
+mod silence;
+mod whole;
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::response::Parts;
+use http_body::Body;
+use plumbline_fleet::backend::{Backend, Lease};
+use plumbline_net::client::Received;
+use plumbline_net::headers;
+use plumbline_net::offload::is_large;
+use plumbline_protocol::event::{Chunk, Delta, Event, Finish, Frame, Payload, Reader};
+use plumbline_protocol::json;
+use plumbline_protocol::request::Medium;
+use plumbline_protocol::sse::Splitter;
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+pub use sending::{Head, Sending};
+pub use silence::FROZEN_AFTER;
+pub use whole::{MAX_RESPONSE_BYTES, WholeBody};
+
+use crate::exchange::{Exchange, Outgoing, Overrides};
+use crate::fault::Fault;
+use progress::Progress;
+use silence::{Flags, SilenceWatch};
+
+/// Events without output that are read ahead. Any more are taken for a sign of life.
+const MAX_READ_AHEAD: usize = 1024;
+
+/// Dropping it aborts the request.
+pub struct Upstream {
+    exchange: Arc<Exchange>,
+    lease: Lease,
+    /// Without its hop-by-hop headers.
+    pub head: Parts,
+    /// How the request differed from the client's.
+    pub overrides: Overrides,
+    pub sent_at: Instant,
+    /// How the bytes ended, once they have. The socket is then let go.
+    body: Result<Received, Result<(), Fault>>,
+    framing: Framing,
+    progress: Progress,
+    silence: SilenceWatch,
+    /// What has been read and not yet taken. Most events never pass through it.
+    ahead: VecDeque<Next>,
+    error_event: Option<Bytes>,
+    is_event_stream: bool,
+}
+
+enum Framing {
+    Events(Splitter, Box<dyn Reader>),
+    Whole(WholeBody, Box<dyn Reader>),
+    /// A large body, on another thread.
+    Parsing(JoinHandle<Event>),
+    Audio,
+    /// The end or a final fault has been found. Any more bytes pass unread.
+    Ended,
+}
+
+pub enum Next {
+    Event(Event),
+    Fault(Fault),
+    /// Nothing more has arrived: call [`Upstream::wait`].
+    Pending,
+    /// After a complete answer, and after a final fault.
+    End,
+}
+
+impl Upstream {
+    fn new(
+        exchange: Arc<Exchange>,
+        lease: Lease,
+        sent_at: Instant,
+        mut silence: SilenceWatch,
+        response: http::Response<Received>,
+        sent: &Outgoing,
+    ) -> Self {
+        let (mut head, body) = response.into_parts();
+        headers::remove_hop_by_hop(&mut head.headers);
+        let info = &exchange.request.info;
+        let is_json = || {
+            head.headers
+                .get(CONTENT_TYPE)
+                .is_some_and(|it| it.as_bytes().starts_with(b"application/json"))
+        };
+        let is_event_stream = headers::is_event_stream(&head.headers);
+        let framing = if is_event_stream {
+            Framing::Events(Splitter::default(), exchange.reader(sent))
+        } else if info.medium == Medium::Speech && !is_json() {
+            Framing::Audio
+        } else {
+            Framing::Whole(WholeBody::new(exchange.process.memory.reserve()), exchange.reader(sent))
+        };
+        // A file had been generated when its head came, however long that took.
+        let is_generated = match framing {
+            Framing::Events(..) => false,
+            Framing::Audio => head.headers.contains_key(CONTENT_LENGTH),
+            _ => true,
+        };
+        match timeouts(&exchange) {
+            limits @ ((Some(_), _) | (_, Some(_))) if !is_generated => {
+                silence.limit(limits, sent_at.elapsed())
+            }
+            _ => silence.limit((None, None), Duration::ZERO),
+        }
+        Self {
+            progress: Progress::new(if sent.overrides.choice.is_some() { 1 } else { info.choices }),
+            exchange,
+            lease,
+            head,
+            overrides: sent.overrides,
+            sent_at,
+            body: Ok(body),
+            framing,
+            silence,
+            ahead: VecDeque::new(),
+            error_event: None,
+            is_event_stream,
+        }
+    }
+
+    pub fn backend(&self) -> &Arc<Backend> {
+        &self.lease
+    }
+
+    /// What its head says is wrong. A compressed answer can't be read, and so is none to us.
+    pub fn status_fault(&self) -> Option<Fault> {
+        match self.head.status {
+            status if status.is_server_error() => Some(Fault::Error),
+            status if status.is_success() && !self.head.headers.contains_key(CONTENT_ENCODING) => {
+                None
+            }
+            _ => Some(Fault::Refused),
+        }
+    }
+
+    /// For relaying unread. `None` once its bytes have ended.
+    pub fn into_response(self) -> Option<(http::Response<Received>, Lease)> {
+        Some((http::Response::from_parts(self.head, self.body.ok()?), self.lease))
+    }
+
+    pub fn is_event_stream(&self) -> bool {
+        self.is_event_stream
+    }
+
+    /// How its bytes ended, if they have. Whether the answer is complete is another matter.
+    pub fn closed(&self) -> Option<Result<(), Fault>> {
+        self.body.as_ref().err().copied()
+    }
+
+    /// The server's own word on a [`Fault::Error`]: an event, or a whole body.
+    pub fn take_error(&mut self) -> Option<Bytes> {
+        self.error_event.take()
+    }
+
+    pub fn take_next(&mut self) -> Next {
+        self.ahead.pop_front().unwrap_or_else(|| self.read())
+    }
+
+    /// Returns when more has arrived, and at `wake` at the latest. Gives the new bytes as they came.
+    /// Nothing is lost if it is cancelled.
+    pub async fn wait(&mut self, wake: Option<Instant>) -> Option<Bytes> {
+        if let Framing::Parsing(parsing) = &mut self.framing {
+            let (parsed, at) = (parsing.await, self.ahead.len());
+            self.framing = Framing::Ended;
+            let next = parsed.map_or(Next::Fault(Fault::Cut), |event| self.judge_body(event));
+            self.ahead.insert(at, next);
+            return None;
+        }
+        let (flags, body) = (flags(&self.exchange, &self.lease), self.body.as_mut().ok()?);
+        let piece =
+            match self.silence.wait(flags, wake, |cx| Pin::new(&mut *body).poll_frame(cx)).await {
+                Ok(None) => return None,
+                Err(Fault::Frozen) => {
+                    self.ahead.push_back(Next::Fault(Fault::Frozen));
+                    return None;
+                }
+                Ok(Some(Some(Ok(frame)))) => Ok(frame.into_data().unwrap_or_default()),
+                Ok(Some(None)) => Err(Ok(())),
+                Ok(Some(Some(Err(_)))) => Err(Err(Fault::Cut)),
+                Err(fault) => Err(Err(fault)),
+            };
+        match &piece {
+            Ok(piece) => {
+                // A body of known length needn't be polled past its last byte.
+                if body.is_end_stream() {
+                    self.body = Err(Ok(()));
+                }
+                self.push(piece);
+            }
+            Err(end) => self.body = Err(*end),
+        }
+        piece.ok()
+    }
+
+    /// Reads ahead until the model shows that it is at work. All that is read still comes from
+    /// [`Upstream::take_next`], but for a [`Fault::Frozen`].
+    pub async fn await_output(&mut self) -> Result<(), Fault> {
+        let mut seen = 0;
+        loop {
+            match self.ahead.get(seen) {
+                Some(Next::Event(event))
+                    if !progress::has_output(event) && seen < MAX_READ_AHEAD =>
+                {
+                    seen += 1
+                }
+                Some(Next::Fault(Fault::Frozen)) => {
+                    self.ahead.remove(seen);
+                    return Err(Fault::Frozen);
+                }
+                Some(Next::Fault(fault)) => return Err(*fault),
+                Some(_) => return Ok(()),
+                None => match self.read() {
+                    Next::Pending => _ = self.wait(None).await,
+                    // Before anything that reading it has queued.
+                    next => self.ahead.insert(seen, next),
+                },
+            }
+        }
+    }
+
+    /// Completes if a response that froze goes on after all.
+    pub async fn resumed(&mut self) {
+        loop {
+            match self.await_output().await {
+                Ok(()) => return,
+                Err(Fault::Frozen) => {}
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+
+    fn push(&mut self, piece: &Bytes) {
+        match &mut self.framing {
+            Framing::Events(splitter, _) => return splitter.push(piece),
+            Framing::Whole(body, _) => body.push(piece),
+            Framing::Audio if !piece.is_empty() => {
+                let payload = Payload::Chunk(Chunk::opaque(Frame::None));
+                let event = Event { raw: piece.clone(), payload };
+                self.progress.note(&event);
+                self.ahead.push_back(Next::Event(event));
+            }
+            Framing::Audio | Framing::Parsing(_) | Framing::Ended => {}
+        }
+        self.silence.note_progress();
+    }
+
+    fn read(&mut self) -> Next {
+        let closed = self.closed();
+        match (&mut self.framing, closed) {
+            (Framing::Events(splitter, reader), _) => match splitter.next_event() {
+                Some(raw) => {
+                    let event = Event::read(raw, &mut **reader);
+                    self.judge(event)
+                }
+                None => self.read_past_events(),
+            },
+            (Framing::Ended, _) => Next::End,
+            (Framing::Parsing(_), _) => Next::Pending,
+            (Framing::Whole(body, _), _) if body.size() > MAX_RESPONSE_BYTES => {
+                self.fail(Fault::Cut)
+            }
+            (_, None) => Next::Pending,
+            (_, Some(Err(fault))) => self.fail(fault),
+            (Framing::Audio, _) if !self.progress.has_output() => self.fail(Fault::Cut),
+            (Framing::Audio | Framing::Whole(..), Some(Ok(()))) => self.read_whole(),
+        }
+    }
+
+    /// What follows the last whole event of a stream.
+    fn read_past_events(&mut self) -> Next {
+        let closed = self.closed();
+        let Framing::Events(splitter, reader) = &mut self.framing else { return Next::End };
+        let end = match closed {
+            Some(end) => end,
+            None if splitter.overflows(self.exchange.generation.config.limits.event_size) => {
+                self.exchange.metrics().refusals.count(["event_size"]);
+                Err(Fault::Cut)
+            }
+            None => return Next::Pending,
+        };
+        // Some servers leave their last event without its blank line.
+        let rest = splitter.take_rest();
+        if end.is_ok() && !rest.is_empty() {
+            let last = Event::read(rest, &mut **reader);
+            let is_readable = !matches!(last.payload, Payload::Unreadable | Payload::Comment);
+            if is_readable {
+                self.progress.note(&last);
+            }
+            // Any other would spoil the event that a rescue writes next.
+            let is_complete = self.progress.is_finished() || (is_readable && reader.may_end());
+            if is_complete || matches!(last.payload, Payload::Done | Payload::Error { .. }) {
+                return self.judge(last);
+            }
+            return self.fail(Fault::Cut);
+        }
+        match end {
+            Ok(()) if reader.may_end() => {}
+            _ if self.progress.is_finished() => {}
+            Ok(()) => return self.fail(Fault::Cut),
+            Err(fault) => return self.fail(fault),
+        }
+        self.framing = Framing::Ended;
+        Next::End
+    }
+
+    fn judge(&mut self, event: Event) -> Next {
+        match event.payload {
+            _ if self.progress.is_finished() => {}
+            Payload::Done => {
+                let may_end =
+                    matches!(&self.framing, Framing::Events(_, reader) if reader.may_end());
+                if !(may_end || self.progress.may_be_done()) {
+                    return self.fail(Fault::Cut);
+                }
+                self.progress.finish();
+            }
+            // Once the model has written, the request was good enough, whatever the code says.
+            Payload::Error { is_clients: true } if !self.progress.has_output() => {
+                self.progress.finish();
+                self.ahead.push_back(Next::Event(event));
+                return Next::Fault(Fault::Refused);
+            }
+            Payload::Error { .. } => {
+                self.error_event = Some(event.raw);
+                return self.fail(Fault::Error);
+            }
+            Payload::Chunk(_) | Payload::Comment | Payload::Unreadable => {
+                self.progress.note(&event)
+            }
+        }
+        if progress::has_output(&event) {
+            self.silence.note_progress();
+        }
+        Next::Event(event)
+    }
+
+    fn read_whole(&mut self) -> Next {
+        let Framing::Whole(body, mut reader) = std::mem::replace(&mut self.framing, Framing::Ended)
+        else {
+            return Next::End;
+        };
+        if is_large(body.size()) {
+            self.framing =
+                Framing::Parsing(tokio::task::spawn_blocking(move || body.read(&mut *reader)));
+            return Next::Pending;
+        }
+        self.judge_body(body.read(&mut *reader))
+    }
+
+    fn judge_body(&mut self, event: Event) -> Next {
+        let is_missing =
+            event.raw.trim_ascii().is_empty() && !self.exchange.request.info.may_be_empty;
+        match event.payload {
+            Payload::Unreadable if is_missing || json::is_truncated(&event.raw) => {
+                self.fail(Fault::Cut)
+            }
+            Payload::Error { .. } => self.judge(event),
+            _ => Next::Event(event),
+        }
+    }
+
+    fn fail(&mut self, fault: Fault) -> Next {
+        self.framing = Framing::Ended;
+        Next::Fault(fault)
+    }
+}
+
+/// The fault of a choice that its server finished without having answered.
+pub fn finish_fault(delta: &Delta) -> Option<Fault> {
+    match delta.finish? {
+        Finish::Abort => Some(Fault::Aborted),
+        Finish::Repetition => Some(Fault::EndedAsLoop),
+        Finish::Stop | Finish::Length => None,
+    }
+}
+
+fn flags<'a>(exchange: &'a Exchange, backend: &'a Backend) -> Flags<'a> {
+    Flags { down: &backend.down, shutdown: &exchange.process.lifecycle.out_of_time }
+}
+
+/// For the first token and for later ones. An answer that is only watched has none.
+fn timeouts(exchange: &Exchange) -> (Option<Duration>, Option<Duration>) {
+    let guard = &exchange.plan.guard;
+    match exchange.request.info.is_watched_only {
+        true => (None, None),
+        false => (guard.first_token_timeout, guard.stall_timeout),
+    }
+}

@@ -1,0 +1,112 @@
+//! A request whose response has no head yet.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, MaybeDone, maybe_done};
+use plumbline_fleet::backend::{Backend, Lease};
+use plumbline_net::client::{Received, SendError};
+use tokio::time::Instant;
+
+use super::silence::SilenceWatch;
+use super::{Upstream, flags, timeouts};
+use crate::exchange::{Exchange, Outgoing, Overrides};
+use crate::fault::Fault;
+
+type Sent = Result<(http::Response<Received>, Outgoing), SendError>;
+
+/// Dropping it aborts the request.
+pub struct Sending {
+    exchange: Arc<Exchange>,
+    lease: Lease,
+    sent_at: Instant,
+    silence: SilenceWatch,
+    response: MaybeDone<BoxFuture<'static, Sent>>,
+}
+
+/// How waiting for a head ended.
+pub enum Head {
+    /// With any status: see [`Upstream::status_fault`].
+    Arrived(Box<Upstream>),
+    Failed(Fault),
+    /// The request is still open.
+    Frozen(Box<Sending>),
+}
+
+impl Sending {
+    /// Until its first token, it counts as frozen after `frozen_after` on a backend that is down.
+    pub fn new(
+        exchange: &Arc<Exchange>,
+        backend: &Arc<Backend>,
+        request: Outgoing,
+        frozen_after: Duration,
+    ) -> Self {
+        let mut silence = SilenceWatch::new(frozen_after);
+        // The head of a whole answer comes only when all of it has been generated.
+        if request.overrides.as_stream || exchange.request.info.stream {
+            silence.limit(timeouts(exchange), Duration::ZERO);
+        }
+        Self {
+            exchange: Arc::clone(exchange),
+            lease: Lease::new(Arc::clone(backend)),
+            sent_at: Instant::now(),
+            silence,
+            response: maybe_done(send(Arc::clone(exchange), Arc::clone(backend), request).boxed()),
+        }
+    }
+
+    pub fn backend(&self) -> &Arc<Backend> {
+        &self.lease
+    }
+
+    pub async fn head(mut self) -> Head {
+        let sent = loop {
+            let (flags, response) = (flags(&self.exchange, &self.lease), &mut self.response);
+            match self.silence.wait(flags, None, |cx| response.poll_unpin(cx)).await {
+                Err(Fault::Frozen) => return Head::Frozen(Box::new(self)),
+                Err(fault) => return Head::Failed(fault),
+                Ok(_) => {}
+            }
+            if let Some(sent) = Pin::new(&mut self.response).take_output() {
+                break sent;
+            }
+        };
+        let Self { exchange, lease, sent_at, silence, .. } = self;
+        match sent {
+            Ok((response, sent)) => Head::Arrived(Box::new(Upstream::new(
+                exchange, lease, sent_at, silence, response, &sent,
+            ))),
+            Err(SendError::Refused(_)) => Head::Failed(Fault::Unreachable),
+            Err(SendError::Cut(_)) => Head::Failed(Fault::Cut),
+            Err(SendError::TimedOut) => Head::Failed(Fault::Stall),
+        }
+    }
+
+    /// Completes if the server answers after all. [`Sending::head`] then has that answer.
+    pub async fn resumed(&mut self) {
+        (&mut self.response).await;
+        let sent = Pin::new(&mut self.response).output_mut();
+        if !matches!(sent, Some(Ok((response, _))) if response.status().is_success()) {
+            std::future::pending().await
+        }
+    }
+}
+
+/// Another kind of server than the client wrote for may lack the route, and is then asked by chat.
+async fn send(exchange: Arc<Exchange>, backend: Arc<Backend>, mut request: Outgoing) -> Sent {
+    loop {
+        let response = exchange.send(&backend, &request).await?;
+        let lacks_route = matches!(response.status().as_u16(), 404 | 405 | 501)
+            && exchange.has_chat_equivalent()
+            && !request.overrides.as_chat
+            && backend.dialect() != exchange.generation.fleet.written_for().dialect();
+        let as_chat = Overrides { as_chat: true, ..request.overrides };
+        if lacks_route && let Ok(equivalent) = exchange.restate(&backend, as_chat).await {
+            request = equivalent;
+        } else {
+            return Ok((response, request));
+        }
+    }
+}

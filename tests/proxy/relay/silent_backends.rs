@@ -1,0 +1,126 @@
+//! A backend that is marked down while its requests are silent. No timeout is set here.
+
+use std::thread::scope;
+
+use plumbline_test_support::*;
+use serde_json::json;
+
+/// Each is a script that falls silent, and whether the request is streamed.
+fn silences() -> [(Script, bool); 3] {
+    [(stalling(), true), (Script::fails(Fault::Queue), true), (stalling(), false)]
+}
+
+/// Asks every text API at once, and runs `meanwhile` once `backend` has all the requests.
+fn ask_all(
+    proxy: &Proxy,
+    stream: bool,
+    backend: &RunningBackend,
+    meanwhile: impl FnOnce(),
+) -> [Answer; 4] {
+    scope(|threads| {
+        let asking = TEXT_APIS
+            .map(|route| threads.spawn(move || proxy.ask(route, json!({"stream": stream}))));
+        wait_until("every request is open", || backend.call_count() >= TEXT_APIS.len());
+        meanwhile();
+        asking.map(|thread| thread.join().unwrap())
+    })
+}
+
+/// Side by side, since each spends seconds waiting for health checks.
+fn for_each_silence(check: impl Fn(RunningBackend, bool) + Sync) {
+    scope(|threads| {
+        for (script, stream) in silences() {
+            let check = &check;
+            threads.spawn(move || check(scripted_backend(script), stream));
+        }
+    });
+}
+
+#[track_caller]
+fn assert_all_tell_the_story(answers: [Answer; 4], are_rescued: bool) {
+    for answer in answers {
+        let seen = (answer.content(), answer.ran_to_its_end(), answer.rescued.is_some());
+        assert_eq!(seen, (STORY, true, are_rescued), "{answer:?}");
+    }
+}
+
+fn silent_requests_move_when_health(health: Health) {
+    for_each_silence(|a, stream| {
+        let b = healthy_backend();
+        let proxy = Proxy::in_front_of(&[&a, &b], "");
+        assert_all_tell_the_story(ask_all(&proxy, stream, &a, || a.set_health(health)), true);
+        wait_until("the first requests are aborted", || a.calls().iter().all(|call| call.aborted));
+        proxy.expect_metric("answers_total", &["outcome=rescued"], 4);
+    });
+}
+
+#[test]
+fn silent_requests_move_once_their_backends_health_check_fails() {
+    silent_requests_move_when_health(Health::Fails);
+}
+
+#[test]
+fn silent_requests_move_once_their_backends_health_check_hangs_too() {
+    silent_requests_move_when_health(Health::Hangs);
+}
+
+#[test]
+fn a_backend_that_only_looked_down_keeps_its_answers_if_it_goes_on_first() {
+    for_each_silence(|a, stream| {
+        let b = scripted_backend(Script::fails(Fault::Queue));
+        let proxy = Proxy::in_front_of(&[&a, &b], "");
+        let answers = ask_all(&proxy, stream, &a, || {
+            a.set_health(Health::Fails);
+            wait_until("the fallback is asked", || b.call_count() >= TEXT_APIS.len());
+            a.resume();
+        });
+        assert_all_tell_the_story(answers, false);
+        wait_until("the second requests are aborted", || b.calls().iter().all(|call| call.aborted));
+        proxy.expect_metric("answers_total", &["backend=a", "outcome=complete"], 4);
+    });
+}
+
+#[test]
+fn a_lone_backend_that_looks_down_keeps_its_requests() {
+    for_each_silence(|a, stream| {
+        let proxy = Proxy::in_front_of(&[&a], "");
+        let answers = ask_all(&proxy, stream, &a, || {
+            a.set_health(Health::Fails);
+            proxy.wait_for_states(&["down"]);
+            // By the proxy's own clock, this is several times what a move would have waited.
+            let enough = a.requests_to("/health").len() + 12;
+            wait_until("it has been down a while", || a.requests_to("/health").len() >= enough);
+            a.resume();
+        });
+        assert_all_tell_the_story(answers, false);
+        assert_eq!(a.call_count(), TEXT_APIS.len());
+    });
+}
+
+#[test]
+fn a_loop_is_not_sent_to_a_frozen_fallback_that_is_down() {
+    let (a, b) = (loops_unless_nudged(Vllm), scripted_backend(Script::fails(Fault::Queue)));
+    let proxy = Proxy::in_front_of(&[&a, &b], "");
+    b.set_health(Health::Fails);
+    proxy.wait_for_states(&["healthy", "down"]);
+    for stream in [true, false] {
+        let answer = proxy.ask(CHAT, json!({"stream": stream}));
+        assert_eq!((answer.content(), answer.rescued.as_deref()), (STORY, Some("loop")));
+        assert_eq!(b.call_count(), 0);
+    }
+}
+
+#[test]
+fn a_loops_rescue_leaves_a_frozen_fallback_once_that_is_down() {
+    for stream in [false, true] {
+        let (a, b) = (loops_unless_nudged(Vllm), scripted_backend(Script::fails(Fault::Queue)));
+        let proxy = Proxy::in_front_of(&[&a, &b], "");
+        assert_all_tell_the_story(
+            ask_all(&proxy, stream, &b, || b.set_health(Health::Fails)),
+            true,
+        );
+        wait_until("the fallback's requests are aborted", || {
+            b.calls().iter().all(|call| call.aborted)
+        });
+    }
+}
