@@ -4,4 +4,5 @@ mod backend_connections;
 mod headers;
 mod limits;
 mod slow_clients;
+mod stale_connections;
 mod tls;

@@ -78,8 +78,11 @@ impl Port {
                 std::thread::spawn(move || -> io::Result<()> {
                     socket.set_nodelay(true)?;
                     let mut reader = BufReader::new(&*socket);
+                    let mut is_reused = false;
                     loop {
-                        handle(read(&mut reader)?, &mut ResponseWriter::new(&socket))?;
+                        let mut out = ResponseWriter { is_reused, ..ResponseWriter::new(&socket) };
+                        handle(read(&mut reader)?, &mut out)?;
+                        is_reused = true;
                     }
                 });
             }
@@ -136,6 +139,8 @@ pub struct ResponseWriter<'a> {
     pub piece: usize,
     /// Unless it is set, the head tells the client not to use the connection again.
     pub keeps_connection: bool,
+    /// Whether the connection has carried an earlier request.
+    pub is_reused: bool,
     is_chunked: bool,
     closes: bool,
     /// What has been written and not sent, while writes are batched.
@@ -148,6 +153,7 @@ impl<'a> ResponseWriter<'a> {
             socket,
             piece: usize::MAX,
             keeps_connection: true,
+            is_reused: false,
             is_chunked: true,
             closes: false,
             batch: None,
@@ -212,7 +218,8 @@ impl<'a> ResponseWriter<'a> {
         self.socket.write_all(&self.batch.as_mut().map(std::mem::take).unwrap_or_default())
     }
 
-    fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
+    /// Bytes as they are, with no framing.
+    pub fn send(&mut self, bytes: &[u8]) -> io::Result<()> {
         match &mut self.batch {
             Some(batch) => batch.write_all(bytes),
             None => self.socket.write_all(bytes),

@@ -4,7 +4,8 @@
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -18,7 +19,9 @@ use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::rt::TokioIo;
 use tower::BoxError;
 
-use super::{Failure, MAX_HEAD_BYTES};
+use super::MAX_HEAD_BYTES;
+use super::failure::{Failure, copy_of};
+use super::noting::NotingReads;
 use crate::body::Body;
 use crate::headers;
 use crate::tls::Transport;
@@ -30,6 +33,8 @@ pub struct Connection {
     sender: SendRequest<Body>,
     driver: Driver,
     wakes: WakeFilter,
+    /// Whether the server has sent anything since the latest request began.
+    has_read: Arc<AtomicBool>,
 }
 
 /// Empty once the connection has ended. Never locked: the mutex only makes a body `Sync`.
@@ -48,6 +53,8 @@ impl Driver {
 
 impl Connection {
     pub async fn open(authority: &Authority, transport: Transport) -> Result<Self, BoxError> {
+        let has_read = Arc::default();
+        let transport = NotingReads { transport, has_read: Arc::clone(&has_read) };
         let handshake =
             Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(TokioIo::new(transport));
         let (sender, driver) = handshake.await?;
@@ -57,6 +64,7 @@ impl Connection {
             sender,
             driver: Driver(Mutex::new(Some(Box::pin(driver.with_upgrades())))),
             wakes: WakeFilter::new(),
+            has_read,
         })
     }
 
@@ -65,6 +73,9 @@ impl Connection {
         uri: &Uri,
         mut request: Request<Body>,
     ) -> Result<Response<Incoming>, Failure> {
+        // hyper consumes the request, and only a connection that has been used can be stale.
+        let is_reused = self.has_read.swap(false, Ordering::Relaxed);
+        let copy = is_reused.then(|| copy_of(&request)).flatten();
         *request.uri_mut() = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         *request.version_mut() = Version::HTTP_11;
         request.headers_mut().insert(HOST, self.host.clone());
@@ -78,13 +89,15 @@ impl Connection {
         if !request.body().is_end_stream() && request.body().size_hint().exact().is_none() {
             request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        let Self { sender, driver, wakes, .. } = self;
+        let Self { sender, driver, wakes, has_read, .. } = self;
         let mut response = pin!(sender.try_send_request(request));
         let exchange = poll_fn(|cx| {
             driver.drive(cx);
             response.as_mut().poll(cx)
         });
-        let response = wakes.run(exchange).await?;
+        let response = (wakes.run(exchange).await).map_err(|error| {
+            Failure::new(error, copy.filter(|_| !has_read.load(Ordering::Relaxed)))
+        })?;
         // Nobody reads the body of a switch, and the driver has yet to hand the socket over.
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             driver.slot().take().map(tokio::spawn);

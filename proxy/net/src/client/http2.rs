@@ -1,6 +1,5 @@
 //! An HTTP/2 connection, which many requests share.
 
-use std::error::Error as _;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -16,7 +15,8 @@ use hyper::client::conn::http2::{self, Builder, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 
-use super::{Failure, MAX_HEAD_BYTES};
+use super::MAX_HEAD_BYTES;
+use super::failure::{Failure, Resend, copy_of};
 use crate::body::Body;
 use crate::tls::Transport;
 
@@ -71,28 +71,20 @@ impl Connection {
         *request.uri_mut() = uri.clone();
         *request.version_mut() = Version::HTTP_2;
         request.headers_mut().remove(HOST);
-        let (head, body) = request.into_parts();
-        let is_harmless_without_body = !body.is_end_stream() || head.method.is_idempotent();
-        let copy = body.try_clone().map(|body| Request::from_parts(head.clone(), body));
-        let sending = self.sender.clone().try_send_request(Request::from_parts(head, body));
-        let mut failure = match sending.await {
-            Ok(response) => return Ok(response),
-            Err(error) => Failure::from(error),
-        };
-        // hyper cancels a request whose stream is still opening, before any of its body is sent.
-        let is_incomplete = failure.error.is_canceled() && is_harmless_without_body;
-        if failure.unsent.is_none() && (is_incomplete || was_turned_away(&failure.error)) {
-            failure.unsent = copy.map(Box::new);
-        }
-        Err(failure)
+        let is_harmless_without_body =
+            !request.body().is_end_stream() || request.method().is_idempotent();
+        let copy = copy_of(&request);
+        self.sender.clone().try_send_request(request).await.map_err(|error| {
+            match Failure::new(error, copy) {
+                // hyper cancels a request whose stream is still opening, before any of its body is
+                // sent.
+                Failure { error, resend: Resend::Unanswered(request) }
+                    if error.is_canceled() && is_harmless_without_body =>
+                {
+                    Failure { error, resend: Resend::Unsent(request) }
+                }
+                failure => failure,
+            }
+        })
     }
-}
-
-/// Whether the server vouches that it did nothing with the request (RFC 9113, section 8.7).
-fn was_turned_away(error: &hyper::Error) -> bool {
-    let cause = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>());
-    cause.filter(|cause| cause.is_remote()).is_some_and(|cause| match cause.reason() {
-        Some(h2::Reason::NO_ERROR) => cause.is_go_away(),
-        reason => reason == Some(h2::Reason::REFUSED_STREAM),
-    })
 }

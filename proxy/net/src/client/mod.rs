@@ -1,8 +1,10 @@
-//! The pooled HTTP client for backends and the reference.
+//! The HTTP client for backends and the reference. It keeps connections open for the next request.
 
 mod connect;
+mod failure;
 mod http1;
 mod http2;
+mod noting;
 mod received;
 mod reusable;
 
@@ -14,7 +16,6 @@ use http::header::{CONTENT_TYPE, UPGRADE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method, Request, StatusCode, Version};
 use http_body_util::{BodyExt, Limited};
-use hyper::client::conn::TrySendError;
 use plumbline_config::{BaseUrl, ClientTls};
 use serde_json::Value;
 
@@ -25,6 +26,7 @@ use crate::error::{Error, describe};
 use crate::headers;
 use crate::tls::{self, Offer};
 use connect::Connector;
+use failure::{Failure, Resend};
 use reusable::{Connection, Reusable};
 
 /// Also the most that a connection buffers, in each direction.
@@ -75,22 +77,10 @@ impl Reply {
     }
 }
 
-/// An extension of a request that must not go over a connection that is already open.
+/// An extension of a request that must not go over a connection that is already open, and so is
+/// never sent twice.
 #[derive(Clone, Copy)]
 pub struct NewConnection;
-
-/// A request that got no response.
-struct Failure {
-    error: hyper::Error,
-    /// The request, if the server is sure to have done nothing with it.
-    unsent: Option<Box<Request<Body>>>,
-}
-
-impl From<TrySendError<Request<Body>>> for Failure {
-    fn from(mut error: TrySendError<Request<Body>>) -> Self {
-        Self { unsent: error.take_message().map(Box::new), error: error.into_error() }
-    }
-}
 
 pub struct HttpClient {
     connector: Connector,
@@ -104,6 +94,8 @@ impl HttpClient {
     }
 
     /// A request that an open connection fails to take goes on the next, and at last on a new one.
+    /// One that it took, and then ended without a byte of the response, is sent once more on a new
+    /// one, if its body is at hand. Nothing that fails on a new connection is sent again.
     pub async fn send(
         &self,
         server: &BaseUrl,
@@ -112,7 +104,7 @@ impl HttpClient {
         let path = request.uri().path_and_query().map_or("/", PathAndQuery::as_str);
         let uri = server.join(path).map_err(|error| SendError::Cut(error.to_string()))?;
         let offer = if request.headers().contains_key(UPGRADE) { Offer::Http1 } else { Offer::Any };
-        let may_reuse = request.extensions().get::<NewConnection>().is_none();
+        let mut may_reuse = request.extensions().get::<NewConnection>().is_none();
         loop {
             let open = may_reuse.then(|| self.reusable.take(server.authority(), offer)).flatten();
             let is_new = open.is_none();
@@ -141,7 +133,11 @@ impl HttpClient {
                         stays_open(response.headers()).then(|| Arc::clone(&self.reusable));
                     return Ok(response.map(|body| Received::new(body, connection, reusable)));
                 }
-                Err(Failure { unsent: Some(unsent), .. }) if !is_new => request = *unsent,
+                Err(Failure { resend: Resend::Unsent(unsent), .. }) if !is_new => request = *unsent,
+                Err(Failure { resend: Resend::Unanswered(copy), .. }) if !is_new => {
+                    tracing::debug!(%server, "a reused connection ended, so a new one is tried");
+                    (request, may_reuse) = (*copy, false);
+                }
                 Err(Failure { error, .. }) => {
                     let error = describe(&error);
                     tracing::debug!(%server, error, "a request got no response");
@@ -180,8 +176,8 @@ impl HttpClient {
     }
 }
 
-/// llama-server's HTTP library announces `Keep-Alive`, and yet closes just after each stream. A
-/// request sent in that moment would be cut.
+/// llama-server's HTTP library announces `Keep-Alive`, and yet closes just after each stream. An
+/// upload that is relayed in that moment would be lost, since it can't be sent again.
 fn stays_open(response: &HeaderMap) -> bool {
     !(headers::is_event_stream(response) && response.contains_key("keep-alive"))
 }

@@ -10,8 +10,8 @@ use hyper::body::Incoming;
 
 use super::reusable::{Connection, Reusable};
 
-/// Holds its connection, which goes back to the pool at the body's end. Nothing is read unless it
-/// is polled, and dropping it early aborts the request.
+/// Holds its connection, which can be reused from the body's end. Nothing is read unless it is
+/// polled, and dropping it early aborts the request.
 pub struct Received {
     body: Incoming,
     /// Declared after `body`, and so dropped after it: that lets a last empty chunk be skipped.

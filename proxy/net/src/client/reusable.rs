@@ -15,10 +15,10 @@ use crate::tls::Offer;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-/// One request's hold on a connection.
+/// The connection that one request uses.
 pub enum Connection {
     Http1(Box<http1::Connection>),
-    /// Each reference but the pool's is an open stream.
+    /// Each reference but the one in [`Reusable`] is an open stream.
     Http2(Arc<http2::Connection>),
 }
 
@@ -83,7 +83,7 @@ impl Reusable {
     }
 }
 
-/// Closes what has been idle for too long, until the pool is dropped.
+/// Closes what has been idle for too long, until the client is dropped.
 async fn sweep(reusable: Weak<Reusable>) {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
