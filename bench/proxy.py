@@ -1,7 +1,7 @@
 """What the proxy costs, beside nginx, vllm-router and SMG in one run. Needs Linux and nginx.
 
     cargo build --release --workspace --bins --example load
-    python bench/proxy.py target/release [peers] [scale] [shadow]
+    python bench/proxy.py target/release [peers] [client] [scale] [shadow]
 
 The proxies run on one core, and the backend and the clients on another. CPU time is the
 kernel's count for a proxy's processes, and memory is the sum of their resident peaks.
@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -50,6 +51,7 @@ class Bench:
     folder: Path
     backend: Server
     rounds: int
+    other_build: Path | None
 
     @contextmanager
     def start(self, starter: peers.Starter) -> Iterator[Server]:
@@ -113,6 +115,34 @@ def show(header: list[str], rows: list[list[str]]) -> None:
 def beside_peers(bench: Bench) -> None:
     starters = {"nginx": peers.nginx, "Plumbline": bench.plumbline()}
     starters |= {"vllm-router": peers.vllm_router, "SMG": peers.smg}
+    if bench.other_build:
+        starters[str(bench.other_build)] = peers.plumbline(bench.other_build)
+    compare(bench, starters)
+
+
+def beside_hyper_util(bench: Bench) -> None:
+    """Plumbline's HTTP client and hyper-util's, each in the same bare forwarder."""
+
+    @contextmanager
+    def forwarder(client: str, backend: Server) -> Iterator[Server]:
+        with listening([bench.folder / "examples/load", "forward", client, backend.url]) as server:
+            yield server
+
+    clients = ("hyper-util", "plumbline")
+    compare(bench, {client: partial(forwarder, client) for client in clients})
+
+
+@contextmanager
+def listening(command: list[str | Path]) -> Iterator[Server]:
+    with running(command) as server:
+        port = server.wait_for(lambda: re.search(r"listening on (\d+)\n", server.log()))[1]
+        server.url = f"http://127.0.0.1:{port}"
+        yield server
+
+
+def compare(bench: Bench, starters: dict[str, peers.Starter]) -> None:
+    """Costs are also given as multiples of the first's."""
+    first = next(iter(starters))
     with ExitStack() as stack:
         servers = {name: stack.enter_context(bench.start(one)) for name, one in starters.items()}
         runs: dict[tuple[str, Load], list[Json]] = {}
@@ -126,7 +156,7 @@ def beside_peers(bench: Bench) -> None:
                     runs.setdefault((name, load), []).append(bench.run(server, load))
 
         def cost(name: str, load: Load) -> str:
-            ours, theirs = (median(r["cpu_us"] for r in runs[n, load]) for n in (name, "nginx"))
+            ours, theirs = (median(r["cpu_us"] for r in runs[n, load]) for n in (name, first))
             return f"{ours:.1f} ({ours / theirs:.2f}×)"
 
         rows = [
@@ -198,7 +228,12 @@ def with_a_model(bench: Bench) -> None:
 
 
 ENFORCED = "plumbline_prompts_enforced_total"
-PARTS = {"peers": beside_peers, "scale": at_ten_times, "shadow": with_a_model}
+PARTS = {
+    "peers": beside_peers,
+    "client": beside_hyper_util,
+    "scale": at_ten_times,
+    "shadow": with_a_model,
+}
 
 
 def main() -> None:
@@ -206,16 +241,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where cargo put the binaries")
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default, all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--beside", type=Path, help="another build, to run among the peers")
     args = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ExitStack() as stack:
         with peers.on_core(peers.LOAD_CORE):
-            backend = stack.enter_context(running([args.folder / "examples/load", "backend"]))
-        port = backend.wait_for(lambda: re.search(r"listening on (\d+)\n", backend.log()))[1]
-        backend.url = f"http://127.0.0.1:{port}"
+            backend = stack.enter_context(listening([args.folder / "examples/load", "backend"]))
         for part in args.parts or PARTS:
-            PARTS[part](Bench(args.folder, backend, args.rounds))
+            PARTS[part](Bench(args.folder, backend, args.rounds, args.beside))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! load backend                                      prints its port, and answers as vLLM does
+//! load forward CLIENT URL                           prints its port, and forwards with that client
 //! load PORT HTTP CLIENTS EACH WORDS GAP_US BYTES    prints what the clients saw, as JSON
 //! ```
 //!
@@ -10,6 +11,7 @@
 
 mod backend;
 mod clients;
+mod forwarder;
 
 use std::time::Duration;
 
@@ -21,11 +23,10 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 async fn main() -> Result<(), BoxError> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     let [port, http, clients, each, words, gap, bytes] = args.as_slice() else {
-        return match args == ["backend"] {
-            true => backend::serve().await,
-            false => {
-                Err("usage: load backend | load PORT HTTP CLIENTS EACH WORDS GAP_US BYTES".into())
-            }
+        return match args.as_slice() {
+            [command] if command == "backend" => backend::serve().await,
+            [command, client, url] if command == "forward" => forwarder::serve(client, url).await,
+            _ => Err("usage: load backend | forward CLIENT URL | PORT HTTP CLIENTS EACH WORDS GAP_US BYTES".into()),
         };
     };
     let load = clients::Load {

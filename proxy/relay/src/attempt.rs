@@ -127,13 +127,13 @@ pub async fn recover<A: Attempt>(
     resumed: impl Future<Output = ()>,
 ) -> Recovery<A::Answer> {
     let mut situation = situation(&log.exchange, choice);
-    let mut resumed = std::pin::pin!(resumed);
+    let (mut resumed, earlier) = (std::pin::pin!(resumed), log.unpaid_attempts());
     loop {
         let steers = match decide(fault, &situation) {
             Action::Move => false,
             Action::Steer => true,
             action => {
-                log.pay_for_attempts();
+                log.pay_for_attempts(earlier);
                 return conclude(log, fault, action);
             }
         };

@@ -188,16 +188,17 @@ impl Opening {
     fn give_up(mut self, log: &mut AnswerLog, fault: Fault) -> Response {
         let failure = self.best_failure.take().filter(|_| fault != Fault::Shutdown);
         let refusal = failure.as_ref().filter(|it| it.status_fault() == Some(Fault::Refused));
-        log.outcome = if refusal.is_some() { Outcome::Refused } else { Outcome::Failed };
+
         if let Some(refusal) = refusal {
             // If the next backend refuses too, the canary was right to.
             self.left.take_if(|(_, fault)| *fault == Fault::Refused);
             self.note_beginning(log, refusal.backend());
         }
+        log.outcome = if refusal.is_some() { Outcome::Refused } else { Outcome::Failed };
         log.conclude(None);
         let first =
             self.left.filter(|_| fault != Fault::Shutdown).map_or(fault, |(_, first)| first);
-        let mut response = match failure.and_then(|upstream| upstream.into_response()) {
+        let mut response = match failure.map(|upstream| upstream.into_response()) {
             Some((response, lease)) => passthrough::relay(response, lease),
             None => first.to_api_error().into_response(),
         };

@@ -22,6 +22,8 @@ pub fn answer(log: AnswerLog, upstream: Upstream) -> Response {
         upstream.is_event_stream().then(|| exchange.api.format().writer(exchange.answer_context()));
     let mut tap =
         Tap { source: Source::new(exchange, upstream, 0), log, writer, is_between_events: true };
+    // A body that is said to be empty is never polled.
+    tap.look();
     let frames = async_stream::stream! {
         while let Some(piece) = tap.next().await {
             yield Ok(Frame::data(piece));

@@ -78,11 +78,13 @@ fn it_reaches_a_backend_once_whatever_goes_wrong() {
 
 #[test]
 fn it_moves_when_the_connection_was_refused() {
-    // A kept connection that is found closed may have carried the request.
-    let a = MockBackend::new(Vllm).with(|a| a.keeps_connections = false).start();
+    let a = healthy_backend();
     let b = healthy_backend();
     let proxy = Proxy::in_front_of(&[&a, &b], "");
-    for ((route, fields), sent) in streamed_and_whole(with_side_effects()).into_iter().zip(1..) {
+    let mut requests = streamed_and_whole(with_side_effects());
+    // No other backend has the conversation.
+    requests.retain(|(_, fields)| fields["conversation"].is_null());
+    for ((route, fields), sent) in requests.into_iter().zip(1..) {
         a.crash();
         let reply = proxy.post(route, fields.clone());
         assert_eq!(reply.status, 200, "{fields}");

@@ -11,6 +11,12 @@ fn endless_pcm() -> Canned {
 }
 
 fn wav_events(seconds: usize) -> Canned {
+    let mut events = unfinished_wav_events(seconds);
+    events.pieces.push("data: {\"type\": \"speech.audio.done\"}\n\n".into());
+    events
+}
+
+fn unfinished_wav_events(seconds: usize) -> Canned {
     let deltas =
         [vec![speech_delta(&wav_header(u32::MAX))], vec![speech_delta(&samples(1)); seconds]];
     Canned::stream(EVENT_STREAM, deltas.concat())
@@ -26,10 +32,10 @@ fn assert_ended_in_time(reply: &Reply, audio_bytes: usize) {
 #[test]
 fn healthy_speech_is_relayed_byte_for_byte() {
     let (a, b, proxy) = audio_pair(SPEECH, wav_file(5), wav_file(1), "");
-    let mut left_open = wav_events(5);
+    let mut left_open = unfinished_wav_events(5);
     left_open.pieces.push(": ping\r\n\r\ndata: {\"type\": \"speech.audio.done\"}".into());
     let in_crumbs = Canned::stream(EVENT_STREAM, left_open.bytes().chunks(999).map(Vec::from));
-    for answer in [wav_file(5), wav_file(0), pcm_stream(5), pcm_stream(0), left_open, in_crumbs] {
+    for answer in [wav_file(5), wav_file(0), pcm_stream(5), wav_events(5), left_open, in_crumbs] {
         a.set_response(answer.clone());
         let reply = proxy.speak(json!({}));
         assert!(reply.body == answer.bytes() && !reply.broke);
@@ -39,6 +45,15 @@ fn healthy_speech_is_relayed_byte_for_byte() {
     }
     proxy.expect_metric("first_attempts_total", &["backend=a", "outcome=ok"], 6);
     assert_eq!((b.uploads().len(), proxy.metric("speech_skipped_total", &[])), (0, 0));
+}
+
+#[test]
+fn no_audio_is_an_answer_only_to_a_text_with_nothing_to_say() {
+    let (_a, _b, proxy) = audio_pair(SPEECH, pcm_stream(0), wav_file(1), "");
+    assert!(proxy.speak(json!({"input": "..."})).body.is_empty());
+    let reply = proxy.speak(json!({}));
+    assert!(reply.body == wav(1));
+    assert_eq!(reply.header("x-plumbline-rescued"), Some("cut"));
 }
 
 #[test]
@@ -88,7 +103,7 @@ fn a_stream_without_end_is_ended() {
     let reply = proxy.speak(json!({}));
     assert_ended_in_time(&reply, reply.body.len());
 
-    a.set_response(wav_events(0).then(Then::Repeats(speech_delta(&samples(1)).into())));
+    a.set_response(unfinished_wav_events(0).then(Then::Repeats(speech_delta(&samples(1)).into())));
     let reply = proxy.speak(json!({"stream_format": "sse"}));
     let mut events = reply.events();
     let done = json!({"type": "speech.audio.done", "stop_reason": "plumbline:loop"});

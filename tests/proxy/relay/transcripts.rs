@@ -88,7 +88,11 @@ fn a_stream_that_loops_goes_on_from_the_fallback() {
         let reply = proxy.transcribe(true);
         assert_eq!(reply.streamed_transcript(), HEARD);
         assert!(!reply.text().contains("second"), "{}", reply.text());
-        assert!(reply.body.ends_with(good.pieces.last().unwrap()), "{}", reply.text());
+        let unmarked = reply.text().replace(r#","plumbline":{"rescued":"loop"}"#, "");
+        assert!(
+            unmarked != reply.text() && unmarked.as_bytes().ends_with(good.pieces.last().unwrap()),
+            "{unmarked}"
+        );
         a.wait_until_idle();
     }
     proxy.expect_metric("answers_total", &["outcome=rescued"], 2);

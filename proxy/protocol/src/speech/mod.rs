@@ -31,14 +31,16 @@ impl Api for Speech {
 
     fn read(&self, _: &HeaderMap, body: Bytes) -> Option<ParsedRequest> {
         let request = bulk::parse(body, bulk::MAX_VALUES)?;
+        let text: String = request.get("input")?;
         let info = RequestInfo {
             medium: Medium::Speech,
             model: request.get("model").unwrap_or_default(),
             stream: request.uses("stream") || request.uses("stream_format"),
             choices: 1,
+            may_be_empty: !text.contains(char::is_alphanumeric),
             ..RequestInfo::default()
         };
-        let (text, original) = (request.get("input")?, Some(Content::Json(request)));
+        let original = Some(Content::Json(request));
         Some(ParsedRequest { info, text, original, ..ParsedRequest::default() })
     }
 

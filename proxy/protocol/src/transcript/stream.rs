@@ -137,6 +137,11 @@ impl Writer for Transcript {
             }
             events.push(done);
         }
+        if let (Some(marker @ Marker::Rescued(_)), Some(finishing)) =
+            (marker, events.iter_mut().find(|event| event["type"] != DELTA))
+        {
+            finishing["plumbline"] = marker.to_json();
+        }
         out.extend(events.iter().flat_map(sse::event));
     }
 

@@ -106,6 +106,7 @@ impl Buffer {
         choice: &mut ChoiceState,
     ) -> Result<(), Fault> {
         self.source.take_fault();
+        log.fault(self.source.backend(), fault);
         if fault.is_final() {
             self.body = Body::Whole(Bytes::new());
         }

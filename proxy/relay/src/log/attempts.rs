@@ -1,9 +1,11 @@
 //! Which backends an answer may still try, and whether that can be afforded.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
 use plumbline_request::fault::Fault;
+use tokio::time::Instant;
 
 use super::AnswerLog;
 use crate::retry_budget::RetryBudget;
@@ -11,12 +13,15 @@ use crate::retry_budget::RetryBudget;
 /// No answer tries more often than this for one choice, however many backends there are.
 const MAX_ATTEMPTS_PER_CHOICE: usize = 6;
 
+/// A response may stay frozen for ever, so a backend that failed to take it over is asked again.
+const OFFER_INTERVAL: Duration = Duration::from_secs(30);
+
 pub struct Attempts {
     budget: Arc<RetryBudget>,
     /// Backends that broke this request, and aren't asked again.
     failed: Vec<usize>,
-    /// Backends that have been offered a frozen response's work. That fault keeps coming.
-    offered: Vec<usize>,
+    /// Backends that could not take over from a frozen response, and when.
+    offered: Vec<(usize, Instant)>,
     made: usize,
     /// Attempts that the budget pays for unless they save the answer.
     unpaid: u64,
@@ -40,24 +45,31 @@ impl AnswerLog {
     /// Whether `backend` may be asked because of `fault`.
     pub fn may_try(&self, backend: &Backend, fault: Fault) -> bool {
         let Attempts { failed, offered, .. } = &self.attempts;
-        !(failed.contains(&backend.id) || (fault == Fault::Frozen && offered.contains(&backend.id)))
+        let is_recent =
+            |&(id, at): &(usize, Instant)| id == backend.id && at.elapsed() < OFFER_INTERVAL;
+        !(failed.contains(&backend.id) || (fault == Fault::Frozen && offered.iter().any(is_recent)))
     }
 
     pub fn note_offered(&mut self, backend: &Backend) {
-        self.attempts.offered.push(backend.id);
+        self.attempts.offered.retain(|&(id, _)| id != backend.id);
+        self.attempts.offered.push((backend.id, Instant::now()));
     }
 
     /// Counts one attempt to take over from `current`. False if it may not be made.
     pub async fn begin_attempt(&mut self, current: &Backend, fault: Fault) -> bool {
         let (attempts, choices) = (&mut self.attempts, self.exchange.request.info.choices);
+        // The first response may win each of these, and must leave enough attempts for a real break.
+        if fault == Fault::Frozen {
+            return true;
+        }
         attempts.made += 1;
         if attempts.made > MAX_ATTEMPTS_PER_CHOICE * choices {
             self.missed("attempts");
             return false;
         }
         // A backend that is down or hung works on none of its requests, so moving them doubles nothing.
-        let is_idle = matches!(fault, Fault::Unreachable | Fault::Frozen)
-            || (fault == Fault::Stall && attempts.made <= choices);
+        let is_idle =
+            fault == Fault::Unreachable || (fault == Fault::Stall && attempts.made <= choices);
         // A canary is expected to fail, and must not use up the others' rescues.
         if is_idle || self.exchange.generation.fleet.is_on_trial(current) {
             return true;
@@ -79,9 +91,15 @@ impl AnswerLog {
         self.attempts.unpaid = self.attempts.unpaid.saturating_sub(1);
     }
 
-    /// Has the budget pay for the attempts so far, which have not saved the answer.
-    pub fn pay_for_attempts(&mut self) {
-        self.attempts.budget.pay(std::mem::take(&mut self.attempts.unpaid));
+    pub fn unpaid_attempts(&self) -> u64 {
+        self.attempts.unpaid
+    }
+
+    /// Has the budget pay for attempts that have not saved the answer: all but the `earlier` ones.
+    pub fn pay_for_attempts(&mut self, earlier: u64) {
+        let failed = self.attempts.unpaid.saturating_sub(earlier);
+        self.attempts.unpaid -= failed;
+        self.attempts.budget.pay(failed);
     }
 
     /// Records a rescue that wasn't made or didn't work.

@@ -14,7 +14,7 @@ impl AnswerLog {
         }
         let (outcome, label) = (self.outcome, self.outcome.name(self.rescued.is_some()));
         if matches!(outcome, Outcome::Ended | Outcome::Failed) {
-            self.pay_for_attempts();
+            self.pay_for_attempts(0);
             let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
             tracing::warn!(
                 request_id,

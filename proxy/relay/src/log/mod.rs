@@ -85,7 +85,7 @@ impl AnswerLog {
     /// Makes the backend that accepted the request the one that the answer is held against.
     pub fn began_on(&mut self, backend: &Arc<Backend>) {
         self.origin = Arc::clone(backend);
-        self.handed_over = false;
+        (self.outcome, self.handed_over) = (Outcome::Complete, false);
         self.parts = self.observer.wants_text().then(|| Part::new(backend)).into_iter().collect();
     }
 

@@ -11,7 +11,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use plumbline_fleet::backend::{Backend, Lease};
 use plumbline_net::body::{self, Body, Response};
-use plumbline_net::client::Received;
+
 use plumbline_net::headers;
 use plumbline_net::listener::Limit;
 
@@ -78,7 +78,10 @@ pub async fn forward_to(
 }
 
 /// Hands a backend's response to the client. The backend counts as busy until it has been read.
-pub fn relay(mut response: http::Response<Received>, lease: Lease) -> Response {
+pub fn relay<B>(mut response: http::Response<B>, lease: Lease) -> Response
+where
+    B: http_body::Body<Data = bytes::Bytes, Error: Into<tower::BoxError>> + Send + 'static,
+{
     headers::remove_hop_by_hop(response.headers_mut());
     response.map(|incoming| {
         body::boxed(incoming.map_frame(move |frame| {

@@ -123,7 +123,8 @@ impl ClientStream {
     /// Closes a transcript with the `rest` that the client lacks of the `whole`.
     pub fn finish_with(&mut self, rest: String, whole: &Value, is_ended: bool) {
         let delta = Delta { content: rest, finish: Some(Finish::Stop), ..Delta::default() };
-        self.rewrite(&delta, whole, is_ended.then_some(Marker::Ended));
+        let rescued = self.rescued.map(|cause| Marker::Rescued(cause.name()));
+        self.rewrite(&delta, whole, if is_ended { Some(Marker::Ended) } else { rescued });
     }
 
     fn finish(&mut self, choice: usize, marker: Option<Marker>) {

@@ -82,6 +82,7 @@ impl Stream {
         match attempt::recover(&mut self.log, &from, fault, state, &mut restart, resumed).await {
             Recovery::TakenOver(mut second) => {
                 second.take_over(&mut self.log, &from, fault).await;
+                self.client.rescued(fault.cause());
                 self.add_what_is_missing(&mut second)
                     .await
                     .map_or_else(Recovery::Fail, Recovery::TakenOver)

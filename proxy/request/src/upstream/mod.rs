@@ -38,6 +38,7 @@ pub use whole::{MAX_RESPONSE_BYTES, WholeBody};
 
 use crate::exchange::{Exchange, Outgoing, Overrides};
 use crate::fault::Fault;
+use plumbline_net::body::{self, Response};
 use progress::Progress;
 use silence::{Flags, SilenceWatch};
 
@@ -127,7 +128,7 @@ impl Upstream {
             head,
             overrides: sent.overrides,
             sent_at,
-            body: Ok(body),
+            body: if body.is_end_stream() { Err(Ok(())) } else { Ok(body) },
             framing,
             silence,
             ahead: VecDeque::new(),
@@ -151,9 +152,10 @@ impl Upstream {
         }
     }
 
-    /// For relaying unread. `None` once its bytes have ended.
-    pub fn into_response(self) -> Option<(http::Response<Received>, Lease)> {
-        Some((http::Response::from_parts(self.head, self.body.ok()?), self.lease))
+    /// For relaying unread. The backend counts as busy for as long as the lease lives.
+    pub fn into_response(self) -> (Response, Lease) {
+        let body = self.body.map_or_else(|_| body::full(Bytes::new()), body::boxed);
+        (Response::from_parts(self.head, body), self.lease)
     }
 
     pub fn is_event_stream(&self) -> bool {
@@ -279,7 +281,11 @@ impl Upstream {
             }
             (_, None) => Next::Pending,
             (_, Some(Err(fault))) => self.fail(fault),
-            (Framing::Audio, _) if !self.progress.has_output() => self.fail(Fault::Cut),
+            (Framing::Audio, _)
+                if !(self.progress.has_output() || self.exchange.request.info.may_be_empty) =>
+            {
+                self.fail(Fault::Cut)
+            }
             (Framing::Audio | Framing::Whole(..), Some(Ok(()))) => self.read_whole(),
         }
     }

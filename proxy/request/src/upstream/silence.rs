@@ -14,6 +14,9 @@ use crate::fault::Fault;
 /// taking connections goes on writing, and keeps its streams.
 pub const FROZEN_AFTER: Duration = Duration::from_secs(1);
 
+/// Each time that a response goes on after it froze, it may be silent twice as long, up to this.
+const LONGEST_FROZEN_AFTER: Duration = Duration::from_secs(32);
+
 pub struct SilenceWatch {
     /// How long we have waited since its last token. Time spent on a slow client or on a rescue is
     /// not the backend's.
@@ -21,7 +24,9 @@ pub struct SilenceWatch {
     /// How long the operator lets it be silent now, and after a token.
     timeout: Option<Duration>,
     stall_timeout: Option<Duration>,
+    /// How long it may be silent while its backend is down: now, and after a token.
     frozen_after: Duration,
+    next_frozen_after: Duration,
     frozen_at: Option<Instant>,
     down: FlagWatch,
     shutdown: FlagWatch,
@@ -44,6 +49,7 @@ impl SilenceWatch {
             timeout: None,
             stall_timeout: None,
             frozen_after,
+            next_frozen_after: FROZEN_AFTER,
             frozen_at: None,
             down: FlagWatch::default(),
             shutdown: FlagWatch::default(),
@@ -62,7 +68,7 @@ impl SilenceWatch {
 
     pub fn note_progress(&mut self) {
         (self.timeout, self.waited) = (self.stall_timeout, Duration::ZERO);
-        (self.frozen_after, self.frozen_at) = (FROZEN_AFTER, None);
+        (self.frozen_after, self.frozen_at) = (self.next_frozen_after, None);
     }
 
     /// Polls `work` until it is ready, or gives `None` at `wake`. [`Fault::Frozen`] comes again for
@@ -114,6 +120,7 @@ impl SilenceWatch {
         Poll::Ready(if stall_at == Some(deadline) {
             Err(Fault::Stall)
         } else if self.frozen_at.take_if(|at| *at == deadline).is_some() && down.is_set() {
+            self.next_frozen_after = LONGEST_FROZEN_AFTER.min(self.frozen_after * 2);
             Err(Fault::Frozen)
         } else {
             Ok(())

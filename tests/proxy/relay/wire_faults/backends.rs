@@ -92,11 +92,11 @@ impl Pair {
 
 /// Speech has no finish, so a clean end is its end. Nor has a transcript that comes whole.
 pub fn can_happen(route: &str, stream: bool, wire: Wire) -> bool {
-    use Fault::{CloseInsideBody, DoneEarly, Empty, EndEarly, Finish};
+    use Fault::{CloseInsideBody, DoneEarly, EndEarly, Finish};
     match (route, wire) {
-        (SPEECH, Wire::Fails(_, EndEarly | DoneEarly | CloseInsideBody | Empty | Finish(_))) => {
-            false
-        }
+        (SPEECH, Wire::Fails(_, Finish(_))) => false,
+        // Bare audio doesn't say where it ends.
+        (SPEECH, Wire::Fails(_, EndEarly | DoneEarly | CloseInsideBody)) => stream,
         (TRANSCRIPTIONS, Wire::Fails(_, Finish(_))) => stream,
         _ => true,
     }
