@@ -226,7 +226,7 @@ def rescues() -> list[list[Panel]]:
             ),
             graph(
                 "Rescues that failed",
-                "repeats: the second backend looped too. budget: too many rescues at once.",
+                "repeats: the second backend looped too. budget: too many rescues have failed.",
                 {"{{reason}}": PROCESS.occurring("failed_rescues_total", "reason")},
                 "cps",
                 stacked=True,

@@ -154,9 +154,9 @@ pub struct Guard {
     #[serde(deserialize_with = "values::some_duration")]
     #[schemars(with = "Option<values::Time>")]
     pub stall_timeout: Option<Duration>,
-    /// The rescues that each request earns.
+    /// The failed attempts at a rescue that each request pays for.
     pub retry_budget: Fraction,
-    /// The rescues that can be saved up.
+    /// How many of those can be saved up.
     pub retry_burst: u32,
 }
 
