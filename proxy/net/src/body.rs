@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderValue, StatusCode};
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
@@ -15,6 +15,8 @@ use tower::BoxError;
 pub type Response = http::Response<Body>;
 
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+/// The code of a refusal that will pass, so that the client is told to try again.
+pub(crate) const OVERLOADED: &str = "overloaded";
 
 pub enum Body {
     /// At hand, so it can be sent twice.
@@ -103,6 +105,9 @@ impl ApiError {
     /// The error rides along as an extension, for an API that words its errors otherwise.
     pub fn into_response(self) -> Response {
         let mut response = reply(self.status, JSON, self.to_json().to_string());
+        if self.code == OVERLOADED {
+            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
         response.extensions_mut().insert(self);
         response
     }

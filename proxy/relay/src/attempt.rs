@@ -158,6 +158,9 @@ pub async fn recover<A: Attempt>(
             Err(Some(Miss::Fault(Fault::Shutdown))) => {
                 return conclude(log, Fault::Shutdown, Action::Fail);
             }
+            Err(Some(Miss::Fault(own))) if own.is_ours() && fault.is_final() => {
+                return conclude(log, own, Action::Fail);
+            }
             Err(_) => {}
         }
     }
@@ -249,7 +252,10 @@ async fn try_each<A: Attempt>(
             let asks_again = attempt.rephrase(miss);
             if matches!(
                 miss,
-                Miss::NoTokensLeft | Miss::NoMemory | Miss::Repeats | Miss::Fault(Fault::Shutdown)
+                Miss::NoTokensLeft
+                    | Miss::NoMemory
+                    | Miss::Repeats
+                    | Miss::Fault(Fault::Shutdown | Fault::Exhausted(_))
             ) {
                 return Err(Some(miss));
             }
@@ -270,6 +276,10 @@ fn record_miss(log: &mut AnswerLog, backend: &Backend, miss: Miss) {
         Miss::Diverged => "diverged",
         Miss::Repeats => "repeats",
         Miss::TimedOut => "timeout",
+        Miss::Fault(Fault::Exhausted(_)) => {
+            log.waive_attempt();
+            "exhausted"
+        }
         Miss::Fault(fault) => {
             if fault == Fault::Unreachable {
                 log.waive_attempt();

@@ -46,7 +46,7 @@ pub fn decide(fault: Fault, situation: &Situation) -> Action {
     let situation = Situation { can_move, can_steer, ..*situation };
     let move_or = |otherwise| if can_move { Action::Move } else { otherwise };
     match fault {
-        Fault::Shutdown => Action::Fail,
+        Fault::Shutdown | Fault::Exhausted(_) => Action::Fail,
         Fault::Unreachable | Fault::Cut | Fault::Error | Fault::Stall => move_or(Action::Fail),
         // The first may yet go on, and the second's own finish says what happened.
         Fault::Frozen | Fault::Aborted => move_or(Action::GoOn),

@@ -184,9 +184,9 @@ impl Opening {
         log.began_on(backend);
     }
 
-    /// `fault` is the last. The client is told of the first, unless the proxy itself is stopping.
+    /// `fault` is the last. The client is told of the first, unless the last is the proxy's own.
     fn give_up(mut self, log: &mut AnswerLog, fault: Fault) -> Response {
-        let failure = self.best_failure.take().filter(|_| fault != Fault::Shutdown);
+        let failure = self.best_failure.take().filter(|_| !fault.is_ours());
         let refusal = failure.as_ref().filter(|it| it.status_fault() == Some(Fault::Refused));
 
         if let Some(refusal) = refusal {
@@ -196,8 +196,7 @@ impl Opening {
         }
         log.outcome = if refusal.is_some() { Outcome::Refused } else { Outcome::Failed };
         log.conclude(None);
-        let first =
-            self.left.filter(|_| fault != Fault::Shutdown).map_or(fault, |(_, first)| first);
+        let first = self.left.filter(|_| !fault.is_ours()).map_or(fault, |(_, first)| first);
         let mut response = match failure.map(|upstream| upstream.into_response()) {
             Some((response, lease)) => passthrough::relay(response, lease),
             None => first.to_api_error().into_response(),

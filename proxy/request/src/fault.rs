@@ -3,6 +3,7 @@
 use http::StatusCode;
 use plumbline_guard::{Channel, Level, LoopKind};
 use plumbline_net::body::ApiError;
+use plumbline_net::client::Shortage;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -25,6 +26,8 @@ pub enum Fault {
     Loop(LoopAlarm),
     /// The proxy is stopping, and can wait no longer.
     Shutdown,
+    /// The proxy has waited in vain for what a connection needs.
+    Exhausted(Shortage),
 }
 
 /// The guard's alarm on one choice.
@@ -54,7 +57,7 @@ impl Fault {
     pub fn cause(self) -> Cause {
         match self {
             Self::Unreachable | Self::Frozen => Cause::Down,
-            Self::Cut | Self::Shutdown => Cause::Cut,
+            Self::Cut | Self::Shutdown | Self::Exhausted(_) => Cause::Cut,
             Self::Error | Self::Refused | Self::Aborted => Cause::Error,
             Self::Stall => Cause::Stall,
             Self::Loop(_) | Self::EndedAsLoop => Cause::Loop,
@@ -63,11 +66,19 @@ impl Fault {
 
     /// Whether nothing more can come of the response.
     pub fn is_final(self) -> bool {
-        matches!(self, Self::Unreachable | Self::Cut | Self::Error | Self::Stall | Self::Shutdown)
+        matches!(self, Self::Unreachable | Self::Cut | Self::Error | Self::Stall) || self.is_ours()
+    }
+
+    /// Whether it is the proxy's own, so that no backend is to blame and no other would do better.
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Shutdown | Self::Exhausted(_))
     }
 
     /// What the client is told when no rescue worked.
     pub fn to_api_error(self) -> ApiError {
+        if let Self::Exhausted(shortage) = self {
+            return shortage.to_api_error();
+        }
         let (status, code, what) = match self.cause() {
             _ if self == Self::Shutdown => {
                 let message = "the proxy stopped before the answer was finished (shutdown.timeout)";

@@ -45,8 +45,12 @@ pub async fn run(app: Arc<App>, id: usize) {
                     audit.counts(backend).logged.clear();
                 }
                 if is_new || reprobe_at.is_some_and(|at| Instant::now() >= at) {
+                    let start = Instant::now();
                     let probed = probe::learn(generation, backend).await;
-                    reprobe_at = (!probed.is_complete).then(|| Instant::now() + REPROBE_INTERVAL);
+                    reprobe_at = match backend.was_short_since(start) {
+                        true => Some(start),
+                        false => (!probed.is_complete).then(|| Instant::now() + REPROBE_INTERVAL),
+                    };
                     if let Some((prompt, reported)) = &probed.mismatch {
                         prompts::record_probe(audit, backend, prompt, reported);
                     }

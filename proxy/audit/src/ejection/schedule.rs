@@ -137,7 +137,12 @@ async fn reconsider(audit: &Audit, backend: &Backend) {
         if Instant::now() < retry_at && !reference_has_come_up {
             return;
         }
+        let start = Instant::now();
         let grade = hold_exam(audit, backend, EXAM_TIMEOUT).await;
+        // Questions that the proxy could not send clear nobody.
+        if matches!(grade, Grade::Unknown | Grade::Plausible) && backend.was_short_since(start) {
+            return;
+        }
         if let Some(reason) = fails(audit, backend, grade) {
             // The operator may have let it back in meanwhile.
             if backend.health().condition != Condition::Ejected {

@@ -151,6 +151,10 @@ impl Reference {
     async fn watch(&self, url: &BaseUrl) {
         loop {
             let reply = self.call(url, "/v1/models", None, CHECK_TIMEOUT).await;
+            if let Err(SendError::Exhausted(_)) = reply {
+                tokio::time::sleep(CHECK_INTERVAL).await;
+                continue;
+            }
             let models = reply.ok().and_then(|reply| reply.json());
             let is_vllm = models.map(|models| models["data"][0]["owned_by"] == "vllm");
             let now = is_vllm.map_or(Availability::Down, |is_vllm| {

@@ -63,8 +63,12 @@ impl Backend {
     }
 
     pub fn note_failure(&self, why: &SendError) {
-        let is_refusal = matches!(why, SendError::Refused(_));
-        if self.apply(if is_refusal { Event::Refused } else { Event::CheckFailed }) {
+        let event = match why {
+            SendError::Refused(_) => Event::Refused,
+            SendError::Cut(_) | SendError::TimedOut => Event::CheckFailed,
+            SendError::Exhausted(_) => return,
+        };
+        if self.apply(event) {
             tracing::warn!(backend = self.name(), %why, "backend is down");
             self.recheck.notify_one();
         }

@@ -21,6 +21,7 @@ use plumbline_protocol::chat;
 use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::Tolerance;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use crate::health::{Event, Health};
 use crate::phase::PhaseCell;
@@ -163,6 +164,16 @@ impl Backend {
 
     pub fn in_flight(&self) -> usize {
         self.in_flight.load(Ordering::Relaxed)
+    }
+
+    /// When a connection to it last had to wait for the proxy's own files, ports or memory.
+    pub fn last_shortage(&self) -> Option<Instant> {
+        self.client.last_shortage()
+    }
+
+    /// If so, a question that went unanswered since `start` may never have been asked.
+    pub fn was_short_since(&self, start: Instant) -> bool {
+        self.last_shortage().is_some_and(|at| at >= start)
     }
 
     /// Sends a client's request, whose URI gives the path and query.

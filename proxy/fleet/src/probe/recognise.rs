@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::StatusCode;
 use http::header::SERVER;
 use plumbline_config::Dialect;
-use plumbline_net::client::Reply;
+use plumbline_net::client::{Reply, SendError};
 use serde_json::Value;
 
 use crate::backend::{Backend, Credentials};
@@ -14,7 +14,10 @@ use crate::profile::Profile;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub async fn recognise(backend: &Backend) -> Profile {
-    let reply = backend.call(Credentials::Probe, "/v1/models", None, TIMEOUT).await.ok();
+    let reply = match backend.call(Credentials::Probe, "/v1/models", None, TIMEOUT).await {
+        Err(SendError::Exhausted(_)) => return Profile::clone(&backend.profile()),
+        reply => reply.ok(),
+    };
     let listing = reply.as_ref().and_then(Reply::json).unwrap_or_default();
     let models = listing["data"].as_array().map(Vec::as_slice).unwrap_or_default();
 

@@ -128,7 +128,7 @@ catalog! {
         failed_rescues: Counter "failed_rescues_total" [
             reason: OneOf(&[
                 "no_backend", "cannot_move", "budget", "attempts", "refused", "backend_failed",
-                "repeats", "diverged", "timeout", "buffered_size",
+                "repeats", "diverged", "timeout", "buffered_size", "exhausted",
             ])
         ];
         /// Tokens that were read from a backend and never delivered.

@@ -1,12 +1,14 @@
 //! The HTTP client for backends and the reference. It keeps connections open for the next request.
 
 mod connect;
+mod error;
 mod failure;
 mod http1;
 mod http2;
 mod noting;
 mod received;
 mod reusable;
+mod shortage;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,50 +16,34 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, UPGRADE};
 use http::uri::PathAndQuery;
-use http::{HeaderMap, Method, Request, StatusCode, Version};
+use http::{HeaderMap, Method, Request, StatusCode, Uri, Version};
 use http_body_util::{BodyExt, Limited};
 use plumbline_config::{BaseUrl, ClientTls};
 use serde_json::Value;
+use tokio::time::Instant;
 
+pub use error::SendError;
 pub use received::Received;
+pub(crate) use reusable::close_all_idle;
+pub use shortage::Shortage;
 
-use crate::body::{self, ApiError, Body};
+use crate::body::{self, Body};
 use crate::error::{Error, describe};
 use crate::headers;
 use crate::tls::{self, Offer};
-use connect::Connector;
 use failure::{Failure, Resend};
 use reusable::{Connection, Reusable};
+use shortage::LastShortage;
 
 /// Also the most that a connection buffers, in each direction.
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// Above the ids of a million-token prompt.
 const MAX_REPLY_BYTES: usize = 32 << 20;
-
-#[derive(Debug, thiserror::Error)]
-pub enum SendError {
-    /// No connection was made, so the server did no work.
-    #[error("cannot connect: {0}")]
-    Refused(String),
-    #[error("the connection broke: {0}")]
-    Cut(String),
-    #[error("no answer in time")]
-    TimedOut,
-}
-
-impl SendError {
-    /// For the client, who shouldn't learn the addresses behind the proxy.
-    pub fn to_api_error(&self) -> ApiError {
-        let (status, code, message) = match self {
-            Self::Refused(_) => (StatusCode::BAD_GATEWAY, "backend_down", "the backend is down"),
-            Self::Cut(_) => (StatusCode::BAD_GATEWAY, "backend_cut", "the backend broke off"),
-            Self::TimedOut => {
-                (StatusCode::GATEWAY_TIMEOUT, "backend_stalled", "the backend stalled")
-            }
-        };
-        ApiError::new(status, code, message)
-    }
-}
+/// How long a request waits for a file, a port or memory. It is below the 30 s that a rescue may
+/// take, so that the client is told the real cause.
+const SHORTAGE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Anything in the process may close a file, and nothing announces it.
+const SHORTAGE_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A small response, read whole.
 pub struct Reply {
@@ -83,14 +69,24 @@ impl Reply {
 pub struct NewConnection;
 
 pub struct HttpClient {
-    connector: Connector,
+    tls: tls::Connector,
     reusable: Arc<Reusable>,
+    shortage: LastShortage,
 }
 
 impl HttpClient {
     pub fn new(tls: Option<&ClientTls>) -> Result<Self, Error> {
         let tls = tls.map(tls::Connector::new).transpose().map_err(Error)?;
-        Ok(Self { connector: Connector::new(tls.unwrap_or_default()), reusable: Arc::default() })
+        Ok(Self {
+            tls: tls.unwrap_or_default(),
+            reusable: Reusable::new(),
+            shortage: LastShortage::new(),
+        })
+    }
+
+    /// When a [`Shortage`] last held up one of its requests. Until then the time was not the server's.
+    pub fn last_shortage(&self) -> Option<Instant> {
+        self.shortage.get().map(|(_, at)| at)
     }
 
     /// A request that an open connection fails to take goes on the next, and at last on a new one.
@@ -111,8 +107,7 @@ impl HttpClient {
             let mut connection = match open {
                 Some(connection) => connection,
                 // Boxed, since a handshake is large and few requests need one.
-                None => (Box::pin(self.connector.connect(&uri, offer)).await)
-                    .map_err(|error| SendError::Refused(describe(&*error)))?,
+                None => Box::pin(self.connect(&uri, offer)).await?,
             };
             let sent = match &mut connection {
                 Connection::Http1(own) => own.send(&uri, request).await,
@@ -139,10 +134,37 @@ impl HttpClient {
                     (request, may_reuse) = (*copy, false);
                 }
                 Err(Failure { error, .. }) => {
+                    let cause = std::error::Error::source(&error).and_then(|it| it.downcast_ref());
+                    if let Some(shortage) = cause.and_then(Shortage::of) {
+                        return Err(SendError::Exhausted(shortage));
+                    }
                     let error = describe(&error);
                     tracing::debug!(%server, error, "a request got no response");
                     return Err(SendError::Cut(error));
                 }
+            }
+        }
+    }
+
+    /// Waits out a [`Shortage`]. A rescue keeps its first connection until the second has answered,
+    /// so many at once need more files than were set aside, and each that ends frees one.
+    async fn connect(&self, uri: &Uri, offer: Offer) -> Result<Connection, SendError> {
+        let mut deadline = None;
+        loop {
+            let shortage = match connect::connect(uri, &self.tls, offer).await {
+                Err(SendError::Exhausted(shortage)) => shortage,
+                connected => return connected,
+            };
+            if self.last_shortage().is_none_or(|at| at.elapsed() > SHORTAGE_TIMEOUT) {
+                tracing::warn!("the proxy has run out of {shortage}, so new connections wait");
+            }
+            self.shortage.note(shortage);
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + SHORTAGE_TIMEOUT);
+            if Instant::now() >= deadline {
+                return Err(SendError::Exhausted(shortage));
+            }
+            if !close_all_idle() {
+                tokio::time::sleep(SHORTAGE_INTERVAL).await;
             }
         }
     }
@@ -172,7 +194,10 @@ impl HttpClient {
                 if is_stream { Bytes::new() } else { read_all(body, MAX_REPLY_BYTES).await? };
             Ok(Reply { status: head.status, headers: head.headers, body })
         };
-        tokio::time::timeout(timeout, exchange).await.unwrap_or(Err(SendError::TimedOut))
+        let start = Instant::now();
+        tokio::time::timeout(timeout, exchange).await.unwrap_or_else(|_| {
+            Err(self.shortage.since(start).map_or(SendError::TimedOut, SendError::Exhausted))
+        })
     }
 }
 

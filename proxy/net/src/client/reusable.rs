@@ -15,6 +15,9 @@ use crate::tls::Offer;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Those of every client, since files are the whole process's.
+static ALL: Mutex<Vec<Weak<Reusable>>> = Mutex::new(Vec::new());
+
 /// The connection that one request uses.
 pub enum Connection {
     Http1(Box<http1::Connection>),
@@ -22,7 +25,6 @@ pub enum Connection {
     Http2(Arc<http2::Connection>),
 }
 
-#[derive(Default)]
 pub struct Reusable(Mutex<Open>);
 
 /// Each connection is listed with when it was last in use.
@@ -35,6 +37,13 @@ struct Open {
 }
 
 impl Reusable {
+    pub fn new() -> Arc<Self> {
+        let (reusable, mut all) = (Arc::new(Self(Mutex::default())), ALL.lock());
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&reusable));
+        reusable
+    }
+
     pub fn take(&self, authority: &Authority, offer: Offer) -> Option<Connection> {
         let (mut open, now) = (self.0.lock(), Instant::now());
         let shared = open.shared.iter_mut().find(|(connection, used)| {
@@ -81,6 +90,17 @@ impl Reusable {
             runtime.spawn(sweep(Arc::downgrade(self)));
         }
     }
+}
+
+/// Closes every client's idle connections, to free their files. True if some are free at once.
+pub fn close_all_idle() -> bool {
+    let all: Vec<_> = ALL.lock().iter().filter_map(Weak::upgrade).collect();
+    let take_idle = |reusable: &Arc<Reusable>| {
+        let mut open = reusable.0.lock();
+        open.shared.retain(|(connection, _)| Arc::strong_count(connection) > 1);
+        std::mem::take(&mut open.idle)
+    };
+    all.iter().flat_map(take_idle).count() > 0
 }
 
 /// Closes what has been idle for too long, until the client is dropped.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Kept for the admin listener, refusals, probes and files.
+/// Kept for rescues, the admin listener, refusals, probes and files.
 const RESERVED_FILES: usize = 256;
 /// macOS calls its hard limit infinite, and refuses more than this.
 const MACOS_MAX_FILES: u64 = 10_240;
@@ -29,8 +29,8 @@ pub struct Permit {
 }
 
 impl ConnectionLimit {
-    /// Raises the process's soft limit on files, and stays within it: a proxy that runs out can't
-    /// reach its backends, and would take them for dead.
+    /// Raises the process's soft limit on files, and stays within it: a proxy that runs out has to
+    /// wait before it can reach a backend.
     pub fn within_file_limit(connections: usize) -> Self {
         let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
         let higher = [maximum, Some(MACOS_MAX_FILES)].into_iter().filter(|&files| {

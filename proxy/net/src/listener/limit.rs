@@ -1,11 +1,10 @@
 //! Each limit's name, and what a client is told past it.
 
-use http::header::RETRY_AFTER;
-use http::{HeaderValue, StatusCode};
+use http::StatusCode;
 use humantime::format_duration;
 use plumbline_config::Limits;
 
-use crate::body::{ApiError, Response};
+use crate::body::{ApiError, OVERLOADED, Response};
 use crate::memory::MemoryBudget;
 
 /// The names of the limits past which there is no response of ours to give.
@@ -36,15 +35,11 @@ impl Limit {
     }
 
     pub fn response(self, limits: &Limits) -> Response {
-        let mut response = self.error(limits).into_response();
-        if response.status() == StatusCode::SERVICE_UNAVAILABLE {
-            response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
-        }
-        response
+        self.error(limits).into_response()
     }
 
     pub(super) fn error(self, limits: &Limits) -> ApiError {
-        let busy = |what: &str| (StatusCode::SERVICE_UNAVAILABLE, "overloaded", what.to_owned());
+        let busy = |what: &str| (StatusCode::SERVICE_UNAVAILABLE, OVERLOADED, what.to_owned());
         let late = |what, limit| {
             let message = format!("{what} took over {}", format_duration(limit));
             (StatusCode::REQUEST_TIMEOUT, "request_timeout", message)

@@ -7,11 +7,9 @@
 //! A connection is one task with one coarse timer. A request that isn't kept waiting sets none.
 
 mod connection;
-mod intake;
-
-mod limit;
-
 mod connection_limit;
+mod intake;
+mod limit;
 mod socket;
 mod streams;
 mod watchdog;
@@ -24,6 +22,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use http::Request;
 use hyper::body::Incoming;
+use plumbline_config::{Config, Limits, Shutdown};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -32,11 +31,11 @@ use tower::Service;
 pub use limit::Limit;
 
 use crate::body::Response;
+use crate::client::{self, Shortage};
 use crate::error::Error;
 use crate::lifecycle::{Lifecycle, Phase, Stop};
 use crate::tls::Acceptor;
 use connection_limit::ConnectionLimit;
-use plumbline_config::{Config, Limits, Shutdown};
 
 const BACKLOG: u32 = 4096;
 /// For probes, scrapers and operators. They are apart from the clients', and so always free.
@@ -178,6 +177,7 @@ async fn accept(listener: TcpListener, routes: impl Routes, context: Arc<Listene
         match accepted {
             Ok((socket, _)) => admit(socket, routes.clone(), &context, &refusals).await,
             Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+            Err(error) if Shortage::of(&error).is_some() && client::close_all_idle() => {}
             Err(error) => {
                 // Usually out of file descriptors, which closing connections will mend.
                 tracing::warn!(%error, "cannot accept a connection");

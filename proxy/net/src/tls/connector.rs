@@ -1,6 +1,6 @@
 //! TLS to a backend or the reference.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use plumbline_config::ClientTls;
@@ -17,8 +17,8 @@ use super::pinned::PrivateTrust;
 use super::{HTTP1, HTTP2, provider};
 
 /// Made at first use: a bare container has no trust store, and plain HTTP must still work there.
-static DEFAULT: LazyLock<Result<Configs, String>> =
-    LazyLock::new(|| Configs::new(&ClientTls::default(), &Files::default()));
+/// A failure isn't kept, since it may have been for lack of a file descriptor.
+static DEFAULT: OnceLock<Configs> = OnceLock::new();
 
 /// Which versions of HTTP a server may choose from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,16 +49,23 @@ impl Connector {
         Ok(Self { server_name, current: Some(current) })
     }
 
+    pub fn config(&self, offer: Offer) -> Result<Arc<ClientConfig>, String> {
+        Ok(match (&self.current, DEFAULT.get()) {
+            (Some(current), _) => current.load().offering(offer),
+            (None, Some(default)) => default.offering(offer),
+            (None, None) => {
+                let default = Configs::new(&ClientTls::default(), &Files::default())?;
+                DEFAULT.get_or_init(|| default).offering(offer)
+            }
+        })
+    }
+
     pub async fn connect(
         &self,
+        config: Arc<ClientConfig>,
         host: &str,
         socket: TcpStream,
-        offer: Offer,
     ) -> Result<TlsStream<TcpStream>, BoxError> {
-        let config = match &self.current {
-            Some(current) => current.load().offering(offer),
-            None => DEFAULT.as_ref().map_err(String::as_str)?.offering(offer),
-        };
         let name = self.server_name.clone().map_or_else(|| name(host), Ok)?;
         Ok(TlsConnector::from(config).connect(name, socket).await?)
     }

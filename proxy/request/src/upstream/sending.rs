@@ -64,7 +64,14 @@ impl Sending {
     pub async fn head(mut self) -> Head {
         let sent = loop {
             let (flags, response) = (flags(&self.exchange, &self.lease), &mut self.response);
-            match self.silence.wait(flags, None, |cx| response.poll_unpin(cx)).await {
+            let waited = self.silence.wait(flags, None, |cx| response.poll_unpin(cx)).await;
+            // The time that the proxy waited for a file of its own is not the backend's.
+            let held_until = self.lease.last_shortage().filter(|&at| at > self.sent_at);
+            self.sent_at = held_until.unwrap_or(self.sent_at);
+            match waited {
+                Err(Fault::Stall) if held_until.is_some() => {
+                    self.silence.limit(timeouts(&self.exchange), self.sent_at.elapsed());
+                }
                 Err(Fault::Frozen) => return Head::Frozen(Box::new(self)),
                 Err(fault) => return Head::Failed(fault),
                 Ok(_) => {}
@@ -81,6 +88,7 @@ impl Sending {
             Err(SendError::Refused(_)) => Head::Failed(Fault::Unreachable),
             Err(SendError::Cut(_)) => Head::Failed(Fault::Cut),
             Err(SendError::TimedOut) => Head::Failed(Fault::Stall),
+            Err(SendError::Exhausted(shortage)) => Head::Failed(Fault::Exhausted(shortage)),
         }
     }
 
