@@ -8,6 +8,7 @@ use plumbline_audit::context::{Audit, LatestAudit};
 use plumbline_config::{Config, Limits, Shutdown};
 use plumbline_fleet::generation::Generation;
 use plumbline_fleet::model::Model;
+use plumbline_fleet::orders::Orders;
 use plumbline_net::error::Error;
 use plumbline_net::listener::Settings;
 use plumbline_net::tls::Acceptor;
@@ -19,6 +20,7 @@ use tokio::sync::{Mutex, MutexGuard, watch};
 pub struct App {
     pub process: Arc<Process>,
     pub auditor: Arc<Auditor>,
+    pub orders: Orders,
     latest: ArcSwap<Configured>,
     /// Follows `latest`, for tasks that wait for a reload.
     latest_audit: watch::Sender<Arc<Audit>>,
@@ -65,13 +67,15 @@ impl App {
     pub async fn new(config: Config) -> Result<Self, Error> {
         let (process, model) = (Arc::new(Process::new()?), model_for_now(&config, None).await?);
         process.metrics.config_valid.set([], 1);
-        let auditor = Arc::new(Auditor::new(&config));
+        let (auditor, orders) = (Arc::new(Auditor::new(&config)), Orders::new(&config));
         let first = Configured::new(&process, Arc::new(config), model, None)?;
+        orders.lock().adopt(&first.generation.fleet);
         auditor.rollout.adopt(&first.audit);
         let latest_audit = watch::Sender::new(Arc::clone(&first.audit));
         Ok(Self {
             process,
             auditor,
+            orders,
             latest: ArcSwap::from_pointee(first),
             latest_audit,
             changing: Mutex::new(()),
@@ -93,7 +97,9 @@ impl App {
 
     /// Puts the next generation in force.
     pub fn advance(&self, config: Arc<Config>, model: Option<Arc<Model>>) -> Result<(), Error> {
+        let mut orders = self.orders.lock();
         let next = Configured::new(&self.process, config, model, Some(&self.latest()))?;
+        orders.adopt(&next.generation.fleet);
         self.auditor.rollout.adopt(&next.audit);
         let audit = Arc::clone(&next.audit);
         self.latest.store(Arc::new(next));

@@ -73,6 +73,12 @@ impl Target {
                 "warning: no other backend is fit, so it still gets the requests that arrive"
             );
         }
+        let orders = &status["orders"];
+        if !entry["order"].is_null() && orders["saved"] == false && orders["error"].is_null() {
+            eprintln!(
+                "warning: the order is not saved in a state_dir, so a restart of the proxy would undo it"
+            );
+        }
         if let Some(limit) = wait {
             status = self.wait_until_idle(limit)?;
         }
@@ -83,6 +89,7 @@ impl Target {
             text += &format!(" for: {}", field("ejected_for"));
         }
         text += &format!(". Requests in flight: {}\n", field("in_flight"));
+        text += &status::orders_problem(&status).unwrap_or_default();
         if entry["role"] == "canary" {
             text += &status::rollout_summary(&status["rollout"]);
         }

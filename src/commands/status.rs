@@ -91,15 +91,18 @@ pub fn describe(status: &Value) -> String {
     }
     let mut notes = String::new();
     for backend in status["backends"].as_array().into_iter().flatten() {
-        let [name, charge, order] = ["name", "ejected_for", "order"].map(|key| text(&backend[key]));
+        let [name, reason, order] = ["name", "ejected_for", "order"].map(|key| text(&backend[key]));
         if backend["state"] == "ejected" {
-            notes += &format!("\n{name} is ejected for: {charge}\n");
+            notes += &format!("\n{name} is ejected for: {reason}\n");
         } else if backend["ejected_for"].is_string() && status["mode"] != "guard" {
-            notes += &format!("\nIn guard mode {name} would be ejected for: {charge}\n");
+            notes += &format!("\nIn guard mode {name} would be ejected for: {reason}\n");
         }
         if backend["order"].is_string() {
             notes += &format!("\n{name} is under the order to {order}, until it is re-admitted\n");
         }
+    }
+    if let Some(problem) = orders_problem(status) {
+        notes += &format!("\n{problem}");
     }
     if status["reference_doubted"] == true {
         notes += "\nThe reference disagrees with every backend: suspect it, or the model's source and revision.\n";
@@ -109,6 +112,12 @@ pub fn describe(status: &Value) -> String {
         notes += &format!("\n{}\n{}", rollout_summary(rollout), comparison(rollout));
     }
     heading + &table::format(&rows) + &notes
+}
+
+/// What is wrong with the file of the operator's orders, as a line.
+pub fn orders_problem(status: &Value) -> Option<String> {
+    let error = &status["orders"]["error"];
+    error.is_string().then(|| format!("ORDERS NOT SAVED: {}\n", text(error)))
 }
 
 pub fn rollout_summary(rollout: &Value) -> String {

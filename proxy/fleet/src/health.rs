@@ -11,6 +11,8 @@
 //! An operator's [`Order`] lies over all of that. Checks and exams go on beneath it, and only the
 //! operator lifts it.
 
+use serde::{Deserialize, Serialize};
+
 /// What `/status` shows, and what routing goes by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -49,7 +51,8 @@ pub enum Condition {
     Ejected,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Order {
     Drain,
     Eject,

@@ -34,6 +34,7 @@ impl Command {
     }
 
     pub fn carry_out(self, app: &App) -> Result<(), ApiError> {
+        let mut orders = app.orders.lock();
         let configured = app.latest();
         let conflict = |message| ApiError::new(StatusCode::CONFLICT, "not_possible", message);
         let (name, order) = match self {
@@ -55,6 +56,7 @@ impl Command {
             Some(order) => _ = backend.apply(Event::Ordered(order)),
             None => ejection::readmit(&configured.audit, backend),
         }
+        orders.save(&configured.generation.fleet);
         let (order, state) = (order.map_or("readmit", Order::name), backend.state().name());
         tracing::info!(backend = name, order, state, "the operator gave an order");
         Ok(())

@@ -8,9 +8,10 @@ use serde_json::{Value, json};
 
 use crate::state::{App, Configured};
 
+/// It is also the answer to an order, so it first lets what it reports reach the disk.
 pub async fn status(app: &App) -> Value {
     let configured = &*app.latest();
-    app.auditor.rollout.catch_up(&configured.audit).await;
+    tokio::join!(app.auditor.rollout.catch_up(&configured.audit), app.orders.flush());
     let (rollout, canary_share) = (
         app.auditor.rollout.status(&configured.audit),
         app.auditor.rollout.drawn_share(&configured.audit),
@@ -30,6 +31,7 @@ pub async fn status(app: &App) -> Value {
         "reference": configured.audit.reference.status(),
         "reference_doubted": ejection::doubts_reference(&configured.audit),
         "backends": backends,
+        "orders": {"saved": app.orders.are_saved(), "error": app.orders.error()},
         "rollout": rollout,
     })
 }

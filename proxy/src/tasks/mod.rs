@@ -20,6 +20,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 pub async fn keep_running(tasks: &mut JoinSet<()>, app: &Arc<App>, program: PathBuf) {
     let (auditor, latest) = (Arc::clone(&app.auditor), app.latest_audit());
     tasks.spawn(async move { auditor.run(latest).await });
+    let own = Arc::clone(app);
+    tasks.spawn(async move { own.orders.run().await });
     tasks.spawn(deferred::run(Arc::clone(app)));
     let mut watched = HashSet::new();
     let mut running: Option<(Arc<Reference>, AbortHandle)> = None;

@@ -2,4 +2,5 @@
 
 mod health;
 mod orders;
+mod saved_orders;
 mod selection;

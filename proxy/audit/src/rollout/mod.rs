@@ -6,16 +6,14 @@
 //!    └── is worse, is ejected, or the operator says so ──▶ rolled_back ◀┘
 //! ```
 //!
-//! Requests only draw a [`Assignment`] and report to it. All else happens on a tick.
+//! Requests only draw an `Assignment` and report to it. All else happens on a tick.
 //!
 //! Locks are taken in the order run, a backend's evidence, trial.
 
-mod gates;
-mod state_writer;
-
 mod assignment;
+mod gates;
+mod progress;
 mod report;
-mod store;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,15 +22,15 @@ use parking_lot::Mutex;
 use plumbline_config::{Config, Mode};
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::State;
+use plumbline_fleet::phase::Phase;
+use plumbline_fleet::state_file::StateFile;
 use plumbline_verdict::canary::{Decision, Group, Measure, Trial};
 
-pub use assignment::Assignment;
+pub(crate) use assignment::Assignment;
 
 use crate::context::{Audit, LatestAudit};
 use crate::ejection;
-use plumbline_fleet::phase::Phase;
-use state_writer::StateWriter;
-use store::{Identity, Progress};
+use progress::{Progress, now};
 
 const TICK: Duration = Duration::from_millis(100);
 const BY_OPERATOR: &str = "the operator said so";
@@ -41,7 +39,7 @@ const BY_OPERATOR: &str = "the operator said so";
 pub struct Rollout {
     /// `None` without a canary.
     run: Mutex<Option<Run>>,
-    writer: StateWriter,
+    file: StateFile<Progress>,
 }
 
 /// One canary's rollout.
@@ -58,9 +56,8 @@ struct Run {
 }
 
 impl Rollout {
-    pub fn new(config: &Config) -> Self {
-        let path = config.state_dir.as_ref().map(|folder| folder.join(store::FILE_NAME));
-        Self { run: Mutex::default(), writer: StateWriter::new(path) }
+    pub(crate) fn new(config: &Config) -> Self {
+        Self { run: Mutex::default(), file: StateFile::new(config) }
     }
 
     /// Moves the rollout along, for ever.
@@ -74,7 +71,7 @@ impl Rollout {
                 self.if_running(&audit, |run| self.review(&audit, run, start.elapsed()));
             }
         };
-        tokio::join!(ticking, self.writer.run());
+        tokio::join!(ticking, self.file.run());
     }
 
     /// Takes in a configuration, before any request sees it.
@@ -98,7 +95,7 @@ impl Rollout {
                 let new = Run::new(canary, settings, old.progress);
                 if is_same_test { Run { trial: old.trial, lasted: old.lasted, ..new } } else { new }
             }
-            _ => self.begin(canary, settings, self.writer.recall()),
+            _ => self.begin(canary, settings, self.file.recall()),
         };
         canary.phase.set(run.progress.state);
         *slot = Some(run);
@@ -111,7 +108,7 @@ impl Rollout {
         settings: &plumbline_config::Rollout,
         recalled: Result<Option<Progress>, String>,
     ) -> Run {
-        let (backend, identity) = (canary.name(), Identity::of(canary));
+        let (backend, identity) = (canary.name(), canary.identity());
         let known = recalled.clone().ok().flatten().filter(|progress| progress.canary == identity);
         let run = Run::new(canary, settings, known.unwrap_or_else(|| Progress::new(identity)));
         if let Err(error) = recalled {
@@ -122,10 +119,10 @@ impl Rollout {
         }
         let (state, step) = (run.progress.state.name(), run.progress.step);
         tracing::info!(backend, state, step, "rollout");
-        if self.writer.path.is_none() {
+        if !self.file.has_folder() {
             tracing::warn!("without a state_dir, a restart begins the rollout again");
         }
-        self.writer.keep(&run.progress);
+        self.file.keep(&run.progress);
         run
     }
 
@@ -157,7 +154,7 @@ impl Rollout {
     /// decision that has been reported isn't lost in a crash.
     pub async fn catch_up(&self, audit: &Audit) {
         self.if_running(audit, |run| self.act_on_ejection(audit, run));
-        self.writer.flush().await;
+        self.file.flush().await;
     }
 
     fn if_running(&self, audit: &Audit, act: impl FnOnce(&mut Run)) {
@@ -198,9 +195,9 @@ impl Rollout {
             }
             Some(Decision::Advance) => {
                 let (step, share) = (trial.step() + 1, trial.share());
-                (run.progress.step, run.progress.since) = (step, store::now());
+                (run.progress.step, run.progress.since) = (step, now());
                 run.lasted = Duration::ZERO;
-                self.writer.keep(&run.progress);
+                self.file.keep(&run.progress);
                 tracing::info!(
                     backend = run.canary.name(),
                     step,
@@ -228,9 +225,9 @@ impl Rollout {
             _ => tracing::info!(backend, reason, "the canary is promoted"),
         }
         let progress = &mut run.progress;
-        (progress.state, progress.reason, progress.since) = (phase, Some(reason), store::now());
+        (progress.state, progress.reason, progress.since) = (phase, Some(reason), now());
         run.unread = None;
-        self.writer.keep(progress);
+        self.file.keep(progress);
     }
 }
 

@@ -69,7 +69,7 @@ impl Rollout {
             "share": run.share(audit, &trial),
             "paused": run.pause(audit).filter(|_| is_running),
             "waiting_for": if is_running { run.awaited(&trial, &vouched) } else { Vec::new() },
-            "saved": self.writer.is_saved() && run.unread.is_none(),
+            "saved": self.file.is_saved() && run.unread.is_none(),
             "measures": Map::from_iter(Measure::ALL.map(describe)),
         })
     }

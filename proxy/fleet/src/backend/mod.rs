@@ -20,10 +20,11 @@ use plumbline_net::offload::offload;
 use plumbline_protocol::chat;
 use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::Tolerance;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use crate::health::{Event, Health};
+use crate::health::{Event, Health, Order};
 use crate::phase::PhaseCell;
 use crate::profile::Profile;
 
@@ -36,6 +37,14 @@ pub struct Backend {
     /// Whether failing an exam keeps it from traffic.
     exams_count: bool,
     state: Arc<BackendState>,
+}
+
+/// A backend that differs in any of these is another server.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub name: String,
+    url: String,
+    pub revision: Option<String>,
 }
 
 /// What is known of one server. It lasts through reloads that keep its name, URL and revision.
@@ -52,7 +61,7 @@ pub struct BackendState {
     profile: ArcSwap<Profile>,
     /// Set while it is down, for the requests that it has open.
     pub down: Flag,
-    /// It is ejected on the reference's word alone, which may be wrong.
+    /// It is ejected only for differing from the reference, which may be wrong.
     only_diverges: AtomicBool,
     in_flight: AtomicUsize,
     /// The number of its latest lease, among those of all backends.
@@ -108,16 +117,33 @@ impl Backend {
         });
         let state =
             same.map_or_else(|| Arc::new(BackendState::new(&config)), |old| Arc::clone(&old.state));
-        // An order is given to a name, often so that the server behind it can be replaced. But a
-        // new canary starts afresh.
-        if let Some(order) = namesake.and_then(|old| old.health().order)
-            && same.is_none()
-            && config.role != Role::Canary
-        {
-            state.apply(Event::Ordered(order));
-        }
         let exams_count = mode == Mode::Guard && !config.pool;
-        Ok(Self { client: HttpClient::new(config.tls.as_ref())?, exams_count, state, config })
+        let client = HttpClient::new(config.tls.as_ref())?;
+        let backend = Self { client, exams_count, state, config };
+        if let Some(old) = namesake
+            && let Some(order) = old.health().order
+        {
+            backend.inherit(order, &old.identity());
+        }
+        Ok(backend)
+    }
+
+    pub fn identity(&self) -> Identity {
+        let (url, revision) = (self.config.url.to_string(), self.config.revision.clone());
+        Identity { name: self.name().to_owned(), url, revision }
+    }
+
+    /// Takes on an order from before a reload or restart, if it applies. An order is given to a
+    /// name, often so that the server behind it can be replaced. But a new canary starts afresh.
+    pub(crate) fn inherit(&self, order: Order, given_to: &Identity) -> bool {
+        let applies = match self.config.role {
+            Role::Canary => *given_to == self.identity(),
+            _ => given_to.name == self.name(),
+        };
+        if applies {
+            self.apply(Event::Ordered(order));
+        }
+        applies
     }
 
     pub fn name(&self) -> &str {
