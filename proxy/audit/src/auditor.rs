@@ -1,6 +1,7 @@
 //! Takes each answer's report from the relay, and hands it to the checks that follow.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use plumbline_config::Config;
@@ -9,6 +10,7 @@ use plumbline_protocol::request::Medium;
 use plumbline_request::exchange::{Exchange, Placement};
 use plumbline_request::fault::Cause;
 use plumbline_request::observer::{Observer, Outcome, Report};
+use tokio::time::Instant;
 
 use crate::context::{Audit, LatestAudit};
 use crate::incidents::Incident;
@@ -19,6 +21,7 @@ use crate::{ejection, prompts};
 
 /// Samples being scored at once, which a reference on a GPU takes as one batch.
 const SAMPLES_AT_ONCE: usize = 8;
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What the audit keeps for as long as the process lives. Queued work holds its [`Audit`], and no
 /// `Audit` holds a queue, so a replaced generation goes with its last request.
@@ -61,19 +64,32 @@ impl Auditor {
 
     /// Works through the queues and moves the rollout along, for ever.
     pub async fn run(&self, latest: LatestAudit) {
+        let metrics = Arc::clone(&latest.borrow().metrics);
         let samplers = (0..SAMPLES_AT_ONCE).map(|_| async {
             loop {
-                sampling::assess_sample(self.samples.next().await).await;
+                if !self.samples.work_on_next(sampling::assess_sample).await {
+                    metrics.shadow_skipped.count(["all", "expired"]);
+                }
             }
         });
         let incidents = Arc::clone(&latest.borrow().incidents);
         let max_size = || latest.borrow().generation.config.incidents.max_size;
         tokio::join!(
-            prompts::verify_queued(&self.prompts),
+            prompts::verify_queued(&self.prompts, &metrics),
+            expire_failed_requests(&latest),
             join_all(samplers),
             incidents.write_filed(max_size),
             self.rollout.run(latest.clone()),
         );
+    }
+}
+
+async fn expire_failed_requests(latest: &LatestAudit) {
+    loop {
+        tokio::time::sleep(EXPIRY_INTERVAL).await;
+        let audit = Arc::clone(&latest.borrow());
+        let is_configured = |id| audit.generation.fleet.by_id(id).is_some();
+        audit.failed_requests.expire(Instant::now(), is_configured);
     }
 }
 
@@ -107,9 +123,7 @@ impl Observer for AnswerAudit {
         let Report { exchange, origin, outcome, prompt_tokens, .. } = report;
         audit.counts(origin).answers += 1;
         audit.evidence(origin).earn(audit.generation.config.shadow.probe_share.get());
-        if let Some(attempt) = report.first_attempt {
-            assignment.first_attempt(attempt);
-        }
+        assignment.concluded(&report);
         let cause = report.rescued.or((outcome == Outcome::Ended).then_some(Cause::Loop));
         if let Some(cause) = cause.filter(|_| !report.events.is_empty()) {
             let incident =

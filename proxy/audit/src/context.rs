@@ -7,9 +7,11 @@ use plumbline_fleet::backend::Backend;
 use plumbline_fleet::generation::Generation;
 use plumbline_metrics::Metrics;
 use plumbline_net::error::Error;
+use plumbline_request::exchange::KeptExchange;
 use tokio::sync::watch;
 
 use crate::evidence::{Counts, Evidence};
+use crate::failed_requests::FailedRequests;
 use crate::incidents::Incidents;
 use crate::reference::Reference;
 
@@ -20,7 +22,8 @@ pub struct Audit {
     pub generation: Arc<Generation>,
     pub metrics: Arc<Metrics>,
     pub reference: Arc<Reference>,
-    pub incidents: Arc<Incidents>,
+    pub(crate) incidents: Arc<Incidents>,
+    pub(crate) failed_requests: Arc<FailedRequests<KeptExchange>>,
     /// By each backend's id, which lasts through reloads.
     backends: Vec<(usize, Arc<BackendAudit>)>,
     /// For a backend of another generation, as a task may meet during a reload.
@@ -50,6 +53,10 @@ impl Audit {
             Some(old) => Arc::clone(&old.incidents),
             None => Arc::new(Incidents::new(config, Arc::clone(&metrics))),
         };
+        let failed_requests = before.map_or_else(
+            || Arc::new(FailedRequests::new()),
+            |old| Arc::clone(&old.failed_requests),
+        );
         let kept = |id| before.and_then(|old| old.listed(id)).cloned().unwrap_or_default();
         let backends = generation.fleet.all().iter().map(|it| (it.id, kept(it.id))).collect();
         Ok(Self {
@@ -57,6 +64,7 @@ impl Audit {
             metrics,
             reference,
             incidents,
+            failed_requests,
             backends,
             unlisted: BackendAudit::default(),
         })

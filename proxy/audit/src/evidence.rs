@@ -1,11 +1,8 @@
 //! What is held against one backend.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
-use plumbline_request::exchange::Exchange;
 use plumbline_verdict::Detector;
 use tokio::time::Instant;
 
@@ -13,7 +10,6 @@ use crate::scoring::Flaw;
 
 /// Probes that can be saved up, and that a confirmation may borrow.
 const PROBE_BURST: f64 = 64.0;
-const MAX_FAILED_REQUESTS: usize = 4;
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 /// Why a backend is convicted.
@@ -49,7 +45,7 @@ pub enum Grade {
     /// The backend refused the questions, or failed on them.
     #[default]
     Unknown,
-    /// The guard finds nothing wrong, and the reference wasn't heard.
+    /// The guard finds nothing wrong, and the reference scored too little of it.
     Plausible,
     /// The reference agrees with it.
     Sound,
@@ -96,8 +92,6 @@ pub struct Evidence {
     pub(crate) is_suspected: bool,
     /// A rollout waits for the reference to grade it.
     pub(crate) is_exam_requested: bool,
-    /// The latest requests that it got wrong, for a peer to try.
-    pub(crate) failed_requests: VecDeque<Arc<Exchange>>,
 
     pub grade: Grade,
     pub(crate) examined_at: Option<Instant>,
@@ -117,8 +111,6 @@ impl Default for Evidence {
             pending: None,
             is_suspected: false,
             is_exam_requested: false,
-            failed_requests: VecDeque::new(),
-
             grade: Grade::Unknown,
             examined_at: None,
             met_reference: false,
@@ -131,7 +123,7 @@ impl Default for Evidence {
 
 impl Evidence {
     /// Each request pays for a share of a probe, which keeps probes that share of the load.
-    pub fn earn(&mut self, share: f64) {
+    pub(crate) fn earn(&mut self, share: f64) {
         self.probes = (self.probes + share).min(PROBE_BURST);
     }
 
@@ -141,13 +133,6 @@ impl Evidence {
             self.probes -= probes;
         }
         is_affordable
-    }
-
-    pub(crate) fn keep_failed_request(&mut self, exchange: &Arc<Exchange>) {
-        if self.failed_requests.len() == MAX_FAILED_REQUESTS {
-            self.failed_requests.pop_front();
-        }
-        self.failed_requests.push_back(Arc::clone(exchange));
     }
 
     /// Each failure doubles the wait, so a backend that passes probes and fails users stays out longer.

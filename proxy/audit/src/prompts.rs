@@ -10,7 +10,8 @@ use plumbline_fleet::backend::{Backend, Credentials};
 use plumbline_fleet::model::Model;
 use plumbline_fleet::prompt_match::{PromptMatch, Reported};
 use plumbline_fleet::tokenize;
-use plumbline_request::exchange::{Exchange, force};
+use plumbline_metrics::Metrics;
+use plumbline_request::exchange::{Exchange, KeptExchange, force};
 use tokio::time::Instant;
 
 use crate::context::Audit;
@@ -24,7 +25,7 @@ const READ_BACK_BURST: u32 = 20;
 pub(crate) struct Job {
     audit: Arc<Audit>,
     assignment: Assignment,
-    exchange: Arc<Exchange>,
+    exchange: KeptExchange,
     backend: Arc<Backend>,
     /// From the answer's `usage`, if it had one.
     prompt_tokens: Option<u64>,
@@ -33,7 +34,7 @@ pub(crate) struct Job {
 pub(crate) fn offer(
     queue: &Queue<Job>,
     audit: &Arc<Audit>,
-    exchange: &Arc<Exchange>,
+    exchange: &Exchange,
     assignment: &Assignment,
     backend: &Arc<Backend>,
     prompt_tokens: Option<u64>,
@@ -47,7 +48,7 @@ pub(crate) fn offer(
     let job = Job {
         audit: Arc::clone(audit),
         assignment: assignment.clone(),
-        exchange: Arc::clone(exchange),
+        exchange: exchange.keep(),
         backend: Arc::clone(backend),
         prompt_tokens,
     };
@@ -57,14 +58,19 @@ pub(crate) fn offer(
 }
 
 /// Works through the queue, for ever.
-pub(crate) async fn verify_queued(queue: &Queue<Job>) {
+pub(crate) async fn verify_queued(queue: &Queue<Job>, metrics: &Metrics) {
     let mut limit = ReadBackLimit { seen: HashSet::new(), full_at: Instant::now() };
     loop {
-        let job = queue.next().await;
-        let audit = &job.audit;
-        let Some(model) = &audit.generation.model else { continue };
-        if let Err(reason) = verify(model, &job, &mut limit).await {
-            audit.metrics.prompts_skipped.count([reason]);
+        let limit = &mut limit;
+        let checking = queue.work_on_next(|job| async move {
+            if let Some(model) = &job.audit.generation.model
+                && let Err(reason) = verify(model, &job, limit).await
+            {
+                metrics.prompts_skipped.count([reason]);
+            }
+        });
+        if !checking.await {
+            metrics.prompts_skipped.count(["expired"]);
         }
     }
 }

@@ -7,7 +7,7 @@ use plumbline_fleet::backend::Backend;
 use plumbline_fleet::model::Model;
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::request::Resume;
-use plumbline_request::exchange::{Exchange, force};
+use plumbline_request::exchange::{Exchange, KeptExchange, force};
 use plumbline_request::observer::{Generated, Part};
 use plumbline_verdict::Vocabulary;
 
@@ -22,7 +22,7 @@ use crate::scoring::{self, Assessment, Case, Comparison};
 
 pub struct Sample {
     audit: Arc<Audit>,
-    exchange: Arc<Exchange>,
+    exchange: KeptExchange,
     assignment: Assignment,
     parts: Vec<Part>,
     /// The first part's prompt, as its `usage` counted it.
@@ -35,7 +35,7 @@ pub struct Sample {
 pub fn offer(
     queue: &Queue<Sample>,
     audit: &Arc<Audit>,
-    exchange: &Arc<Exchange>,
+    exchange: &Exchange,
     assignment: &Assignment,
     parts: Vec<Part>,
     prompt_tokens: Option<u64>,
@@ -47,7 +47,7 @@ pub fn offer(
     }
     let sample = Sample {
         audit: Arc::clone(audit),
-        exchange: Arc::clone(exchange),
+        exchange: exchange.keep(),
         assignment: assignment.clone(),
         parts,
         prompt_tokens,

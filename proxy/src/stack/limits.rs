@@ -70,9 +70,8 @@ async fn read(
         within(Limit::BodySize, (bytes.len() + piece.len()) as u64 <= largest)?;
         within(Limit::BufferedSize, reservation.grow(piece.len() as u64, limits.buffered_size))?;
         within(Limit::JsonDepth, depth.admits(&piece))?;
-        if bytes.is_empty() && body.is_end_stream() {
-            return Ok(reservation.attach(piece));
-        }
+        // Even a lone piece is copied: it shares a buffer with the head, and so with the client's
+        // key, and a body may be kept for long.
         bytes.extend_from_slice(&piece);
     }
     Ok(reservation.attach(bytes.into_boxed_slice().into()))

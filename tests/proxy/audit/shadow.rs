@@ -159,3 +159,23 @@ fn incidents_stay_within_their_cap_and_hold_requests_only_by_consent() {
     }
     assert!(state.path().join("incidents/notes.json").exists());
 }
+
+#[test]
+fn a_failed_request_is_let_go_when_its_backend_is_removed() {
+    const BYTES: usize = 500_000;
+    let healthy = Reference::healthy();
+    let a = Interceptor::editing(&healthy, |request, choice| {
+        if is_numbered(request) {
+            choice["message"]["content"] = json!("something else entirely");
+        }
+        200
+    });
+    // A kept body counts toward `buffered_size`, which has room for one of these.
+    let proxy = healthy.shadowing(&[&a.url], "", "limits.buffered_size = '1MiB'");
+    let has_room = || proxy.send("POST", CHAT, &[], " ".repeat(BYTES)).status != 503;
+    assert_eq!(proxy.chat(numbered_request(1, json!({"user": "x".repeat(BYTES)}))).status, 200);
+    proxy.expect_metric("shadow_checks_total", &["check=answer", "result=mismatch"], 1);
+    assert!(!has_room());
+    proxy.reload(&proxy.config().replace("name = 'a'", "name = 'c'"));
+    wait_until("it is let go", has_room);
+}

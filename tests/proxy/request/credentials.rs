@@ -55,3 +55,46 @@ fn a_backends_own_key_is_used_only_for_listed_clients() {
     let shown = proxy.log() + &proxy.admin("/status").text();
     assert!(!shown.contains("key-a") && !shown.contains("alice"));
 }
+
+#[test]
+fn a_backend_with_its_own_key_gets_no_credential_of_the_clients_on_any_path() {
+    const CREDENTIALS: [(&str, &str); 4] = [
+        ("authorization", "Bearer alice"),
+        ("x-api-key", "alice"),
+        ("api-key", "alice"),
+        ("cookie", "session=alice"),
+    ];
+    for mode in ["guard", "observe", "bypass"] {
+        let keyed = || MockBackend::new(Vllm).with(|it| it.entry = "api_key = 'own'");
+        let (a, b) = (keyed().script(cut_after(3)).start(), keyed().start());
+        let proxy =
+            Proxy::in_front_of(&[&a, &b], &format!("mode = '{mode}'\nclient_keys = ['alice']"));
+        for route in TEXT_APIS {
+            // With a limit, a rescue has the backend count the tokens so far.
+            let limit = if route == RESPONSES { "max_output_tokens" } else { "max_tokens" };
+            let body = request(route, json!({"stream": true, limit: 300})).to_string();
+            let mut raw = format!("POST {route} HTTP/1.1\r\nhost: x\r\nconnection: close\r\n");
+            raw.extend(CREDENTIALS.map(|(name, value)| format!("{name}: {value}\r\n")));
+            raw += &format!("content-length: {}\r\n\r\n{body}", body.len());
+            assert!(RawConnection::to(&proxy.url).send(raw).rest().starts_with("HTTP/1.1 200"));
+        }
+        for route in ["/v1/embeddings", "/v1/messages/count_tokens", "/v1/responses/r/cancel"] {
+            proxy.send("POST", route, &CREDENTIALS, "{}");
+        }
+        proxy.send("GET", "/health", &CREDENTIALS, "");
+        let upgrade = [("connection", "upgrade"), ("upgrade", "websocket")];
+        let lines =
+            CREDENTIALS.iter().chain(&upgrade).map(|(name, value)| format!("{name}: {value}\r\n"));
+        let raw =
+            format!("GET /v1/realtime HTTP/1.1\r\nhost: x\r\n{}\r\n", String::from_iter(lines));
+        RawConnection::to(&proxy.url).send(raw).reply();
+
+        let seen = [a.requests(), b.requests()].concat();
+        assert!(seen.iter().any(|request| request.headers.contains_key("upgrade")));
+        assert!(mode != "guard" || b.call_count() == TEXT_APIS.len());
+        for Request { path, headers, .. } in seen {
+            assert_eq!(headers["authorization"], "Bearer own", "{path}");
+            assert!(!format!("{headers:?}").contains("alice"), "{path}: {headers:?}");
+        }
+    }
+}

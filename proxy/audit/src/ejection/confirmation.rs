@@ -56,7 +56,7 @@ fn peers<'a>(audit: &'a Audit, backend: &Backend) -> impl Iterator<Item = &'a Ar
 /// Whether the requests that `backend` got wrong all come out right elsewhere. Each goes only
 /// where a rescue could have taken it.
 async fn is_clean_on_peers(audit: &Audit, backend: &Backend) -> bool {
-    let failed_requests = std::mem::take(&mut audit.evidence(backend).failed_requests);
+    let failed_requests = audit.failed_requests.take(backend.id);
     let peer_for = |exchange: &Exchange| {
         peers(audit, backend).find(|peer| {
             exchange.plan.allows(peer.name()) && !audit.generation.fleet.is_on_trial(peer)

@@ -12,7 +12,7 @@ use crate::evidence::{Grade, Reason};
 use crate::incidents::Incident;
 use crate::scoring::Assessment;
 
-/// The charge on which a grade keeps a backend out. A bad grade is reported either way.
+/// Why a grade keeps a backend out, if it does. A bad grade is reported either way.
 pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Reason> {
     let reason = match grade {
         Grade::Garbage => Reason::Garbage,
@@ -56,7 +56,7 @@ pub fn reference_accepts(audit: &Audit, backend: &Backend) -> Option<bool> {
     }
 }
 
-/// Whether a backend is out on the reference's word alone, and its peers' exams may yet show, or
+/// Whether a backend is out only for differing from the reference, and its peers' exams may yet show, or
 /// have shown, that it is the reference that is wrong.
 pub fn may_be_cleared(audit: &Audit, backend: &Backend) -> bool {
     let awaits_exam = |peer: &Arc<Backend>| {
@@ -94,6 +94,7 @@ pub fn verdict(audit: &Audit, backend: &Backend) -> &'static str {
 pub fn readmit(audit: &Audit, backend: &Backend) {
     if backend.apply(Event::Readmit) {
         audit.evidence(backend).clear();
+        audit.failed_requests.take(backend.id);
     }
 }
 
@@ -101,7 +102,7 @@ pub(super) fn convict(
     audit: &Audit,
     backend: &Backend,
     reason: Reason,
-    sample: Option<(&Arc<Exchange>, &Assessment)>,
+    sample: Option<(&Exchange, &Assessment)>,
 ) {
     audit.metrics.convictions.count([backend.name(), reason.name()]);
     audit.evidence(backend).convictions += 1;

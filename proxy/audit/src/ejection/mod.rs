@@ -14,16 +14,14 @@ mod confirmation;
 mod decision;
 mod schedule;
 
-use std::sync::Arc;
-
 use plumbline_fleet::backend::Backend;
-use plumbline_request::exchange::Exchange;
+use plumbline_request::exchange::KeptExchange;
 use plumbline_request::observer::Part;
 
-pub use decision::{
-    doubts_reference, ejected_for, may_be_cleared, readmit, reference_accepts, verdict,
-};
-pub use schedule::{admit, hold_later_exams, request_exam};
+pub use decision::{doubts_reference, ejected_for, readmit, verdict};
+pub(crate) use decision::{may_be_cleared, reference_accepts};
+pub(crate) use schedule::request_exam;
+pub use schedule::{admit, hold_later_exams};
 
 use crate::context::Audit;
 use crate::evidence::Reason;
@@ -35,7 +33,7 @@ const NOTABLE_SCORE: f64 = 0.5;
 /// Takes in one scored part of a live exchange. True if it is wrong.
 pub(crate) fn weigh(
     audit: &Audit,
-    exchange: &Arc<Exchange>,
+    exchange: &KeptExchange,
     part: &Part,
     assessment: &Assessment,
     is_calibrated: bool,
@@ -50,7 +48,7 @@ pub(crate) fn weigh(
     }
     let mut evidence = audit.evidence(&part.backend);
     if flaw.is_some() || (is_calibrated && score >= NOTABLE_SCORE) {
-        evidence.keep_failed_request(exchange);
+        audit.failed_requests.keep(part.backend.id, exchange.clone(), exchange.request.size());
     }
     evidence.is_suspected |= !is_calibrated && score >= NOTABLE_SCORE;
     let added_up = is_calibrated && evidence.detector.observe(score);
@@ -63,14 +61,14 @@ pub(crate) fn weigh(
 }
 
 /// Notes a loop that a backend began. Without a reference it is the only sign of a fault.
-pub fn suspect(audit: &Audit, backend: &Backend) {
+pub(crate) fn suspect(audit: &Audit, backend: &Backend) {
     if !audit.reference.is_up() && audit.generation.config.admission.enabled {
         audit.evidence(backend).is_suspected = true;
     }
 }
 
 /// False if the backend has had its share of probes.
-pub fn pay_for_probe(audit: &Audit, backend: &Backend) -> bool {
+pub(crate) fn pay_for_probe(audit: &Audit, backend: &Backend) -> bool {
     let is_paid = audit.evidence(backend).spend(1.0, false);
     if is_paid {
         audit.metrics.probes.count([backend.name()]);

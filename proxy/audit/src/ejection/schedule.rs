@@ -14,7 +14,7 @@ use crate::context::{Audit, LatestAudit};
 use crate::evidence::{Grade, Reason};
 use crate::exam;
 
-/// A backend waits for its admission exam, so a slow reference is left out and heard later.
+/// A backend waits for its admission exam, so a slow reference is left out and asked later.
 const ADMISSION_TIMEOUT: Duration = Duration::from_secs(45);
 pub(super) const EXAM_TIMEOUT: Duration = Duration::from_secs(600);
 /// Clients can cause loops at will, and so can cause no more exams than this allows.
@@ -34,6 +34,7 @@ fn holds_exams(audit: &Audit, backend: &Backend) -> bool {
 /// Examines a backend that has just come up, and lets it in or keeps it out.
 pub async fn admit(audit: &Audit, backend: &Backend) {
     audit.evidence(backend).reset();
+    audit.failed_requests.take(backend.id);
     if audit.generation.config.admission.enabled && holds_exams(audit, backend) {
         // Nobody waits for a canary, so it isn't let in for being slow.
         let timeout = if audit.generation.fleet.is_on_trial(backend) {
@@ -42,7 +43,7 @@ pub async fn admit(audit: &Audit, backend: &Backend) {
             ADMISSION_TIMEOUT
         };
         let grade = hold_exam(audit, backend, timeout).await;
-        // If the reference was too slow, it is heard in the background.
+        // If the reference was too slow, the exam is repeated in the background.
         audit.evidence(backend).met_reference &= grade != Grade::Plausible;
         if let Some(reason) = fails(audit, backend, grade) {
             eject(audit, backend, reason, Event::TurnedAway);
@@ -158,6 +159,7 @@ async fn reconsider(audit: &Audit, backend: &Backend) {
     if backend.apply(Event::Cleared) {
         let mut evidence = audit.evidence(backend);
         evidence.clear();
+        audit.failed_requests.take(backend.id);
         tracing::info!(
             backend = backend.name(),
             grade = evidence.grade.name(),

@@ -1,15 +1,15 @@
-//! One request's part in the comparison: the coin that routes it, and what became of it.
+//! One request's part in the comparison: the draw that routes it, and what became of it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use plumbline_config::{Mode, Plan};
+use plumbline_config::{Mode, Plan, Role};
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::generation::Generation;
 use plumbline_fleet::health::State;
 use plumbline_fleet::phase::Phase;
-use plumbline_request::observer::FirstAttempt;
+use plumbline_request::observer::{FirstAttempt, Outcome, Report};
 use plumbline_verdict::canary::{Entry, Group, Measure, Trial};
 
 use super::Rollout;
@@ -61,9 +61,14 @@ impl Assignment {
         self.is_for_canary
     }
 
-    pub fn first_attempt(&self, attempt: FirstAttempt) {
-        if let Some(enrolment) = &self.enrolment {
-            enrolment.first_attempt(attempt);
+    pub fn concluded(&self, report: &Report<'_>) {
+        let Some(enrolment) = &self.enrolment else { return };
+        // A failure with no backend's attempt behind it is the proxy's own.
+        let is_own_failure = report.outcome == Outcome::Failed && report.first_attempt.is_none();
+        if is_own_failure || !self.is_of_its_group(enrolment, report.first_tried) {
+            enrolment.first_attempt(None);
+        } else if report.first_attempt.is_some() {
+            enrolment.first_attempt(report.first_attempt);
         }
     }
 
@@ -76,19 +81,26 @@ impl Assignment {
         self.checked(backend, Measure::Scores, is_wrong);
     }
 
-    /// What a stable backend did in the canary's place is held against neither group.
     fn checked(&self, backend: &Backend, measure: Measure, is_bad: bool) {
         let Some(enrolment) = &self.enrolment else { return };
-        let is_of_its_group = (backend.id == enrolment.canary_id) == self.is_for_canary;
-        enrolment.record(measure, is_of_its_group.then_some(is_bad));
+        enrolment.record(measure, self.is_of_its_group(enrolment, backend).then_some(is_bad));
+    }
+
+    /// What a fallback or the other group did in a backend's place counts for neither group.
+    fn is_of_its_group(&self, enrolment: &Enrolment, backend: &Backend) -> bool {
+        match self.is_for_canary {
+            true => backend.id == enrolment.canary_id,
+            false => backend.config.role == Role::Serve,
+        }
     }
 }
 
 impl Enrolment {
-    fn first_attempt(&self, attempt: FirstAttempt) {
-        self.record(Measure::Loops, Some(attempt.looped));
-        self.record(Measure::Errors, Some(attempt.failed));
-        self.record(Measure::Length, Some(attempt.hit_length));
+    /// `None` leaves the request out of the comparison.
+    fn first_attempt(&self, attempt: Option<FirstAttempt>) {
+        self.record(Measure::Loops, attempt.map(|it| it.looped));
+        self.record(Measure::Errors, attempt.map(|it| it.failed));
+        self.record(Measure::Length, attempt.map(|it| it.hit_length));
     }
 
     fn record(&self, measure: Measure, is_bad: Option<bool>) {
@@ -102,7 +114,7 @@ impl Drop for Enrolment {
     /// A request that got no answer at all is an error. Clients cause those in both groups alike,
     /// and a canary that refuses or ignores requests must not pass on the few that it answers.
     fn drop(&mut self) {
-        self.first_attempt(FirstAttempt { failed: true, ..FirstAttempt::default() });
+        self.first_attempt(Some(FirstAttempt { failed: true, ..FirstAttempt::default() }));
         self.record(Measure::Prompts, None);
         self.record(Measure::Scores, None);
     }

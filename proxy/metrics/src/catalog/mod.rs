@@ -196,7 +196,7 @@ catalog! {
         prompts_skipped: Counter "prompts_skipped_total" [
             reason: OneOf(&[
                 "other_model", "own_prompt", "render_failed", "cannot_force", "unknown_size",
-                "count_only", "rationed", "unreported", "queue_full", "other_api",
+                "count_only", "rationed", "unreported", "queue_full", "other_api", "expired",
             ])
         ];
     }
@@ -217,7 +217,7 @@ catalog! {
                 "other_model", "own_prompt", "render_failed", "prompt_differs", "cannot_move",
                 "media", "remote_media", "rotated_image", "constrained", "steered", "parsed",
                 "no_text", "nan", "probe_share", "probe_failed", "probe_refused", "logprobs_off",
-                "no_logprobs", "other_api", "unreported",
+                "no_logprobs", "other_api", "unreported", "expired",
             ])
         ];
         /// Scores of random samples, from 0 (sound) to 1. Its count is the shadow's coverage.

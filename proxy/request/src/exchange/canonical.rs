@@ -1,5 +1,6 @@
 //! A request's canonical prompt.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use plumbline_canonicalizer::Prompt;
@@ -28,8 +29,8 @@ const OWN_RENDERING: [&str; 5] = [
 
 /// A request's canonical prompt, rendered when it is first needed. Most requests never need it
 /// before their answer is complete.
-#[derive(Default)]
-pub struct Canonical(OnceCell<Option<Prompt>>);
+#[derive(Clone, Default)]
+pub struct Canonical(Arc<OnceCell<Option<Prompt>>>);
 
 impl Exchange {
     /// Decides whether it has a canonical prompt.

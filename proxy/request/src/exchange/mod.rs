@@ -2,6 +2,7 @@
 
 mod canonical;
 pub mod force;
+mod kept;
 mod outgoing;
 mod trace;
 mod translate;
@@ -22,6 +23,7 @@ use plumbline_protocol::format::AnswerContext;
 use plumbline_protocol::request::ParsedRequest;
 use tokio::time::Instant;
 
+pub use kept::KeptExchange;
 pub use outgoing::{Outgoing, Overrides};
 pub use translate::CannotMove;
 
@@ -36,6 +38,7 @@ pub struct Exchange {
     pub generation: Arc<Generation>,
     /// The client's `x-request-id`, or one made up for the logs.
     pub id: String,
+    trace_id: Option<String>,
     /// When the whole request had been read.
     pub arrived: Instant,
     pub api: &'static dyn Api,
@@ -86,6 +89,7 @@ impl Exchange {
             process,
             generation,
             id,
+            trace_id: trace::id_in(&headers).map(str::to_owned),
             arrived,
             api,
             prompt_text: plumbline_guard::Prompt::new(std::mem::take(&mut request.text)),
@@ -101,6 +105,11 @@ impl Exchange {
 
     pub fn metrics(&self) -> &Metrics {
         &self.process.metrics
+    }
+
+    /// For the log.
+    pub fn trace_id(&self) -> Option<&str> {
+        self.trace_id.as_deref()
     }
 
     pub fn headers(&self) -> &HeaderMap {

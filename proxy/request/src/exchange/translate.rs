@@ -31,22 +31,13 @@ impl Exchange {
             CannotMove
         };
         let name = &self.request.info.model;
-        let is_listed_adapter = ours.adapters.contains(name);
-        let is_adapter = is_listed_adapter
-            || (first.dialect().may_name_adapter(name)
-                && first.config.model.is_none()
-                && !ours.base_names.is_empty()
-                && !self.generation.is_our_model(name));
-        // A server that doesn't know an adapter's name may answer with the bare model.
-        let judges_name = theirs.adapters.contains(name)
-            || theirs.base_names.contains(name)
-            || (!is_listed_adapter && (backend.dialect().checks_names() || backend.id == first.id));
-        if is_adapter && !judges_name {
+        let is_adapter = self.names_adapter();
+        if is_adapter && !self.keeps_adapter(backend) {
             return Err(cannot_move("model"));
         }
-        let reading = |profile: &Profile| profile.dialect.map(DialectTable::last_assistant);
+        let meaning = |profile: &Profile| profile.dialect.map(DialectTable::last_assistant);
         if self.has_unmarked_assistant()
-            && reading(&ours).zip(reading(&theirs)).is_some_and(|(ours, theirs)| ours != theirs)
+            && meaning(&ours).zip(meaning(&theirs)).is_some_and(|(ours, theirs)| ours != theirs)
         {
             return Err(cannot_move("messages"));
         }
@@ -72,6 +63,44 @@ impl Exchange {
     /// Servers disagree on what that means.
     pub fn has_unmarked_assistant(&self) -> bool {
         self.request.info.ends_with_assistant && !self.request.chat.uses("continue_final_message")
+    }
+
+    /// The servers whose names for models a client may use. They are one, until a promotion.
+    fn naming_servers(&self) -> impl Iterator<Item = &Backend> {
+        let fleet = &self.generation.fleet;
+        let (first, primary) = (&**fleet.written_for(), &**fleet.primary());
+        std::iter::once(first).chain((primary.id != first.id).then_some(primary))
+    }
+
+    fn names_adapter(&self) -> bool {
+        self.names_listed_adapter()
+            || self.naming_servers().any(|server| self.may_name_unlisted_adapter(server))
+    }
+
+    fn names_listed_adapter(&self) -> bool {
+        let name = &self.request.info.model;
+        self.naming_servers().any(|server| server.profile().adapters.contains(name))
+    }
+
+    /// An adapter can be loaded at any time.
+    fn may_name_unlisted_adapter(&self, server: &Backend) -> bool {
+        let name = &self.request.info.model;
+        server.dialect().may_name_adapter(name)
+            && server.config.model.is_none()
+            && !server.profile().base_names.is_empty()
+            && !self.generation.is_our_model(name)
+    }
+
+    /// Whether `backend` uses the adapter or refuses its name. Others answer with the bare model.
+    fn keeps_adapter(&self, backend: &Backend) -> bool {
+        let (name, theirs) = (&self.request.info.model, backend.profile());
+        let may_have_it = || {
+            self.naming_servers()
+                .any(|server| server.id == backend.id && self.may_name_unlisted_adapter(server))
+        };
+        theirs.adapters.contains(name)
+            || theirs.base_names.contains(name)
+            || (!self.names_listed_adapter() && (backend.dialect().checks_names() || may_have_it()))
     }
 
     /// An alias names the guarded model. A request for another model keeps its name, and its 404.

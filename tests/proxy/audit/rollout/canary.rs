@@ -168,3 +168,36 @@ fn settings_that_could_never_decide_are_refused() {
         assert!(String::from_utf8_lossy(&output.stderr).contains(complaint), "{output:?}");
     }
 }
+
+#[test]
+fn requests_with_side_effects_stay_on_the_stable_backend_and_promote_nobody() {
+    let (old, new) = (healthy_backend(), scripted_backend(Script::fails(Fault::Status(500))));
+    let settings = format!("{QUICK_ROLLOUT}rollout.steps = [0.5]");
+    let proxy = Proxy::probed(&rollout_config(&old, &new, &settings));
+    let mcp = json!([{"type": "mcp", "server_label": "mail"}]);
+    for fields in [json!({"background": true}), json!({"conversation": "c"}), json!({"tools": mcp})]
+    {
+        for _ in 0..30 {
+            proxy.post(RESPONSES, fields.clone());
+        }
+    }
+    assert_eq!((old.requests_to(RESPONSES).len(), new.requests_to(RESPONSES).len()), (90, 0));
+    assert_eq!(
+        (proxy.metric("rollout_samples", &[]), &proxy.rollout()["state"]),
+        (0, &json!("running"))
+    );
+    assert_eq!(proxy.serve_until_decided()["state"], "rolled_back");
+}
+
+#[test]
+fn what_the_stable_backend_answers_in_its_place_is_never_to_its_credit() {
+    let (old, new) = (healthy_backend(), MockBackend::new(Llamacpp).start());
+    let settings = format!("{QUICK_ROLLOUT}rollout.steps = [0.5]");
+    let proxy = Proxy::probed(&rollout_config(&old, &new, &settings));
+    wait_until("it is decided", || {
+        // llama-server would ignore this field, so the request can't go there.
+        assert_eq!(proxy.chat(whole(json!({"cache_salt": "tenant-7"}))).status, 200);
+        proxy.rollout()["state"] != "running"
+    });
+    assert_eq!((&proxy.rollout()["state"], new.call_count()), (&json!("rolled_back"), 0));
+}

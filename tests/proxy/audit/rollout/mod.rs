@@ -2,5 +2,6 @@
 
 mod bad_upgrade;
 mod canary;
+mod promotion;
 mod saved_state;
 mod with_a_model;
