@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use plumbline_verdict::canary::{Decision, Entry, Group, Measure, Trial};
+use plumbline_verdict::canary::{Decision, Enrolment, Group, Measure, Trial};
 
 /// The chance of each of `Measure::ALL`.
 pub type Rates = [f64; 5];
@@ -95,7 +95,8 @@ impl Scenario {
     fn run(&self, mut random: Rng) -> Run {
         let mut trial = Trial::new(self.steps, 0, |measure| MARGINS[measure as usize]);
         let longest = self.durations.into_iter().max().unwrap_or(0);
-        let mut due: VecDeque<Vec<(Entry, [Option<bool>; 5])>> = vec![vec![]; longest + 1].into();
+        let mut due: VecDeque<Vec<(Enrolment, [Option<bool>; 5])>> =
+            vec![vec![]; longest + 1].into();
         let (mut requests, mut total, mut swing) = (vec![0], 0, 1.0);
         while total < self.limit {
             if self.drifts && random.f64() < 0.02 {
@@ -103,7 +104,7 @@ impl Scenario {
             }
             for _ in 0..(self.pace / trial.share()).ceil() as u64 {
                 let is_canary = random.f64() < trial.share();
-                let entry = trial.enrol(if is_canary { Group::Canary } else { Group::Stable });
+                let enrolment = trial.enrol(if is_canary { Group::Canary } else { Group::Stable });
                 total += u64::from(is_canary);
                 requests[trial.step()] += u64::from(is_canary);
                 let excess = if is_canary && total > self.onset { self.excess } else { [0.0; 5] };
@@ -116,11 +117,11 @@ impl Scenario {
                     true if is_canary => 1,
                     true => 2,
                 };
-                due[self.durations[kind]].push((entry, outcomes));
+                due[self.durations[kind]].push((enrolment, outcomes));
             }
-            for (entry, outcomes) in due[0].drain(..) {
+            for (enrolment, outcomes) in due[0].drain(..) {
                 for (measure, is_bad) in Measure::ALL.into_iter().zip(outcomes) {
-                    trial.record(entry, measure, is_bad);
+                    trial.record(enrolment, measure, is_bad);
                 }
             }
             due.rotate_left(1);

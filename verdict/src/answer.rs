@@ -23,7 +23,7 @@ const IMPOSSIBLE_SURPRISE: f64 = 33.0;
 
 /// How sure we are of the token at one position.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum TokenCertainty {
     /// It is the one that was scored.
     Exact,
     /// It is that one or one of these: the text allows them all.
@@ -63,27 +63,27 @@ pub struct AnswerEvidence {
 }
 
 impl AnswerEvidence {
-    /// `positions` follow `prompt`. Those beyond `readings` are left out.
+    /// `positions` follow `prompt`. Those beyond `certainties` are left out.
     pub fn weigh(
         prompt: &[u32],
         positions: &[PositionScores],
-        readings: &[Reading],
+        certainties: &[TokenCertainty],
         sampler: &Sampler,
         tolerance: Tolerance,
     ) -> Self {
-        let mut repeated = Seen::new(sampler.repetition_reach, prompt);
-        let mut counted = Seen::new(sampler.count_reach, prompt);
+        let mut repeated = Seen::new(sampler.repetition_scope, prompt);
+        let mut counted = Seen::new(sampler.count_scope, prompt);
         let mut whole = Self::default();
         let (mut evidence, mut stretch_start) = (0.0f64, 0);
-        for (at, (position, reading)) in positions.iter().zip(readings).enumerate() {
+        for (at, (position, certainty)) in positions.iter().zip(certainties).enumerate() {
             let choice = sampler.choice(position, &repeated, &counted, tolerance);
             repeated.push(position.token.id);
             counted.push(position.token.id);
             let expected = choice.listed.first().map_or(position.token.id, |&(id, _)| id);
-            let others = match reading {
-                Reading::Exact => &[][..],
-                Reading::Or(others) => others,
-                Reading::Unknown => {
+            let others = match certainty {
+                TokenCertainty::Exact => &[][..],
+                TokenCertainty::Or(others) => others,
+                TokenCertainty::Unknown => {
                     whole.tokens.push(TokenEvidence { expected, ..TokenEvidence::default() });
                     continue;
                 }

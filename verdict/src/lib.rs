@@ -16,9 +16,9 @@ mod retokenized;
 mod sampler;
 mod tolerance;
 
-pub use answer::{AnswerEvidence, Reading, TokenEvidence};
+pub use answer::{AnswerEvidence, TokenCertainty, TokenEvidence};
 pub use detector::Detector;
 pub use first_token::{Candidate, Divergence};
-pub use retokenized::{Vocabulary, readings};
-pub use sampler::{Reach, Sampler};
+pub use retokenized::{Vocabulary, certainties};
+pub use sampler::{PenaltyScope, Sampler};
 pub use tolerance::Tolerance;

@@ -3,7 +3,7 @@
 //! A model may spell "tokens" as `tok` `ens` where the tokenizer writes one token, and the
 //! reference would find that one token unlikely. Such a difference is ours, not the backend's.
 
-use crate::answer::Reading;
+use crate::answer::TokenCertainty;
 use crate::protocol::PositionScores;
 
 /// What has to be known about a vocabulary.
@@ -17,14 +17,17 @@ pub trait Vocabulary {
 }
 
 /// How much of each position to believe. The list stops where the rest can't be known.
-pub fn readings(positions: &[PositionScores], vocabulary: &impl Vocabulary) -> Vec<Reading> {
+pub fn certainties(
+    positions: &[PositionScores],
+    vocabulary: &impl Vocabulary,
+) -> Vec<TokenCertainty> {
     let visible = |id: u32| if vocabulary.is_stop(id) { &[][..] } else { vocabulary.spelling(id) };
     let text: Vec<u8> =
         positions.iter().flat_map(|position| visible(position.token.id)).copied().collect();
     let is_complete =
         positions.last().is_some_and(|position| vocabulary.is_stop(position.token.id));
 
-    let mut readings = Vec::new();
+    let mut certainties = Vec::new();
     // Up to here the backend may have been in the middle of other tokens.
     let mut unsure_until = None;
     let mut offset = 0;
@@ -52,12 +55,12 @@ pub fn readings(positions: &[PositionScores], vocabulary: &impl Vocabulary) -> V
         if let Some(&other) = others.first() {
             unsure_until = Some(end.max(offset + visible(other).len()));
         }
-        readings.push(match others {
-            _ if is_unsure => Reading::Unknown,
-            others if others.is_empty() => Reading::Exact,
-            others => Reading::Or(others),
+        certainties.push(match others {
+            _ if is_unsure => TokenCertainty::Unknown,
+            others if others.is_empty() => TokenCertainty::Exact,
+            others => TokenCertainty::Or(others),
         });
         offset = end;
     }
-    readings
+    certainties
 }

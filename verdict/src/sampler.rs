@@ -27,9 +27,9 @@ pub struct Sampler {
     /// Taken off once for each time it was seen.
     pub frequency_penalty: f64,
     /// Which tokens the repetition penalty counts as seen.
-    pub repetition_reach: Reach,
+    pub repetition_scope: PenaltyScope,
     /// Which tokens the other two do.
-    pub count_reach: Reach,
+    pub count_scope: PenaltyScope,
     /// Whether top-p and min-p apply before the temperature, as in llama.cpp.
     pub truncates_first: bool,
     /// A client that picks the seed can pick an unlikely answer, so bad luck then proves nothing.
@@ -38,7 +38,7 @@ pub struct Sampler {
 
 /// The tokens that a penalty looks back on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum PenaltyScope {
     /// Those that this request generated.
     Answer,
     /// The prompt's too.
@@ -57,8 +57,8 @@ impl Default for Sampler {
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
-            repetition_reach: Reach::All,
-            count_reach: Reach::Answer,
+            repetition_scope: PenaltyScope::All,
+            count_scope: PenaltyScope::Answer,
             truncates_first: false,
             is_seeded: false,
         }
@@ -67,15 +67,15 @@ impl Default for Sampler {
 
 /// The tokens that one penalty has seen so far.
 pub(crate) struct Seen {
-    reach: Reach,
+    scope: PenaltyScope,
     order: Vec<u32>,
     counts: HashMap<u32, u32>,
 }
 
 impl Seen {
-    pub(crate) fn new(reach: Reach, prompt: &[u32]) -> Self {
-        let mut seen = Self { reach, order: Vec::new(), counts: HashMap::new() };
-        if reach != Reach::Answer {
+    pub(crate) fn new(scope: PenaltyScope, prompt: &[u32]) -> Self {
+        let mut seen = Self { scope, order: Vec::new(), counts: HashMap::new() };
+        if scope != PenaltyScope::Answer {
             prompt.iter().for_each(|&id| seen.push(id));
         }
         seen
@@ -83,7 +83,7 @@ impl Seen {
 
     pub(crate) fn push(&mut self, id: u32) {
         *self.counts.entry(id).or_default() += 1;
-        if let Reach::Last(window) = self.reach {
+        if let PenaltyScope::Last(window) = self.scope {
             self.order.push(id);
             let leaving = self.order.iter().rev().nth(window);
             if let Some(count) = leaving.and_then(|id| self.counts.get_mut(id)) {

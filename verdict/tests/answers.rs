@@ -3,7 +3,9 @@
 
 use fastrand::Rng;
 use plumbline_verdict::protocol::{PositionScores, TokenScore};
-use plumbline_verdict::{AnswerEvidence, Reach, Reading, Sampler, Tolerance, Vocabulary, readings};
+use plumbline_verdict::{
+    AnswerEvidence, PenaltyScope, Sampler, TokenCertainty, Tolerance, Vocabulary, certainties,
+};
 
 const VOCABULARY: usize = 100;
 const LISTED: usize = 48;
@@ -92,7 +94,7 @@ fn weigh(positions: &[PositionScores], sampler: &Sampler) -> AnswerEvidence {
     AnswerEvidence::weigh(
         &PROMPT,
         positions,
-        &vec![Reading::Exact; positions.len()],
+        &vec![TokenCertainty::Exact; positions.len()],
         sampler,
         Tolerance::BITS_16,
     )
@@ -143,17 +145,18 @@ fn a_seed_lets_a_client_pick_bad_luck_but_not_tokens_that_were_cut() {
 }
 
 #[test]
-fn a_penalty_forgets_what_is_out_of_its_reach() {
+fn a_penalty_forgets_what_is_out_of_its_scope() {
     // Token 1 is in the prompt, and the best unless it is penalised.
     let second_best = [position(&[9.0, 10.0, 0.0], 0, 0.0)];
-    let gap = |reach| {
+    let gap = |scope| {
         let how = sampler(|it| {
-            (it.temperature, it.repetition_penalty, it.repetition_reach) = (0.0, 2.0, reach)
+            (it.temperature, it.repetition_penalty, it.repetition_scope) = (0.0, 2.0, scope)
         });
         weigh(&second_best, &how).tokens[0].gap.round()
     };
     assert_eq!(
-        [Reach::All, Reach::Last(3), Reach::Last(2), Reach::Answer].map(gap),
+        [PenaltyScope::All, PenaltyScope::Last(3), PenaltyScope::Last(2), PenaltyScope::Answer]
+            .map(gap),
         [0.0, 0.0, 1.0, 1.0]
     );
 }
@@ -183,8 +186,16 @@ fn another_spelling_of_the_same_text_is_not_held_against_it() {
         position(&logits, token, 0.0)
     };
     let split = [wanting(1, 0), wanting(3, 2), wanting(2, 3), wanting(5, 5)];
-    let expected = [Reading::Or(vec![1]), Reading::Unknown, Reading::Exact, Reading::Exact];
-    assert_eq!(readings(&split, &Words), expected);
+    let expected = [
+        TokenCertainty::Or(vec![1]),
+        TokenCertainty::Unknown,
+        TokenCertainty::Exact,
+        TokenCertainty::Exact,
+    ];
+    assert_eq!(certainties(&split, &Words), expected);
     // A token that the server leaves out of the text may have come first.
-    assert_eq!(readings(&[wanting(0, 0), wanting(4, 2), wanting(3, 3)], &Words), [Reading::Exact]);
+    assert_eq!(
+        certainties(&[wanting(0, 0), wanting(4, 2), wanting(3, 3)], &Words),
+        [TokenCertainty::Exact]
+    );
 }

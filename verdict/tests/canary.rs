@@ -4,7 +4,7 @@
 mod simulation;
 
 use plumbline_verdict::canary::Measure::{Errors, Length, Loops, Scores};
-use plumbline_verdict::canary::{Decision, Group, Measure, Toward, Trial};
+use plumbline_verdict::canary::{Decision, Direction, Group, Measure, Trial};
 use simulation::{EQUAL, HEALTHY, MARGINS, STEPS, Scenario, with};
 
 #[test]
@@ -49,8 +49,10 @@ fn trial() -> Trial {
 
 fn feed(trial: &mut Trial, group: Group, times: usize, outcome: impl Fn(Measure) -> Option<bool>) {
     for _ in 0..times {
-        let entry = trial.enrol(group);
-        Measure::ALL.into_iter().for_each(|measure| trial.record(entry, measure, outcome(measure)));
+        let enrolment = trial.enrol(group);
+        Measure::ALL
+            .into_iter()
+            .for_each(|measure| trial.record(enrolment, measure, outcome(measure)));
     }
 }
 
@@ -61,7 +63,7 @@ fn no_data_is_not_a_pass() {
     feed(&mut trial, Group::Stable, 5000, |_| Some(false));
     feed(&mut trial, Group::Canary, 5000, |_| None);
     assert_eq!(trial.review(true, |_| true), None);
-    assert!(trial.evidence(Loops, Toward::Promotion) < 1e-9);
+    assert!(trial.evidence(Loops, Direction::Promotion) < 1e-9);
 }
 
 #[test]

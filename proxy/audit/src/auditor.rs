@@ -36,7 +36,7 @@ impl Auditor {
         Self { rollout: Rollout::new(config), prompts: Queue::new(), samples: Queue::new() }
     }
 
-    /// Draws a new request for the canary or not, and gives what hears of its answer.
+    /// Draws a new request for the canary or not, and gives the observer of its answer.
     pub fn observe(
         self: &Arc<Self>,
         audit: &Arc<Audit>,
@@ -78,7 +78,7 @@ impl Auditor {
             prompts::verify_queued(&self.prompts, &metrics),
             expire_failed_requests(&latest),
             join_all(samplers),
-            incidents.write_filed(max_size),
+            incidents.write_queued(max_size),
             self.rollout.run(latest.clone()),
         );
     }
@@ -88,7 +88,7 @@ async fn expire_failed_requests(latest: &LatestAudit) {
     loop {
         tokio::time::sleep(EXPIRY_INTERVAL).await;
         let audit = Arc::clone(&latest.borrow());
-        let is_configured = |id| audit.generation.fleet.by_id(id).is_some();
+        let is_configured = |id| audit.fleet().by_id(id).is_some();
         audit.failed_requests.expire(Instant::now(), is_configured);
     }
 }
@@ -122,7 +122,7 @@ impl Observer for AnswerAudit {
         let Self { auditor, audit, assignment, .. } = self;
         let Report { exchange, origin, outcome, prompt_tokens, .. } = report;
         audit.counts(origin).answers += 1;
-        audit.evidence(origin).earn(audit.generation.config.shadow.probe_share.get());
+        audit.evidence(origin).earn(audit.config().shadow.probe_share.get());
         assignment.concluded(&report);
         let cause = report.rescued.or((outcome == Outcome::Ended).then_some(Cause::Loop));
         if let Some(cause) = cause.filter(|_| !report.events.is_empty()) {
@@ -131,7 +131,7 @@ impl Observer for AnswerAudit {
                     .about(exchange)
                     .with("outcome", outcome.name(report.rescued.is_some()).into())
                     .with("events", report.events.into());
-            audit.incidents.file(incident);
+            audit.incidents.add(incident);
         }
         if matches!(outcome, Outcome::Complete | Outcome::Ended) {
             prompts::offer(&auditor.prompts, audit, exchange, assignment, origin, prompt_tokens);

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
+use plumbline_config::Config;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::generation::Generation;
+use plumbline_fleet::ranking::Fleet;
 use plumbline_metrics::Metrics;
 use plumbline_net::error::Error;
 use plumbline_request::exchange::KeptExchange;
@@ -68,6 +70,14 @@ impl Audit {
             backends,
             unlisted: BackendAudit::default(),
         })
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        &self.generation.config
+    }
+
+    pub(crate) fn fleet(&self) -> &Fleet {
+        &self.generation.fleet
     }
 
     pub fn evidence(&self, backend: &Backend) -> MutexGuard<'_, Evidence> {

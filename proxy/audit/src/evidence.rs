@@ -14,7 +14,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(3600);
 
 /// Why a backend is convicted.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reason {
+pub(crate) enum Reason {
     /// Its samples' scores added up.
     Divergence,
     Flaw(Flaw),
@@ -96,9 +96,9 @@ pub struct Evidence {
     pub grade: Grade,
     pub(crate) examined_at: Option<Instant>,
     /// Whether the reference was up for its latest exam.
-    pub(crate) met_reference: bool,
+    pub(crate) had_reference: bool,
     /// Why it is out, and when it may try again.
-    pub ejection: Option<(Reason, Instant)>,
+    pub(crate) ejection: Option<(Reason, Instant)>,
     ejections: u32,
     probes: f64,
 }
@@ -113,7 +113,7 @@ impl Default for Evidence {
             is_exam_requested: false,
             grade: Grade::Unknown,
             examined_at: None,
-            met_reference: false,
+            had_reference: false,
             ejection: None,
             ejections: 0,
             probes: PROBE_BURST,

@@ -89,10 +89,22 @@ impl Incident {
         );
         let answer = assessment.answer.as_ref().ok().map(|answer| {
             let evidence = &answer.evidence;
-            let gaps: Vec<f64> = evidence.tokens.iter().map(|token| (token.gap * 100.0).round() / 100.0 + 0.0).collect();
-            json!({"evidence": evidence.peak, "onset": evidence.onset, "impossible_at": evidence.impossible, "ignored_stop_at": answer.ignored_stop, "gaps": gaps})
+            let rounded = |gap: f64| (gap * 100.0).round() / 100.0 + 0.0;
+            let gaps: Vec<f64> = evidence.tokens.iter().map(|token| rounded(token.gap)).collect();
+            json!({
+                "evidence": evidence.peak,
+                "onset": evidence.onset,
+                "impossible_at": evidence.impossible,
+                "ignored_stop_at": answer.ignored_stop,
+                "gaps": gaps,
+            })
         });
-        let scores = json!({"score": assessment.score(), "tolerance": assessment.tolerance.get(), "first_token": first_token, "answer": answer});
+        let scores = json!({
+            "score": assessment.score(),
+            "tolerance": assessment.tolerance.get(),
+            "first_token": first_token,
+            "answer": answer,
+        });
         self.with("scores", scores)
     }
 }
@@ -112,15 +124,15 @@ impl Incidents {
         }
     }
 
-    pub fn file(&self, incident: Incident) {
+    pub fn add(&self, incident: Incident) {
         let size = incident.content.as_ref().map_or(0, Content::size);
         if self.folder.is_some() && !self.waiting.offer(incident, size) {
             self.metrics.incidents.count(["dropped"]);
         }
     }
 
-    /// Writes what is filed, for ever. A disk that is full or read-only costs incidents and nothing else.
-    pub async fn write_filed(&self, max_size: impl Fn() -> u64) {
+    /// Writes what is added, for ever. A disk that is full or read-only costs incidents and nothing else.
+    pub async fn write_queued(&self, max_size: impl Fn() -> u64) {
         let Some(path) = self.folder.clone() else { return };
         let mut folder = Folder { path, cap: 0, files: None };
         let mut failed_last_time = false;

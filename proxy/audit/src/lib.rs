@@ -5,7 +5,7 @@
 //!                 └▶ sampling ─▶ scoring, by the reference ─▶ evidence ─▶ ejection, rollout
 //! ```
 //!
-//! It hears of answers through an [`auditor::Auditor`], and knows nothing of how they are relayed.
+//! It learns of answers through an [`auditor::Auditor`], and knows nothing of how they are relayed.
 
 #![expect(missing_docs, reason = "only the proxy's own crates use it")]
 

@@ -134,7 +134,7 @@ async fn verify(model: &Model, job: &Job, limit: &mut ReadBackLimit) -> Result<(
 pub fn record_probe(audit: &Audit, backend: &Backend, prompt: &Prompt, reported: &Reported) {
     let Some(model) = &audit.generation.model else { return };
     let matching = reported.compare(prompt, model.tokenizer());
-    if !matching.agrees() && audit.generation.config.canonicalize.mode != CanonicalizeMode::Off {
+    if !matching.agrees() && audit.config().canonicalize.mode != CanonicalizeMode::Off {
         let describe = || reported.describe(prompt, model.tokenizer(), true);
         record(audit, backend, None, reported, matching, None, describe);
     }
@@ -199,10 +199,9 @@ struct ReadBackLimit {
 impl ReadBackLimit {
     /// Whether the request's shape is new, and whether the backend may be asked about it.
     fn take(&mut self, job: &Job) -> (bool, bool) {
-        let asked = &job.exchange.request.info;
-        let is_new = self
-            .seen
-            .insert((job.backend.id, [asked.tools > 0, asked.media > 0, asked.split_text]));
+        let info = &job.exchange.request.info;
+        let is_new =
+            self.seen.insert((job.backend.id, [info.tools > 0, info.media > 0, info.split_text]));
         let now = Instant::now();
         let is_affordable = self.full_at < now + READ_BACK_INTERVAL * READ_BACK_BURST;
         if is_affordable {

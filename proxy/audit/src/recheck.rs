@@ -66,15 +66,15 @@ pub async fn assess_plain(
     scoring::assess(reference, model, case, exchange.plan.max_answer_tokens).await
 }
 
-/// The request as `backend` gets it, if it is of a kind that the reference can judge.
+/// The request as `backend` gets it, if it is of a kind that the reference can score.
 pub async fn request_of(exchange: &Exchange, backend: &Backend) -> Result<RequestJson, Skip> {
-    let asked = &exchange.request.info;
+    let info = &exchange.request.info;
     let reasons = [
-        (asked.media > asked.images, "media"),
-        (asked.constrained, "constrained"),
+        (info.media > info.images, "media"),
+        (info.constrained, "constrained"),
         (STEERING.iter().any(|field| exchange.request.chat.uses(field)), "steered"),
     ];
-    let obstacle = match asked.resume {
+    let obstacle = match info.resume {
         Resume::ByPrompt => exchange.names_other_model().then_some("other_model"),
         Resume::AsChat | Resume::Never => exchange.obstacle(),
     };

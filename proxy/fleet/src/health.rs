@@ -3,7 +3,7 @@
 //! ```text
 //!          ┌── Admitted ──▶ healthy ◀── Cleared, Readmit ──┐
 //! probing ─┤                   │ Convicted                 │
-//!    ▲     └── TurnedAway ─────┴──────────────────────▶ ejected
+//!    ▲     └── Rejected ───────┴──────────────────────▶ ejected
 //!    │
 //!    └── CheckPassed ── down ◀── any: Refused, or CheckFailed (twice in a row, once it is up)
 //! ```
@@ -76,7 +76,7 @@ pub enum Event {
     /// It passed its first exam, or needs none.
     Admitted,
     /// It failed its first exam.
-    TurnedAway,
+    Rejected,
     /// A conviction was confirmed.
     Convicted,
     /// It passed a later exam.
@@ -107,9 +107,9 @@ impl Health {
             (_, Event::CheckFailed | Event::Refused) => becomes(Down),
 
             (Probing, Event::Admitted) | (Ejected, Event::Cleared) => becomes(Healthy),
-            (Probing, Event::TurnedAway) | (Healthy, Event::Convicted) => becomes(Ejected),
+            (Probing, Event::Rejected) | (Healthy, Event::Convicted) => becomes(Ejected),
             // It went down during the exam, and what has come up is another server.
-            (_, Event::Admitted | Event::TurnedAway | Event::Convicted | Event::Cleared) => self,
+            (_, Event::Admitted | Event::Rejected | Event::Convicted | Event::Cleared) => self,
 
             (_, Event::Ordered(order)) => Self { order: Some(order), ..self },
             // A backend that was drained for an upgrade, and came back broken, stays out.
@@ -169,17 +169,17 @@ mod tests {
     fn every_event_in_every_state() {
         #[rustfmt::skip]
         let (events, table): (_, [(&[Event], _); 10]) = (
-            [CheckPassed, CheckFailed, Refused, Admitted, TurnedAway, Convicted, Cleared, DRAIN, EJECT, Readmit],
+            [CheckPassed, CheckFailed, Refused, Admitted, Rejected, Convicted, Cleared, DRAIN, EJECT, Readmit],
             [
                 (&[],                           [Probing,  Down,     Down, Healthy,  Ejected,  Probing,  Probing,  Draining, Ejected, Probing]),
                 (&[Admitted],                   [Healthy,  Healthy,  Down, Healthy,  Healthy,  Ejected,  Healthy,  Draining, Ejected, Healthy]),
                 (&[Admitted, CheckFailed],      [Healthy,  Down,     Down, Healthy,  Healthy,  Ejected,  Healthy,  Draining, Ejected, Healthy]),
-                (&[TurnedAway],                 [Ejected,  Ejected,  Down, Ejected,  Ejected,  Ejected,  Healthy,  Ejected,  Ejected, Healthy]),
+                (&[Rejected],                   [Ejected,  Ejected,  Down, Ejected,  Ejected,  Ejected,  Healthy,  Ejected,  Ejected, Healthy]),
                 (&[Refused],                    [Probing,  Down,     Down, Down,     Down,     Down,     Down,     Down,     Down,    Down]),
                 (&[DRAIN],                      [Draining, Down,     Down, Draining, Ejected,  Draining, Draining, Draining, Ejected, Probing]),
                 (&[Admitted, DRAIN],            [Draining, Draining, Down, Draining, Draining, Ejected,  Draining, Draining, Ejected, Healthy]),
                 (&[Admitted, EJECT],            [Ejected,  Ejected,  Down, Ejected,  Ejected,  Ejected,  Ejected,  Draining, Ejected, Healthy]),
-                (&[DRAIN, TurnedAway],          [Ejected,  Ejected,  Down, Ejected,  Ejected,  Ejected,  Draining, Ejected,  Ejected, Ejected]),
+                (&[DRAIN, Rejected],            [Ejected,  Ejected,  Down, Ejected,  Ejected,  Ejected,  Draining, Ejected,  Ejected, Ejected]),
                 (&[Admitted, EJECT, Refused],   [Ejected,  Down,     Down, Down,     Down,     Down,     Down,     Down,     Down,    Down]),
             ],
         );
@@ -198,8 +198,8 @@ mod tests {
 
     #[test]
     fn orders_count_even_where_exams_do_not() {
-        assert_eq!(after(&[TurnedAway]).state(false), Healthy);
-        assert_eq!(after(&[TurnedAway, DRAIN]).state(false), Draining);
+        assert_eq!(after(&[Rejected]).state(false), Healthy);
+        assert_eq!(after(&[Rejected, DRAIN]).state(false), Draining);
         assert_eq!(after(&[Admitted, EJECT]).state(false), Ejected);
     }
 }

@@ -25,7 +25,7 @@ impl IdleTimeout {
         self.poll_spent(cx).map(|()| None)
     }
 
-    pub fn renew(&mut self) {
+    pub(crate) fn renew(&mut self) {
         self.timer = None;
     }
 

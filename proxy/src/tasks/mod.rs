@@ -32,7 +32,7 @@ pub async fn keep_running(tasks: &mut JoinSet<()>, app: &Arc<App>, program: Path
             configured.generation.fleet.all().iter().map(|it| it.id).collect();
         for &id in ids.difference(&watched) {
             tasks.spawn(monitor::run(Arc::clone(app), id));
-            tasks.spawn(ejection::hold_later_exams(app.latest_audit(), id));
+            tasks.spawn(ejection::run_later_exams(app.latest_audit(), id));
         }
         watched = ids;
         let reference = &configured.audit.reference;

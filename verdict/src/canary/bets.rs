@@ -22,7 +22,7 @@ const ROLLBACK_OFFSET: f64 = 0.25;
 
 /// What a bettor wins by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Toward {
+pub enum Direction {
     /// The canary being worse by less than the margin.
     Promotion,
     /// Its being worse.
@@ -40,10 +40,10 @@ pub(super) struct BetParameters {
 
 impl BetParameters {
     /// The winnings on a good and on a bad outcome in `group`, for a stake of 1.
-    fn payoffs(self, toward: Toward, group: Group) -> [f64; 2] {
-        let (sign, offset) = match toward {
-            Toward::Promotion => (-1.0, self.margin),
-            Toward::Rollback => (1.0, self.margin * ROLLBACK_OFFSET),
+    fn payoffs(self, direction: Direction, group: Group) -> [f64; 2] {
+        let (sign, offset) = match direction {
+            Direction::Promotion => (-1.0, self.margin),
+            Direction::Rollback => (1.0, self.margin * ROLLBACK_OFFSET),
         };
         [0.0, 1.0].map(|outcome| match group {
             Group::Canary => sign * (outcome - self.centre - offset) / self.share,
@@ -69,8 +69,8 @@ impl Wealth {
 
     /// Plays these requests. One that is still open counts as its worst outcome: answers don't end
     /// in the order of their coins, and the faster group must gain nothing by that.
-    pub fn play(&mut self, toward: Toward, parameters: BetParameters, counts: &[Counts; 2]) {
-        let payoffs = Group::ALL.map(|group| parameters.payoffs(toward, group));
+    pub fn play(&mut self, direction: Direction, parameters: BetParameters, counts: &[Counts; 2]) {
+        let payoffs = Group::ALL.map(|group| parameters.payoffs(direction, group));
         let worst_loss = -payoffs.as_flattened().iter().copied().fold(0.0, f64::min);
         for (&[if_good, if_bad], counts) in payoffs.iter().zip(counts) {
             let if_open = if_good.min(if_bad).min(0.0);
@@ -100,7 +100,12 @@ mod tests {
     use super::*;
 
     /// The mean wealth after one request, over the coin and the outcome.
-    fn mean_wealth(toward: Toward, parameters: BetParameters, canary: f64, stable: f64) -> f64 {
+    fn mean_wealth(
+        direction: Direction,
+        parameters: BetParameters,
+        canary: f64,
+        stable: f64,
+    ) -> f64 {
         let groups = [(parameters.share, canary), (1.0 - parameters.share, stable)];
         let mut mean = 0.0;
         for (group, (share, rate)) in groups.into_iter().enumerate() {
@@ -109,7 +114,7 @@ mod tests {
                 counts[group] = Counts { good: 1 - bad, bad, open: 0 };
                 let mut wealth = Wealth::NONE;
                 wealth.invest(1.0);
-                wealth.play(toward, parameters, &counts);
+                wealth.play(direction, parameters, &counts);
                 mean += share * chance * wealth.total().exp();
             }
         }
@@ -123,13 +128,13 @@ mod tests {
             let (share, margin) = (0.001 + 0.9 * random.f64(), 0.001 + 0.5 * random.f64());
             let parameters = BetParameters { share, margin, centre: random.f64() };
             let stable = random.f64() * (1.0 - margin);
-            for (toward, offset) in
-                [(Toward::Promotion, margin), (Toward::Rollback, margin * ROLLBACK_OFFSET)]
+            for (direction, offset) in
+                [(Direction::Promotion, margin), (Direction::Rollback, margin * ROLLBACK_OFFSET)]
             {
-                let mean = mean_wealth(toward, parameters, stable + offset, stable);
-                assert!((mean - 1.0).abs() < 1e-9, "{toward:?} {mean}");
+                let mean = mean_wealth(direction, parameters, stable + offset, stable);
+                assert!((mean - 1.0).abs() < 1e-9, "{direction:?} {mean}");
             }
-            assert!(mean_wealth(Toward::Rollback, parameters, stable, stable) < 1.0);
+            assert!(mean_wealth(Direction::Rollback, parameters, stable, stable) < 1.0);
         }
     }
 }

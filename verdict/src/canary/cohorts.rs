@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::bets::{BetParameters, Toward, Wealth};
+use super::bets::{BetParameters, Direction, Wealth};
 use super::{Counts, Group, MEASURES, Measure};
 
 /// A cohort lasts this part of the oldest open request's age, which keeps their number below 300.
@@ -19,7 +19,7 @@ type WealthTable = [[Wealth; 2]; MEASURES];
 
 /// One request's place in a trial.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct Enrolment {
     cohort: u64,
     pub(super) step: usize,
     pub(super) group: Group,
@@ -47,9 +47,9 @@ impl Cohort {
             wealths.iter_mut().zip(self.parameters).zip(&self.counts)
         {
             rollback.invest(reserve(self.number) - reserve(self.number + 1));
-            rollback.play(Toward::Rollback, parameters, counts);
+            rollback.play(Direction::Rollback, parameters, counts);
             if self.step == step {
-                promotion.play(Toward::Promotion, parameters, counts);
+                promotion.play(Direction::Promotion, parameters, counts);
             }
         }
     }
@@ -87,7 +87,7 @@ impl Cohorts {
         &mut self,
         group: Group,
         parameters: impl FnOnce() -> [BetParameters; MEASURES],
-    ) -> Entry {
+    ) -> Enrolment {
         if !std::mem::replace(&mut self.is_filling, true) {
             let (number, began_at, step) = (self.begun, self.readings, self.step);
             let counts = Default::default();
@@ -103,13 +103,14 @@ impl Cohorts {
         for counts in self.open.back_mut().into_iter().flat_map(|cohort| &mut cohort.counts) {
             counts[group as usize].open += 1;
         }
-        Entry { cohort: self.begun - 1, step: self.step, group }
+        Enrolment { cohort: self.begun - 1, step: self.step, group }
     }
 
-    pub fn record(&mut self, entry: Entry, measure: Measure, is_bad: Option<bool>) {
-        let place = self.open.front().and_then(|oldest| entry.cohort.checked_sub(oldest.number));
+    pub fn record(&mut self, enrolment: Enrolment, measure: Measure, is_bad: Option<bool>) {
+        let place =
+            self.open.front().and_then(|oldest| enrolment.cohort.checked_sub(oldest.number));
         if let Some(cohort) = place.and_then(|place| self.open.get_mut(place as usize)) {
-            let counts = &mut cohort.counts[measure as usize][entry.group as usize];
+            let counts = &mut cohort.counts[measure as usize][enrolment.group as usize];
             counts.open = counts.open.saturating_sub(1);
             counts.add(is_bad);
         }
@@ -153,8 +154,8 @@ mod tests {
         cohorts.enrol(Group::Stable, parameters);
         let mut most = 0;
         for reading in 0..2000 {
-            let entry = cohorts.enrol(Group::Canary, parameters);
-            Measure::ALL.into_iter().for_each(|measure| cohorts.record(entry, measure, None));
+            let enrolment = cohorts.enrol(Group::Canary, parameters);
+            Measure::ALL.into_iter().for_each(|measure| cohorts.record(enrolment, measure, None));
             // Reading is slow without optimization, so most of the wait is skipped.
             cohorts.readings += reading / 60;
             cohorts.read();

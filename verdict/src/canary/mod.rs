@@ -9,9 +9,9 @@
 //! let mut trial = Trial::new(&[0.1, 0.5], 0, |_| 0.02);
 //! for request in 0..100 {
 //!     let group = if request % 10 == 0 { Group::Canary } else { Group::Stable };
-//!     let entry = trial.enrol(group);
+//!     let enrolment = trial.enrol(group);
 //!     for measure in Measure::ALL {
-//!         trial.record(entry, measure, Some(measure == Measure::Loops && group == Group::Canary));
+//!         trial.record(enrolment, measure, Some(measure == Measure::Loops && group == Group::Canary));
 //!     }
 //! }
 //! assert_eq!(trial.review(true, |_| false), Some(Decision::RollBack(Measure::Loops)));
@@ -20,8 +20,8 @@
 mod bets;
 mod cohorts;
 
-pub use bets::Toward;
-pub use cohorts::Entry;
+pub use bets::Direction;
+pub use cohorts::Enrolment;
 
 use bets::BetParameters;
 use cohorts::{Cohorts, LogWealth};
@@ -160,7 +160,7 @@ impl Trial {
     }
 
     /// Enters a request as it begins. Each measure is then to be recorded for it, once.
-    pub fn enrol(&mut self, group: Group) -> Entry {
+    pub fn enrol(&mut self, group: Group) -> Enrolment {
         let share = self.share();
         self.cohorts.enrol(group, || {
             std::array::from_fn(|at| BetParameters {
@@ -172,10 +172,10 @@ impl Trial {
     }
 
     /// Takes one outcome. `None` says that the request was not checked for it.
-    pub fn record(&mut self, entry: Entry, measure: Measure, is_bad: Option<bool>) {
-        self.cohorts.record(entry, measure, is_bad);
-        if entry.step == self.step {
-            self.counts[measure as usize][entry.group as usize].add(is_bad);
+    pub fn record(&mut self, enrolment: Enrolment, measure: Measure, is_bad: Option<bool>) {
+        self.cohorts.record(enrolment, measure, is_bad);
+        if enrolment.step == self.step {
+            self.counts[measure as usize][enrolment.group as usize].add(is_bad);
         }
     }
 
@@ -192,7 +192,7 @@ impl Trial {
         self.centres = Measure::ALL.map(|measure| {
             self.rate(measure, Group::Stable).unwrap_or(self.centres[measure as usize])
         });
-        let is_worse = |&measure: &Measure| self.evidence(measure, Toward::Rollback) >= 1.0;
+        let is_worse = |&measure: &Measure| self.evidence(measure, Direction::Rollback) >= 1.0;
         if let Some(measure) = Measure::ALL.into_iter().find(is_worse) {
             return Some(Decision::RollBack(measure));
         }
@@ -217,18 +217,18 @@ impl Trial {
     pub fn is_cleared(&self, measure: Measure, is_vouched: bool) -> bool {
         let [canary, stable] = Group::ALL.map(|group| self.rate(measure, group));
         let excess = canary.unwrap_or(0.0) - stable.unwrap_or(0.0);
-        (canary.is_some() && self.evidence(measure, Toward::Promotion) >= 1.0)
+        (canary.is_some() && self.evidence(measure, Direction::Promotion) >= 1.0)
             || (measure.is_sampled() && is_vouched && excess < self.margins[measure as usize])
     }
 
     /// How near the last review was to a decision, from 0 to 1.
-    pub fn evidence(&self, measure: Measure, toward: Toward) -> f64 {
+    pub fn evidence(&self, measure: Measure, direction: Direction) -> f64 {
         // A step needs every measure, so their chances of error don't add up. Any one rolls back.
-        let chance = match toward {
-            Toward::Promotion => FALSE_PASSES,
-            Toward::Rollback => FALSE_ROLLBACKS / MEASURES as f64,
+        let chance = match direction {
+            Direction::Promotion => FALSE_PASSES,
+            Direction::Rollback => FALSE_ROLLBACKS / MEASURES as f64,
         };
-        (self.log_wealth[measure as usize][toward as usize].max(0.0) / -chance.ln()).min(1.0)
+        (self.log_wealth[measure as usize][direction as usize].max(0.0) / -chance.ln()).min(1.0)
     }
 
     /// How many outcomes this step has.

@@ -51,13 +51,9 @@ impl CheckedRequest {
         }
         let mut case = Case::new(backend, &request, &prompt, used, &answer);
         let first_token_skipped = case.probe_first_token(model).await.err();
-        let assessment = scoring::assess(
-            &audit.reference,
-            model,
-            case,
-            audit.generation.config.shadow.max_answer_tokens,
-        )
-        .await;
+        let assessment =
+            scoring::assess(&audit.reference, model, case, audit.config().shadow.max_answer_tokens)
+                .await;
         Ok(Self {
             name,
             request,

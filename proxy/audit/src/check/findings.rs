@@ -6,10 +6,9 @@ use plumbline_verdict::report::{Finding, Stage};
 use super::checked::CheckedRequest;
 use super::{CheckContext, logits, prompt};
 
-pub fn of(context: CheckContext<'_>, checked_requests: &[CheckedRequest]) -> Vec<Finding> {
+pub fn of(context: CheckContext<'_>, requests: &[CheckedRequest]) -> Vec<Finding> {
     let first_of = |find: &dyn Fn(&CheckedRequest) -> Option<Finding>| {
-        let mut found =
-            checked_requests.iter().filter_map(|checked| Some((checked, find(checked)?)));
+        let mut found = requests.iter().filter_map(|checked| Some((checked, find(checked)?)));
         let (checked, mut finding) = found.next()?;
         (finding.request, finding.requests_affected) = (checked.name.to_owned(), 1 + found.count());
         Some(finding)
@@ -17,11 +16,10 @@ pub fn of(context: CheckContext<'_>, checked_requests: &[CheckedRequest]) -> Vec
     // A request that is barely past the tolerance is no finding by itself.
     let scored = |score: &dyn Fn(&CheckedRequest) -> f64,
                   find: &dyn Fn(&CheckedRequest) -> Option<Finding>| {
-        let worst = checked_requests.iter().map(score).fold(0.0, f64::max);
+        let worst = requests.iter().map(score).fold(0.0, f64::max);
         let mut finding = first_of(&|checked| find(checked).filter(|_| score(checked) == worst))?;
-        finding.requests_affected =
-            checked_requests.iter().filter(|checked| score(checked) > 0.0).count();
-        (checked_requests.iter().map(score).sum::<f64>() >= 1.0).then_some(finding)
+        finding.requests_affected = requests.iter().filter(|checked| score(checked) > 0.0).count();
+        (requests.iter().map(score).sum::<f64>() >= 1.0).then_some(finding)
     };
     // What follows a missed stop is wrong for that reason alone.
     let answer_score = |checked: &CheckedRequest| {
@@ -30,9 +28,9 @@ pub fn of(context: CheckContext<'_>, checked_requests: &[CheckedRequest]) -> Vec
     let findings = [
         first_of(&|checked| prompt::finding(context, checked)),
         scored(&CheckedRequest::first_token_score, &|checked| {
-            logits::first_token(context, checked, checked_requests)
+            logits::first_token(context, checked, requests)
         }),
-        scored(&answer_score, &|checked| logits::answer(context, checked, checked_requests)),
+        scored(&answer_score, &|checked| logits::answer(context, checked, requests)),
         first_of(&|checked| repetition(context, checked)),
         first_of(&|checked| stop(context, checked)),
     ];

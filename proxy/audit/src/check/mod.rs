@@ -11,7 +11,10 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use plumbline_config::Config;
 use plumbline_fleet::backend::Backend;
+use plumbline_fleet::generation::Generation;
 use plumbline_fleet::model::Model;
+use plumbline_fleet::probe;
+use plumbline_metrics::Metrics;
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::Tolerance;
@@ -22,16 +25,13 @@ use crate::context::Audit;
 use crate::exam::Question;
 use crate::{exam, incidents};
 use checked::CheckedRequest;
-use plumbline_fleet::generation::Generation;
-use plumbline_fleet::probe;
-use plumbline_metrics::Metrics;
 
 /// Enough to see a slow drift begin, and few enough for a server on a CPU.
 const ANSWER_TOKENS: u64 = 64;
 /// For a user's request that sets no limit.
 const REPLAY_TOKENS: u64 = 1024;
 
-/// One check's surroundings.
+/// What every stage of a check reads.
 #[derive(Clone, Copy)]
 struct CheckContext<'a> {
     audit: &'a Audit,
@@ -52,14 +52,14 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
     let audit =
         &Audit::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), None)?;
     let model = audit.generation.model.as_ref().ok_or(Error("a check needs a model".into()))?;
-    let backend = audit.generation.fleet.primary();
+    let backend = audit.fleet().primary();
     if let Err(error) = backend.check().await {
         return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
     }
     probe::identify(backend).await;
 
     let keep_reference_up = async {
-        audit.reference.run_once(&audit.generation.config, program).await;
+        audit.reference.run_once(audit.config(), program).await;
         std::future::pending().await
     };
     tokio::select! {
@@ -86,36 +86,35 @@ async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report 
     };
 
     let mut report = Report::default();
-    let mut checked_requests = Vec::new();
+    let mut requests = Vec::new();
     for result in join_all(
         questions.into_iter().map(|question| CheckedRequest::run(context, question, max_tokens)),
     )
     .await
     {
         match result {
-            Ok(checked) => checked_requests.push(checked),
+            Ok(checked) => requests.push(checked),
             Err(note) => report.notes.extend(note),
         }
     }
-    let asked = checked_requests.len() + report.notes.len();
-    report.findings = findings::of(context, &checked_requests);
+    let asked = requests.len() + report.notes.len();
+    report.findings = findings::of(context, &requests);
     let is_about_logits = |kind| matches!(kind, Stage::FirstToken | Stage::Answer);
     if let Some(finding) = report.findings.iter_mut().find(|finding| is_about_logits(finding.kind))
-        && let Some(checked) = checked_requests
+        && let Some(checked) = requests
             .iter()
             .find(|checked| checked.name == finding.request && checked.prompt.media > 0)
         && let Some(conclusion) = logits::without_images(context, checked).await
     {
         finding.cause = conclusion;
     }
-    for note in checked_requests.iter().flat_map(CheckedRequest::notes) {
+    for note in requests.iter().flat_map(CheckedRequest::notes) {
         if !report.notes.contains(&note) {
             report.notes.push(note);
         }
     }
 
-    let assessments =
-        || checked_requests.iter().filter_map(|checked| checked.assessment.as_ref().ok());
+    let assessments = || requests.iter().filter_map(|checked| checked.assessment.as_ref().ok());
     let answers_assessed = assessments().filter(|assessment| assessment.answer.is_ok()).count();
     report.verdict = match (report.findings.is_empty(), answers_assessed * 2 > asked) {
         (false, _) => Verdict::Fail,
@@ -125,20 +124,14 @@ async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report 
     let declared = backend.tolerance().unwrap_or(Tolerance::BITS_16);
     report.tolerance =
         assessments().next().map_or(declared, |assessment| assessment.tolerance).get();
-    report.noise = checked_requests.iter().filter_map(CheckedRequest::noise).reduce(f64::max);
-    report.model = audit
-        .generation
-        .config
-        .model
-        .as_ref()
-        .map(|model| model.source.clone())
-        .unwrap_or_default();
+    report.noise = requests.iter().filter_map(CheckedRequest::noise).reduce(f64::max);
+    report.model =
+        audit.config().model.as_ref().map(|model| model.source.clone()).unwrap_or_default();
     report.model_revision = audit.generation.model_revision().map(str::to_owned);
     report.backend = backend.config.url.to_string();
     report.engine = backend.profile().engine.clone();
-    checked_requests.sort_by(|a, b| b.answer_score().total_cmp(&a.answer_score()));
-    report.requests =
-        checked_requests.iter().map(|checked| checked.to_report(context.model)).collect();
+    requests.sort_by(|a, b| b.answer_score().total_cmp(&a.answer_score()));
+    report.requests = requests.iter().map(|checked| checked.to_report(context.model)).collect();
     report
 }
 

@@ -8,7 +8,7 @@ use plumbline_fleet::health::{Event, State};
 use plumbline_request::exchange::Exchange;
 
 use super::decision::{doubts_reference, eject, fails};
-use super::schedule::{EXAM_TIMEOUT, hold_exam};
+use super::schedule::{EXAM_TIMEOUT, run_exam};
 use crate::context::Audit;
 use crate::evidence::{Grade, Reason};
 use crate::recheck;
@@ -19,11 +19,11 @@ pub(super) async fn confirm(audit: &Audit, backend: &Backend, reason: Reason) {
     if reason == Reason::Divergence && backend.tolerance().is_none() {
         return;
     }
-    let grade = hold_exam(audit, backend, EXAM_TIMEOUT).await;
+    let grade = run_exam(audit, backend, EXAM_TIMEOUT).await;
     if grade == Grade::Diverges {
         // Only a peer's grade can show whether it is the reference that is wrong.
-        let ungraded = peers(audit, backend).filter(|peer| !audit.evidence(peer).met_reference);
-        join_all(ungraded.map(|peer| hold_exam(audit, peer, EXAM_TIMEOUT))).await;
+        let ungraded = peers(audit, backend).filter(|peer| !audit.evidence(peer).had_reference);
+        join_all(ungraded.map(|peer| run_exam(audit, peer, EXAM_TIMEOUT))).await;
     }
     let confirmed = match grade {
         Grade::Garbage => Some(Reason::Garbage),
@@ -44,13 +44,7 @@ pub(super) async fn confirm(audit: &Audit, backend: &Backend, reason: Reason) {
 fn peers<'a>(audit: &'a Audit, backend: &Backend) -> impl Iterator<Item = &'a Arc<Backend>> {
     // A pool may lead back to the backend itself.
     let is_peer = |it: &&Arc<Backend>| it.id != backend.id && !it.config.pool;
-    audit
-        .generation
-        .fleet
-        .all()
-        .iter()
-        .filter(is_peer)
-        .filter(|peer| peer.state() == State::Healthy)
+    audit.fleet().all().iter().filter(is_peer).filter(|peer| peer.state() == State::Healthy)
 }
 
 /// Whether the requests that `backend` got wrong all come out right elsewhere. Each goes only
@@ -58,9 +52,8 @@ fn peers<'a>(audit: &'a Audit, backend: &Backend) -> impl Iterator<Item = &'a Ar
 async fn is_clean_on_peers(audit: &Audit, backend: &Backend) -> bool {
     let failed_requests = audit.failed_requests.take(backend.id);
     let peer_for = |exchange: &Exchange| {
-        peers(audit, backend).find(|peer| {
-            exchange.plan.allows(peer.name()) && !audit.generation.fleet.is_on_trial(peer)
-        })
+        peers(audit, backend)
+            .find(|peer| exchange.plan.allows(peer.name()) && !audit.fleet().is_on_trial(peer))
     };
     let mut replays = Vec::new();
     for exchange in &failed_requests {

@@ -34,8 +34,7 @@ pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Re
 /// Whether several backends have been compared with the reference, and all of them differ.
 pub fn doubts_reference(audit: &Audit) -> bool {
     let grades = audit
-        .generation
-        .fleet
+        .fleet()
         .all()
         .iter()
         .filter(|backend| backend.state() != State::Down)
@@ -60,14 +59,13 @@ pub fn reference_accepts(audit: &Audit, backend: &Backend) -> Option<bool> {
 /// have shown, that it is the reference that is wrong.
 pub fn may_be_cleared(audit: &Audit, backend: &Backend) -> bool {
     let awaits_exam = |peer: &Arc<Backend>| {
-        peer.state() != State::Down && !peer.config.pool && !audit.evidence(peer).met_reference
+        peer.state() != State::Down && !peer.config.pool && !audit.evidence(peer).had_reference
     };
     let ejection = audit.evidence(backend).ejection;
     backend.health().order != Some(Order::Eject)
         && ejection.is_some_and(|(reason, _)| !reason.is_garbage())
         && (doubts_reference(audit)
-            || (audit.generation.config.admission.enabled
-                && audit.generation.fleet.serving().any(awaits_exam)))
+            || (audit.config().admission.enabled && audit.fleet().serving().any(awaits_exam)))
 }
 
 /// Why a backend is ejected, or would be if the mode were `guard`.
@@ -120,7 +118,7 @@ pub(super) fn convict(
         "backend convicted{hint}"
     );
     let incident = Incident::new(&audit.generation, "conviction", reason.name(), backend);
-    audit.incidents.file(match sample {
+    audit.incidents.add(match sample {
         Some((exchange, assessment)) => incident.about(exchange).with_scores(assessment),
         None => incident,
     });
@@ -129,8 +127,8 @@ pub(super) fn convict(
 /// In `observe` it is carried out too, but routing and the backend's state take no notice of it
 /// until the mode is `guard`.
 pub(super) fn eject(audit: &Audit, backend: &Backend, reason: Reason, event: Event) {
-    let may_eject = audit.generation.config.shadow.eject || event == Event::TurnedAway;
-    let takes_effect = may_eject && audit.generation.config.mode == Mode::Guard;
+    let may_eject = audit.config().shadow.eject || event == Event::Rejected;
+    let takes_effect = may_eject && audit.config().mode == Mode::Guard;
     let action = if takes_effect { "ejected" } else { "observed" };
     audit.metrics.ejections.count([backend.name(), reason.name(), action]);
     // Held, so that whoever sees the ejection finds its reason.
@@ -138,7 +136,7 @@ pub(super) fn eject(audit: &Audit, backend: &Backend, reason: Reason, event: Eve
     if !may_eject || !backend.apply(event) {
         return;
     }
-    evidence.eject_for(backend, reason, audit.generation.config.admission.retry);
+    evidence.eject_for(backend, reason, audit.config().admission.retry);
     if takes_effect {
         tracing::warn!(
             backend = backend.name(),

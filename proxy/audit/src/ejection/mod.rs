@@ -8,7 +8,7 @@
 //! Clients write the requests that scores come from, so scores alone eject nobody. A pool is
 //! never convicted: each of its answers may come from another server.
 //!
-//! This file takes the evidence in. `schedule` holds the exams, and `decision` acts on them.
+//! This file takes the evidence in. `schedule` runs the exams, and `decision` acts on them.
 
 mod confirmation;
 mod decision;
@@ -21,7 +21,7 @@ use plumbline_request::observer::Part;
 pub use decision::{doubts_reference, ejected_for, readmit, verdict};
 pub(crate) use decision::{may_be_cleared, reference_accepts};
 pub(crate) use schedule::request_exam;
-pub use schedule::{admit, hold_later_exams};
+pub use schedule::{admit, run_later_exams};
 
 use crate::context::Audit;
 use crate::evidence::Reason;
@@ -62,7 +62,7 @@ pub(crate) fn weigh(
 
 /// Notes a loop that a backend began. Without a reference it is the only sign of a fault.
 pub(crate) fn suspect(audit: &Audit, backend: &Backend) {
-    if !audit.reference.is_up() && audit.generation.config.admission.enabled {
+    if !audit.reference.is_up() && audit.config().admission.enabled {
         audit.evidence(backend).is_suspected = true;
     }
 }

@@ -27,26 +27,23 @@ enum ExamReason {
     Routine,
 }
 
-fn holds_exams(audit: &Audit, backend: &Backend) -> bool {
-    audit.generation.config.mode != Mode::Bypass && !backend.config.pool
+fn is_examined(audit: &Audit, backend: &Backend) -> bool {
+    audit.config().mode != Mode::Bypass && !backend.config.pool
 }
 
 /// Examines a backend that has just come up, and lets it in or keeps it out.
 pub async fn admit(audit: &Audit, backend: &Backend) {
     audit.evidence(backend).reset();
     audit.failed_requests.take(backend.id);
-    if audit.generation.config.admission.enabled && holds_exams(audit, backend) {
+    if audit.config().admission.enabled && is_examined(audit, backend) {
         // Nobody waits for a canary, so it isn't let in for being slow.
-        let timeout = if audit.generation.fleet.is_on_trial(backend) {
-            EXAM_TIMEOUT
-        } else {
-            ADMISSION_TIMEOUT
-        };
-        let grade = hold_exam(audit, backend, timeout).await;
+        let timeout =
+            if audit.fleet().is_on_trial(backend) { EXAM_TIMEOUT } else { ADMISSION_TIMEOUT };
+        let grade = run_exam(audit, backend, timeout).await;
         // If the reference was too slow, the exam is repeated in the background.
-        audit.evidence(backend).met_reference &= grade != Grade::Plausible;
+        audit.evidence(backend).had_reference &= grade != Grade::Plausible;
         if let Some(reason) = fails(audit, backend, grade) {
-            eject(audit, backend, reason, Event::TurnedAway);
+            eject(audit, backend, reason, Event::Rejected);
         }
     }
     if backend.apply(Event::Admitted) {
@@ -64,26 +61,24 @@ pub async fn admit(audit: &Audit, backend: &Backend) {
 /// Has the reference grade a canary, with or without admission. If it diverges, so may its peers.
 pub fn request_exam(audit: &Audit, canary: &Backend) {
     let diverges = audit.evidence(canary).grade == Grade::Diverges;
-    for backend in
-        audit.generation.fleet.serving().filter(|_| diverges).map(|it| &**it).chain([canary])
-    {
+    for backend in audit.fleet().serving().filter(|_| diverges).map(|it| &**it).chain([canary]) {
         let mut evidence = audit.evidence(backend);
         evidence.is_exam_requested = matches!(evidence.grade, Grade::Unknown | Grade::Plausible);
     }
 }
 
-/// Holds one backend's later exams, one at a time, until a reload removes it.
-pub async fn hold_later_exams(latest: LatestAudit, id: usize) {
+/// Runs one backend's later exams, one at a time, until a reload removes it.
+pub async fn run_later_exams(latest: LatestAudit, id: usize) {
     loop {
         tokio::time::sleep(TICK).await;
         let audit = Arc::clone(&latest.borrow());
-        let Some(backend) = audit.generation.fleet.by_id(id).cloned() else { return };
+        let Some(backend) = audit.fleet().by_id(id).cloned() else { return };
         match backend.health().condition {
-            _ if !holds_exams(&audit, &backend) => {}
+            _ if !is_examined(&audit, &backend) => {}
             Condition::Healthy => match next_exam(&audit, &backend) {
                 Some(ExamReason::Conviction(reason)) => confirm(&audit, &backend, reason).await,
                 Some(ExamReason::Routine) => {
-                    let grade = hold_exam(&audit, &backend, EXAM_TIMEOUT).await;
+                    let grade = run_exam(&audit, &backend, EXAM_TIMEOUT).await;
                     if let Some(reason) = fails(&audit, &backend, grade) {
                         eject(&audit, &backend, reason, Event::Convicted);
                     }
@@ -101,29 +96,28 @@ fn next_exam(audit: &Audit, backend: &Backend) -> Option<ExamReason> {
     if evidence.pending.is_some() && evidence.spend(exam::COST, true) {
         return evidence.pending.take().map(ExamReason::Conviction);
     }
-    let has_rested = evidence.examined_at.is_none_or(|at| at.elapsed() > SUSPICION_INTERVAL);
+    let is_interval_over = evidence.examined_at.is_none_or(|at| at.elapsed() > SUSPICION_INTERVAL);
     let is_exam_requested = std::mem::take(&mut evidence.is_exam_requested);
-    let owes_reference = match evidence.met_reference {
-        true => is_exam_requested && has_rested,
-        false => is_exam_requested || audit.generation.config.admission.enabled,
+    let needs_reference = match evidence.had_reference {
+        true => is_exam_requested && is_interval_over,
+        false => is_exam_requested || audit.config().admission.enabled,
     };
     // It came up in `bypass`, or before admission was switched on.
-    let owes_admission =
-        audit.generation.config.admission.enabled && evidence.examined_at.is_none();
-    let is_due = owes_admission
-        || (owes_reference && audit.reference.is_up())
-        || (has_rested
+    let needs_admission = audit.config().admission.enabled && evidence.examined_at.is_none();
+    let is_due = needs_admission
+        || (needs_reference && audit.reference.is_up())
+        || (is_interval_over
             && std::mem::take(&mut evidence.is_suspected)
             && evidence.spend(exam::COST, false));
     is_due.then_some(ExamReason::Routine)
 }
 
-pub(super) async fn hold_exam(audit: &Audit, backend: &Backend, timeout: Duration) -> Grade {
-    let met_reference = audit.reference.is_up();
+pub(super) async fn run_exam(audit: &Audit, backend: &Backend, timeout: Duration) -> Grade {
+    let had_reference = audit.reference.is_up();
     let grade = exam::examine(audit, backend, timeout).await;
     let mut evidence = audit.evidence(backend);
-    (evidence.grade, evidence.met_reference, evidence.examined_at) =
-        (grade, met_reference, Some(Instant::now()));
+    (evidence.grade, evidence.had_reference, evidence.examined_at) =
+        (grade, had_reference, Some(Instant::now()));
     grade
 }
 
@@ -134,12 +128,12 @@ async fn reconsider(audit: &Audit, backend: &Backend) {
     if !is_void {
         // The guard alone can't tell a broken server from a model that babbles.
         let reference_has_come_up =
-            !audit.evidence(backend).met_reference && audit.reference.is_up();
+            !audit.evidence(backend).had_reference && audit.reference.is_up();
         if Instant::now() < retry_at && !reference_has_come_up {
             return;
         }
         let start = Instant::now();
-        let grade = hold_exam(audit, backend, EXAM_TIMEOUT).await;
+        let grade = run_exam(audit, backend, EXAM_TIMEOUT).await;
         // Questions that the proxy could not send clear nobody.
         if matches!(grade, Grade::Unknown | Grade::Plausible) && backend.was_short_since(start) {
             return;
@@ -152,7 +146,7 @@ async fn reconsider(audit: &Audit, backend: &Backend) {
             return audit.evidence(backend).eject_for(
                 backend,
                 reason,
-                audit.generation.config.admission.retry,
+                audit.config().admission.retry,
             );
         }
     }

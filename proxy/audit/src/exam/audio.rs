@@ -1,4 +1,4 @@
-//! The exam for a backend that speaks or listens, and so may be unable to hold_exam the one for chat.
+//! The exam for a backend that speaks or listens, and so may be unable to take the one for chat.
 //!
 //! It needs no reference, and finds only what is plain from the answers: fixed sentences that
 //! turn into endless audio, and fixed recordings that turn into loops.
@@ -35,8 +35,8 @@ const MAX_TRANSCRIPT_BYTES: usize = 1 << 20;
 pub async fn is_garbage(audit: &Audit, backend: &Backend, timeout: Duration) -> Option<bool> {
     let exam = AudioExam { audit, backend, model: audit.generation.name_at(backend), timeout };
     let (speech, transcripts) = tokio::join!(
-        exam.grade_one(SENTENCES.map(|sentence| exam.overruns(sentence))),
-        exam.grade_one(RECORDINGS.map(|recording| exam.loops(recording))),
+        exam.are_both_bad(SENTENCES.map(|sentence| exam.overruns(sentence))),
+        exam.are_both_bad(RECORDINGS.map(|recording| exam.loops(recording))),
     );
     speech.max(transcripts)
 }
@@ -50,7 +50,10 @@ struct AudioExam<'a> {
 
 impl AudioExam<'_> {
     /// Both answers have to be bad, so that no single accident fails a backend.
-    async fn grade_one(&self, questions: [impl Future<Output = Option<bool>>; 2]) -> Option<bool> {
+    async fn are_both_bad(
+        &self,
+        questions: [impl Future<Output = Option<bool>>; 2],
+    ) -> Option<bool> {
         let timed = questions.map(|question| tokio::time::timeout(self.timeout, question));
         let graded: Vec<bool> = join_all(timed).await.into_iter().flatten().flatten().collect();
         match graded[..] {
@@ -76,7 +79,7 @@ impl AudioExam<'_> {
             }
             let limit =
                 longest_speech(sentence, "", 1.0).filter(|_| response.status().is_success());
-            let event_size = self.audit.generation.config.limits.event_size;
+            let event_size = self.audit.config().limits.event_size;
             let mut limiter =
                 SpeechLimiter::new(limit?, response.headers(), format == "pcm", event_size);
             let mut body = response.into_body();

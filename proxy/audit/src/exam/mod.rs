@@ -15,11 +15,11 @@ use plumbline_protocol::event::Finish;
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
 
-use crate::scoring::{self, Assessment, Case, Flaw, probe};
 pub use questions::{Question, captioned_images, questions};
 
 use crate::context::Audit;
 use crate::evidence::Grade;
+use crate::scoring::{self, Assessment, Case, Flaw, probe};
 
 const ANSWER_TOKENS: u64 = 48;
 /// Two requests for each question.
@@ -39,10 +39,10 @@ pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Gra
         join_all(asked.into_iter().map(|question| grade_one(audit, backend, question, timeout)))
             .await;
     let graded: Vec<GradedAnswer> = graded.into_iter().flatten().collect();
-    let assessments = || graded.iter().filter_map(|grade_one| grade_one.assessment.as_ref());
+    let assessments = || graded.iter().filter_map(|answer| answer.assessment.as_ref());
     // Healthy models loop too, and then the reference would have written the same.
-    let is_garbage = |grade_one: &&GradedAnswer| {
-        grade_one.is_degenerate && !grade_one.assessment.as_ref().is_some_and(Assessment::is_clean)
+    let is_garbage = |answer: &&GradedAnswer| {
+        answer.is_degenerate && !answer.assessment.as_ref().is_some_and(Assessment::is_clean)
     };
     let has_nan = assessments().any(|assessment| assessment.flaw(false) == Some(Flaw::NanLogprobs));
     let grade = if has_nan || graded.iter().filter(is_garbage).count() * 2 > graded.len().max(3) {
@@ -101,14 +101,9 @@ async fn grade_one(
         audit.metrics.probes.count([backend.name()]);
         let mut case = Case { is_forced, ..Case::new(backend, &request, prompt, used, &answer) };
         let _ = case.probe_first_token(model).await;
-        scoring::assess(
-            &audit.reference,
-            model,
-            case,
-            audit.generation.config.shadow.max_answer_tokens,
-        )
-        .await
-        .ok()
+        scoring::assess(&audit.reference, model, case, audit.config().shadow.max_answer_tokens)
+            .await
+            .ok()
     };
     let assessment = tokio::time::timeout_at(deadline, assessing).await.ok().flatten();
     Some(GradedAnswer { is_degenerate: is_degenerate(&answer, ""), assessment })
@@ -122,7 +117,7 @@ fn repair(audit: &Audit, backend: &Backend, prompt: &Prompt, request: &mut Reque
     else {
         return false;
     };
-    let wants_ids = match audit.generation.config.canonicalize.mode {
+    let wants_ids = match audit.config().canonicalize.mode {
         CanonicalizeMode::Enforce => true,
         CanonicalizeMode::Auto => model.has_profile(),
         CanonicalizeMode::Verify | CanonicalizeMode::Off => return false,

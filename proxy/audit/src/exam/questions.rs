@@ -10,7 +10,7 @@ const IMAGE: &str = "data:image/png;base64,\
     9wXcX3Cfwv0ODw1E+MBDbMgBANuxeDw9oLdnAAAAAElFTkSuQmCC";
 
 const LETTER: &str = "Dear Marit, the ferry was late again, so I reached the island after dark. \
-    The lighthouse writer lent me a bicycle and pointed out the road to the old weather station. \
+    The lighthouse keeper lent me a bicycle and pointed out the road to the old weather station. \
     Its roof leaks, but the instruments are sound. Each morning I read the barometer, count the \
     gulls on the northern rocks, and write both numbers in a green notebook. On Thursday a storm \
     tore the flag from its pole and filled the cellar with sand. Please send warm socks, a tin of \

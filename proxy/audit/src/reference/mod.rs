@@ -22,7 +22,7 @@ const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Why something could not be scored. It is a metric's label.
-pub type Skip = &'static str;
+pub(crate) type Skip = &'static str;
 
 #[derive(Clone, PartialEq, Eq)]
 enum Availability {
@@ -36,7 +36,7 @@ enum Availability {
 }
 
 #[derive(Clone, PartialEq, Eq)]
-pub struct Endpoint {
+pub(crate) struct Endpoint {
     pub url: BaseUrl,
     pub is_vllm: bool,
 }
@@ -44,7 +44,7 @@ pub struct Endpoint {
 impl Endpoint {
     /// vLLM gives logprobs, but a repetition penalty works on logits, and a hot sampler on the
     /// whole vocabulary.
-    pub fn can_replay(&self, sampler: &Sampler) -> bool {
+    pub(crate) fn can_replay(&self, sampler: &Sampler) -> bool {
         !self.is_vllm || (sampler.repetition_penalty == 1.0 && sampler.temperature <= 1.0)
     }
 }
@@ -57,7 +57,7 @@ pub struct Reference {
 }
 
 impl Reference {
-    pub fn new(config: &Config) -> Result<Self, Error> {
+    pub(crate) fn new(config: &Config) -> Result<Self, Error> {
         let availability =
             if is_wanted(config) { Availability::Starting } else { Availability::Off };
         Ok(Self {
@@ -69,7 +69,7 @@ impl Reference {
     }
 
     /// Whether two configurations mean the same reference, which then needs no restart.
-    pub fn is_same(old: &Config, new: &Config) -> bool {
+    pub(crate) fn is_same(old: &Config, new: &Config) -> bool {
         let (a, b) = (&old.shadow, &new.shadow);
         is_wanted(old) == is_wanted(new)
             && (&a.url, &a.key, &a.tls, a.max_tokens) == (&b.url, &b.key, &b.tls, b.max_tokens)
@@ -90,7 +90,7 @@ impl Reference {
     }
 
     /// The same for a check, which has no use for a second start.
-    pub async fn run_once(&self, config: &Config, program: &Path) {
+    pub(crate) async fn run_once(&self, config: &Config, program: &Path) {
         match &config.shadow.url {
             Some(url) => self.watch(url).await,
             None => drop(supervisor::run_once(self, config, program, &[]).await),
@@ -121,7 +121,7 @@ impl Reference {
     }
 
     /// Where it is, once it has started.
-    pub async fn endpoint(&self) -> Result<Endpoint, Skip> {
+    pub(crate) async fn endpoint(&self) -> Result<Endpoint, Skip> {
         let mut availability = self.availability.subscribe();
         match availability
             .wait_for(|availability| *availability != Availability::Starting)
@@ -133,7 +133,11 @@ impl Reference {
         }
     }
 
-    pub async fn score(&self, endpoint: &Endpoint, request: &ScoreRequest) -> Result<Scores, Skip> {
+    pub(crate) async fn score(
+        &self,
+        endpoint: &Endpoint,
+        request: &ScoreRequest,
+    ) -> Result<Scores, Skip> {
         let limit = self.max_tokens.or(endpoint.is_vllm.then_some(trusted::DEFAULT_MAX_TOKENS));
         if limit.is_some_and(|limit| request.token_ids.len() + request.answer_ids.len() > limit) {
             return Err("too_long");

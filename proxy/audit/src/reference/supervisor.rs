@@ -53,7 +53,7 @@ pub async fn run_once(
         .kill_on_drop(true);
     let mut child = command.spawn()?;
     // The child exits when this closes, even if we are killed. `wait` would close it early.
-    let _lifeline = child.stdin.take();
+    let _stdin = child.stdin.take();
     let mut output = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?).lines();
     let line = output.next_line().await?.unwrap_or_default();
     if let Some(Ok(url)) = line.strip_prefix("listening on ").map(str::parse) {

@@ -10,7 +10,7 @@ use plumbline_fleet::generation::Generation;
 use plumbline_fleet::health::State;
 use plumbline_fleet::phase::Phase;
 use plumbline_request::observer::{FirstAttempt, Outcome, Report};
-use plumbline_verdict::canary::{Entry, Group, Measure, Trial};
+use plumbline_verdict::canary::{Enrolment, Group, Measure, Trial};
 
 use super::Rollout;
 
@@ -19,12 +19,12 @@ use super::Rollout;
 pub struct Assignment {
     is_for_canary: bool,
     /// `None` if it could not have gone to either group, and so compares nothing.
-    enrolment: Option<Arc<Enrolment>>,
+    participant: Option<Arc<Participant>>,
 }
 
-struct Enrolment {
+struct Participant {
     trial: Arc<Mutex<Trial>>,
-    entry: Entry,
+    enrolment: Enrolment,
     canary_id: usize,
     is_recorded: [AtomicBool; Measure::ALL.len()],
 }
@@ -44,16 +44,16 @@ impl Assignment {
         let mut stable = generation.fleet.serving().filter(|it| plan.allows(it.name())).peekable();
         let is_pinned = stable.peek().is_none();
         if !stable.any(|backend| backend.state() == State::Healthy) {
-            return Self { is_for_canary: is_pinned, enrolment: None };
+            return Self { is_for_canary: is_pinned, participant: None };
         }
         let mut locked = trial.lock();
         let is_for_canary = fastrand::f64() < locked.share();
-        let entry = locked.enrol(if is_for_canary { Group::Canary } else { Group::Stable });
+        let enrolment = locked.enrol(if is_for_canary { Group::Canary } else { Group::Stable });
         drop(locked);
         let (canary_id, is_recorded) = (canary.id, Default::default());
         Self {
             is_for_canary,
-            enrolment: Some(Arc::new(Enrolment { trial, entry, canary_id, is_recorded })),
+            participant: Some(Arc::new(Participant { trial, enrolment, canary_id, is_recorded })),
         }
     }
 
@@ -62,13 +62,13 @@ impl Assignment {
     }
 
     pub fn concluded(&self, report: &Report<'_>) {
-        let Some(enrolment) = &self.enrolment else { return };
+        let Some(participant) = &self.participant else { return };
         // A failure with no backend's attempt behind it is the proxy's own.
         let is_own_failure = report.outcome == Outcome::Failed && report.first_attempt.is_none();
-        if is_own_failure || !self.is_of_its_group(enrolment, report.first_tried) {
-            enrolment.first_attempt(None);
+        if is_own_failure || !self.is_of_its_group(participant, report.first_tried) {
+            participant.first_attempt(None);
         } else if report.first_attempt.is_some() {
-            enrolment.first_attempt(report.first_attempt);
+            participant.first_attempt(report.first_attempt);
         }
     }
 
@@ -82,20 +82,20 @@ impl Assignment {
     }
 
     fn checked(&self, backend: &Backend, measure: Measure, is_bad: bool) {
-        let Some(enrolment) = &self.enrolment else { return };
-        enrolment.record(measure, self.is_of_its_group(enrolment, backend).then_some(is_bad));
+        let Some(participant) = &self.participant else { return };
+        participant.record(measure, self.is_of_its_group(participant, backend).then_some(is_bad));
     }
 
     /// What a fallback or the other group did in a backend's place counts for neither group.
-    fn is_of_its_group(&self, enrolment: &Enrolment, backend: &Backend) -> bool {
+    fn is_of_its_group(&self, participant: &Participant, backend: &Backend) -> bool {
         match self.is_for_canary {
-            true => backend.id == enrolment.canary_id,
+            true => backend.id == participant.canary_id,
             false => backend.config.role == Role::Serve,
         }
     }
 }
 
-impl Enrolment {
+impl Participant {
     /// `None` leaves the request out of the comparison.
     fn first_attempt(&self, attempt: Option<FirstAttempt>) {
         self.record(Measure::Loops, attempt.map(|it| it.looped));
@@ -105,12 +105,12 @@ impl Enrolment {
 
     fn record(&self, measure: Measure, is_bad: Option<bool>) {
         if !self.is_recorded[measure as usize].swap(true, Ordering::Relaxed) {
-            self.trial.lock().record(self.entry, measure, is_bad);
+            self.trial.lock().record(self.enrolment, measure, is_bad);
         }
     }
 }
 
-impl Drop for Enrolment {
+impl Drop for Participant {
     /// A request that got no answer at all is an error. Clients cause those in both groups alike,
     /// and a canary that refuses or ignores requests must not pass on the few that it answers.
     fn drop(&mut self) {

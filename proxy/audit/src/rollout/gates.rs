@@ -11,15 +11,13 @@ use crate::ejection;
 /// Why no requests can be compared now, if none can.
 pub fn pause(audit: &Audit, canary: &Backend) -> Option<&'static str> {
     match canary.state() {
-        _ if audit.generation.config.mode != Mode::Guard => Some("the mode is not guard"),
+        _ if audit.config().mode != Mode::Guard => Some("the mode is not guard"),
         State::Probing => Some("the canary is being admitted"),
         State::Down => Some("the canary is down"),
         State::Ejected => Some("the canary is ejected"),
         State::Draining => Some("the canary is drained"),
-        State::Healthy => {
-            (audit.generation.fleet.serving().all(|stable| stable.state() != State::Healthy))
-                .then_some("no serving backend is healthy, to compare it with")
-        }
+        State::Healthy => (audit.fleet().serving().all(|stable| stable.state() != State::Healthy))
+            .then_some("no serving backend is healthy, to compare it with"),
     }
 }
 
@@ -29,20 +27,20 @@ pub fn ejection(audit: &Audit, canary: &Backend) -> Option<&'static str> {
     ejection::ejected_for(audit, canary).filter(|_| is_out)
 }
 
-/// For each measure, whether a probe has found the canary no worse, or this proxy can't take that
-/// measure at all. It locks the backends' records, so no trial may be locked.
-pub fn vouched(audit: &Audit, canary: &Backend) -> [bool; Measure::ALL.len()] {
-    Measure::ALL.map(|measure| is_vouched(audit, canary, measure))
+/// For each measure, whether proof is waived: a probe has found the canary no worse, or this proxy
+/// can't take that measure at all. It locks the backends' evidence, so no trial may be locked.
+pub fn waived(audit: &Audit, canary: &Backend) -> [bool; Measure::ALL.len()] {
+    Measure::ALL.map(|measure| needs_no_proof(audit, canary, measure))
 }
 
-fn is_vouched(audit: &Audit, canary: &Backend, measure: Measure) -> bool {
-    let config = &audit.generation.config;
+fn needs_no_proof(audit: &Audit, canary: &Backend, measure: Measure) -> bool {
+    let config = audit.config();
     match measure {
         Measure::Loops | Measure::Errors | Measure::Length => false,
         Measure::Prompts => {
             config.canonicalize.mode == CanonicalizeMode::Off
                 || canary.profile().template_agrees
-                || audit.generation.fleet.serving().all(|stable| !stable.profile().template_agrees)
+                || audit.fleet().serving().all(|stable| !stable.profile().template_agrees)
         }
         Measure::Scores => {
             let reference = &audit.reference;

@@ -63,7 +63,7 @@ impl Rollout {
     /// Moves the rollout along, for ever.
     pub(crate) async fn run(&self, mut latest: LatestAudit) {
         let ticking = async {
-            while latest.wait_for(|audit| audit.generation.fleet.canary().is_some()).await.is_ok() {
+            while latest.wait_for(|audit| audit.fleet().canary().is_some()).await.is_ok() {
                 let start = tokio::time::Instant::now();
                 tokio::time::sleep(TICK).await;
                 let audit = Arc::clone(&latest.borrow());
@@ -76,9 +76,9 @@ impl Rollout {
 
     /// Takes in a configuration, before any request sees it.
     pub fn adopt(&self, audit: &Audit) {
-        let (mut slot, settings) = (self.run.lock(), &audit.generation.config.rollout);
+        let (mut slot, settings) = (self.run.lock(), &audit.config().rollout);
         let before = slot.take();
-        let Some(canary) = audit.generation.fleet.canary() else { return };
+        let Some(canary) = audit.fleet().canary() else { return };
         let run = match before {
             Some(old) if old.canary.id != canary.id => {
                 if old.progress.state == Phase::Promoted {
@@ -158,8 +158,7 @@ impl Rollout {
     }
 
     fn if_running(&self, audit: &Audit, act: impl FnOnce(&mut Run)) {
-        let canary =
-            audit.generation.fleet.canary().filter(|_| audit.generation.config.mode == Mode::Guard);
+        let canary = audit.fleet().canary().filter(|_| audit.config().mode == Mode::Guard);
         if let Some(run) = self.run.lock().as_mut()
             && canary.is_some_and(|canary| canary.id == run.canary.id)
             && run.progress.state == Phase::Running
@@ -179,10 +178,10 @@ impl Rollout {
         let is_comparing = gates::pause(audit, &run.canary).is_none();
         run.lasted += if is_comparing { elapsed } else { Duration::ZERO };
         let has_lasted = is_comparing && run.lasted >= run.settings.min_step;
-        let vouched = gates::vouched(audit, &run.canary);
+        let waived = gates::waived(audit, &run.canary);
         let trial = Arc::clone(&run.trial);
         let mut trial = trial.lock();
-        match trial.review(has_lasted, |measure| vouched[measure as usize]) {
+        match trial.review(has_lasted, |measure| waived[measure as usize]) {
             Some(Decision::RollBack(measure)) => {
                 let [canary, stable] =
                     Group::ALL.map(|group| 100.0 * trial.rate(measure, group).unwrap_or(0.0));
@@ -206,7 +205,7 @@ impl Rollout {
                 );
             }
             None => {
-                let is_cleared = |it: Measure| trial.is_cleared(it, vouched[it as usize]);
+                let is_cleared = |it: Measure| trial.is_cleared(it, waived[it as usize]);
                 let mut awaited = Measure::ALL.into_iter().filter(|&it| !is_cleared(it));
                 let awaits_scores = awaited.next() == Some(Measure::Scores);
                 drop(trial);

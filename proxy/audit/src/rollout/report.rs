@@ -1,14 +1,14 @@
 //! The rollout as `/status` and `/metrics` show it.
 
 use plumbline_fleet::phase::Phase;
-use plumbline_verdict::canary::{Group, Measure, Toward, Trial};
+use plumbline_verdict::canary::{Direction, Group, Measure, Trial};
 use serde_json::{Map, Value, json};
 
 use super::{Rollout, Run, gates};
 use crate::context::Audit;
 
-const DIRECTIONS: [(Toward, &str); 2] =
-    [(Toward::Promotion, "promotion"), (Toward::Rollback, "rollback")];
+const DIRECTIONS: [(Direction, &str); 2] =
+    [(Direction::Promotion, "promotion"), (Direction::Rollback, "rollback")];
 
 impl Run {
     fn pause(&self, audit: &Audit) -> Option<&str> {
@@ -24,8 +24,8 @@ impl Run {
     }
 
     /// The setting and the measures that keep the step from passing.
-    fn awaited(&self, trial: &Trial, vouched: &[bool]) -> Vec<&'static str> {
-        let is_cleared = |it: Measure| trial.is_cleared(it, vouched[it as usize]);
+    fn awaited(&self, trial: &Trial, waived: &[bool]) -> Vec<&'static str> {
+        let is_cleared = |it: Measure| trial.is_cleared(it, waived[it as usize]);
         let measures = Measure::ALL.into_iter().filter(|&it| !is_cleared(it)).map(Measure::name);
         let time = (self.lasted < self.settings.min_step).then_some("min_step");
         time.into_iter().chain(measures).collect()
@@ -44,7 +44,7 @@ impl Rollout {
     pub fn status(&self, audit: &Audit) -> Value {
         let slot = self.run.lock();
         let Some(run) = slot.as_ref() else { return Value::Null };
-        let vouched = gates::vouched(audit, &run.canary);
+        let waived = gates::waived(audit, &run.canary);
         let (trial, progress) = (run.trial.lock(), &run.progress);
         let is_running = progress.state == Phase::Running;
         let describe = |measure: Measure| {
@@ -53,8 +53,8 @@ impl Rollout {
                 let (samples, rate) = (trial.samples(measure, group), trial.rate(measure, group));
                 entry[group.name()] = json!({"samples": samples, "rate": rate});
             }
-            for (toward, name) in DIRECTIONS {
-                entry["evidence"][name] = trial.evidence(measure, toward).into();
+            for (direction, name) in DIRECTIONS {
+                entry["evidence"][name] = trial.evidence(measure, direction).into();
             }
             (measure.name().to_owned(), entry)
         };
@@ -68,7 +68,7 @@ impl Rollout {
             "steps": run.settings.steps.len(),
             "share": run.share(audit, &trial),
             "paused": run.pause(audit).filter(|_| is_running),
-            "waiting_for": if is_running { run.awaited(&trial, &vouched) } else { Vec::new() },
+            "waiting_for": if is_running { run.awaited(&trial, &waived) } else { Vec::new() },
             "saved": self.file.is_saved() && run.unread.is_none(),
             "measures": Map::from_iter(Measure::ALL.map(describe)),
         })
@@ -101,10 +101,10 @@ impl Rollout {
                     metrics.rollout_rate.set([measure.name(), group.name()], rate);
                 }
             }
-            for (toward, name) in DIRECTIONS {
+            for (direction, name) in DIRECTIONS {
                 metrics
                     .rollout_evidence
-                    .set([measure.name(), name], trial.evidence(measure, toward));
+                    .set([measure.name(), name], trial.evidence(measure, direction));
             }
         }
     }

@@ -12,12 +12,13 @@ use plumbline_protocol::dialect;
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
 use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores};
-use plumbline_verdict::{AnswerEvidence, Candidate, Divergence, Reading, Sampler, Tolerance};
-
-use probe::{FirstToken, PromptUsed};
-use tokens::Tokens;
+use plumbline_verdict::{
+    AnswerEvidence, Candidate, Divergence, Sampler, TokenCertainty, Tolerance,
+};
 
 use crate::reference::{Reference, Skip};
+use probe::{FirstToken, PromptUsed};
+use tokens::Tokens;
 
 /// Above the top-k of every server's defaults.
 const ANSWER_TOP: usize = 64;
@@ -87,7 +88,7 @@ pub struct ScoredAnswer {
     pub ignored_stop: Option<usize>,
     pub positions: Vec<PositionScores>,
     context: Vec<u32>,
-    readings: Vec<Reading>,
+    certainties: Vec<TokenCertainty>,
     pub sampler: Sampler,
 }
 
@@ -112,7 +113,7 @@ impl Assessment {
         self.answer.as_ref().map_or(first, |answer| answer.evidence.score.max(first))
     }
 
-    /// Text that we tokenized can mislead, so there an impossible token needs the guard's word too.
+    /// Text that we tokenized can mislead, so there an impossible token also needs the guard's alarm.
     pub fn flaw(&self, looped: bool) -> Option<Flaw> {
         if self.first_token.as_ref().is_some_and(|first| first.divergence == Divergence::NAN_LOGITS)
         {
@@ -129,7 +130,7 @@ impl Assessment {
 impl ScoredAnswer {
     /// The evidence if the backend had sampled in another way.
     pub fn with(&self, sampler: &Sampler, tolerance: Tolerance) -> AnswerEvidence {
-        AnswerEvidence::weigh(&self.context, &self.positions, &self.readings, sampler, tolerance)
+        AnswerEvidence::weigh(&self.context, &self.positions, &self.certainties, sampler, tolerance)
     }
 }
 
@@ -190,9 +191,10 @@ pub async fn assess(
             return Err("reference_failed");
         }
         let positions = scores.answer.split_off(tokens.handed);
-        let readings = tokens.readings(model, &positions)?;
+        let certainties = tokens.certainties(model, &positions)?;
         let context = [&request.token_ids[..], &tokens.ids[..tokens.handed]].concat();
-        let evidence = AnswerEvidence::weigh(&context, &positions, &readings, &sampler, tolerance);
+        let evidence =
+            AnswerEvidence::weigh(&context, &positions, &certainties, &sampler, tolerance);
         let Tokens { are_exact, ignored_stop, .. } = tokens;
         Ok(ScoredAnswer {
             evidence,
@@ -200,7 +202,7 @@ pub async fn assess(
             ignored_stop,
             positions,
             context,
-            readings,
+            certainties,
             sampler,
         })
     });

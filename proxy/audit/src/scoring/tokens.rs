@@ -6,7 +6,7 @@ use plumbline_protocol::json::RequestJson;
 use plumbline_protocol::think;
 use plumbline_request::observer::Generated;
 use plumbline_verdict::protocol::PositionScores;
-use plumbline_verdict::{Reading, Vocabulary};
+use plumbline_verdict::{TokenCertainty, Vocabulary};
 
 use crate::reference::Skip;
 
@@ -96,9 +96,13 @@ impl Tokens {
     }
 
     /// How much to believe each of the backend's own tokens, given the reference's scores for them.
-    pub fn readings(&self, model: &Model, own: &[PositionScores]) -> Result<Vec<Reading>, Skip> {
+    pub fn certainties(
+        &self,
+        model: &Model,
+        own: &[PositionScores],
+    ) -> Result<Vec<TokenCertainty>, Skip> {
         if self.are_exact {
-            return Ok(vec![Reading::Exact; own.len()]);
+            return Ok(vec![TokenCertainty::Exact; own.len()]);
         }
         // A model that surely began with markup, in an answer that has none, had it parsed away.
         let parsed_away =
@@ -110,18 +114,18 @@ impl Tokens {
         if self.handed == 0 && parsed_away.is_some_and(|top| is_markup(top.id)) {
             return Err("parsed");
         }
-        let mut readings = plumbline_verdict::readings(own, model);
+        let mut certainties = plumbline_verdict::certainties(own, model);
         let close = own
             .iter()
             .position(|position| model.spelling(position.token.id) == think::CLOSE.as_bytes());
         let start = (self.has_reasoning || self.handed > 0).then_some(0);
         for seam in start.into_iter().chain(close) {
-            let near = readings
+            let near = certainties
                 .iter_mut()
                 .take(seam + SEAM_TOKENS + 1)
                 .skip(seam.saturating_sub(SEAM_TOKENS));
-            near.for_each(|reading| *reading = Reading::Unknown);
+            near.for_each(|certainty| *certainty = TokenCertainty::Unknown);
         }
-        Ok(readings)
+        Ok(certainties)
     }
 }

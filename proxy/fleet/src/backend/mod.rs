@@ -219,13 +219,13 @@ impl Backend {
     /// Makes a small request of Plumbline's own: a `POST` if there is a body, else a `GET`.
     pub async fn call(
         &self,
-        sender: Credentials<'_>,
+        credentials: Credentials<'_>,
         path: &str,
         body: Option<&RequestJson>,
         timeout: Duration,
     ) -> Result<Reply, SendError> {
         let api_key = self.config.api_key.as_ref();
-        let (mut headers, key) = match sender {
+        let (mut headers, key) = match credentials {
             Credentials::Probe => (HeaderMap::new(), self.config.probe_key.as_ref().or(api_key)),
             Credentials::Client(headers) => (headers.clone(), api_key),
         };
@@ -245,10 +245,11 @@ impl Backend {
     /// The size of a prompt as the backend counts it, from a request for one token.
     pub async fn prompt_tokens(
         &self,
-        sender: Credentials<'_>,
+        credentials: Credentials<'_>,
         request: &RequestJson,
     ) -> Option<u64> {
-        let reply = self.call(sender, chat::PATH, Some(request), PREFILL_TIMEOUT).await.ok()?;
+        let reply =
+            self.call(credentials, chat::PATH, Some(request), PREFILL_TIMEOUT).await.ok()?;
         reply.json()?["usage"]["prompt_tokens"].as_u64()
     }
 }

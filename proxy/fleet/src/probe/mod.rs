@@ -27,21 +27,21 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Sends Plumbline's own small requests to one backend.
 struct Prober<'a> {
-    pub backend: &'a Backend,
+    backend: &'a Backend,
     model: String,
     unanswered: AtomicBool,
 }
 
 impl Prober<'_> {
     /// A greedy request for one token.
-    pub fn request(&self, messages: Value) -> RequestJson {
+    fn request(&self, messages: Value) -> RequestJson {
         RequestJson::from_value(
             &json!({"model": self.model, "messages": messages, "temperature": 0, "max_tokens": 1}),
         )
     }
 
     /// The response, unless the backend refuses the request or fails.
-    pub async fn complete(&self, request: &RequestJson) -> Option<Value> {
+    async fn complete(&self, request: &RequestJson) -> Option<Value> {
         if self.unanswered.load(Ordering::Relaxed) {
             return None;
         }
@@ -52,7 +52,7 @@ impl Prober<'_> {
         reply?.json()
     }
 
-    pub async fn prompt_tokens(&self, request: &RequestJson) -> Option<usize> {
+    async fn prompt_tokens(&self, request: &RequestJson) -> Option<usize> {
         self.complete(request).await?["usage"]["prompt_tokens"].as_u64()?.try_into().ok()
     }
 }

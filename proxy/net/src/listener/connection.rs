@@ -16,7 +16,7 @@ use super::connection_limit::Permit;
 use super::intake::{self, ConnectionState};
 use super::socket::Socket;
 use super::streams::Streams;
-use super::watchdog::{Order, Watchdog};
+use super::watchdog::{Action, Watchdog};
 use super::{GRACE, Limit, ListenerContext, Routes, limit};
 use crate::lifecycle::Phase;
 use crate::tls::{Acceptor, Transport};
@@ -98,11 +98,11 @@ async fn serve_http1(
         return;
     };
     match end {
-        Ok(Ok(())) if state.erred.load(Relaxed) => {}
+        Ok(Ok(())) if state.has_failed.load(Relaxed) => {}
         // hyper has answered these itself.
         Ok(Err(error)) if error.is_parse_too_large() => state.context.count(limit::HEADER_SIZE),
         Ok(Err(error)) if error.is_parse() => {}
-        Err(Order::HeadIsLate) => {
+        Err(Action::HeadIsLate) => {
             state.context.count(Limit::HeaderTimeout.name());
             let json = Limit::HeaderTimeout.error(&state.limits).to_json().to_string();
             let response = format!(
@@ -141,15 +141,15 @@ async fn drive<C: Future + Unpin>(
     connection: &mut C,
     mut watchdog: Watchdog<'_>,
     close: impl Fn(Pin<&mut C>),
-) -> Result<C::Output, Order> {
+) -> Result<C::Output, Action> {
     let (own_wakes, watchdog_wakes) = (WakeFilter::new(), WakeFilter::new());
     loop {
         tokio::select! {
             biased;
             end = own_wakes.run(&mut *connection) => return Ok(end),
-            order = watchdog_wakes.run(watchdog.next_order()) => match order {
-                Order::Close => close(Pin::new(connection)),
-                order => return Err(order),
+            action = watchdog_wakes.run(watchdog.next_action()) => match action {
+                Action::Close => close(Pin::new(connection)),
+                action => return Err(action),
             },
         }
     }

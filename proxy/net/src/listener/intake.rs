@@ -34,13 +34,13 @@ pub(super) struct ConnectionState {
     pub begun: AtomicUsize,
     pub open: AtomicUsize,
     /// Bytes have arrived since the last response ended.
-    pub heard: AtomicBool,
+    pub has_read: AtomicBool,
     /// Bytes have gone out since the watchdog last looked.
-    pub wrote: AtomicBool,
+    pub has_written: AtomicBool,
     /// Responses ask the client to connect anew.
     pub is_leaving: AtomicBool,
     /// The last response was an error, so its request may not have been read.
-    pub erred: AtomicBool,
+    pub has_failed: AtomicBool,
 }
 
 impl ConnectionState {
@@ -56,10 +56,10 @@ impl ConnectionState {
             is_admitted,
             begun: 0.into(),
             open: 0.into(),
-            heard: false.into(),
-            wrote: false.into(),
+            has_read: false.into(),
+            has_written: false.into(),
             is_leaving: (is_leaving || !is_admitted).into(),
-            erred: false.into(),
+            has_failed: false.into(),
         }
     }
 }
@@ -89,7 +89,7 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        self.state.heard.store(false, Relaxed);
+        self.state.has_read.store(false, Relaxed);
         self.state.open.fetch_sub(1, Relaxed);
     }
 }
@@ -113,7 +113,7 @@ pub(super) fn answer<R: Routes>(
             None => Limit::Connections.response(&state.limits),
         };
         let status = response.status();
-        state.erred.store(status >= StatusCode::BAD_REQUEST, Relaxed);
+        state.has_failed.store(status >= StatusCode::BAD_REQUEST, Relaxed);
         if state.is_leaving.load(Relaxed) && !is_http2 && status != StatusCode::SWITCHING_PROTOCOLS
         {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

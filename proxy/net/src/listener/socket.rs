@@ -81,7 +81,7 @@ impl AsyncRead for Socket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let read = ready!(Pin::new(&mut self.transport).poll_read(cx, buffer));
-        self.state.heard.store(true, Relaxed);
+        self.state.has_read.store(true, Relaxed);
         Poll::Ready(read)
     }
 }
@@ -92,7 +92,7 @@ impl AsyncWrite for Socket {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.state.wrote.store(true, Relaxed);
+        self.state.has_written.store(true, Relaxed);
         self.send(cx, |transport, cx| transport.poll_write(cx, bytes))
     }
 
@@ -111,7 +111,7 @@ impl AsyncWrite for Socket {
             }
             return self.poll_write(cx, &joined[..size]);
         }
-        self.state.wrote.store(true, Relaxed);
+        self.state.has_written.store(true, Relaxed);
         self.send(cx, |transport, cx| transport.poll_write_vectored(cx, slices))
     }
 

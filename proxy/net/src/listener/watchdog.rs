@@ -13,7 +13,7 @@ use super::GRACE;
 use super::intake::ConnectionState;
 use crate::lifecycle::Phase;
 
-pub enum Order {
+pub enum Action {
     /// Finish what is open, and take no more.
     Close,
     /// Answer 408.
@@ -44,7 +44,7 @@ impl<'a> Watchdog<'a> {
         Self { state, phase, is_http2, is_closing: false, seen, since: Instant::now() }
     }
 
-    pub async fn next_order(&mut self) -> Order {
+    pub async fn next_action(&mut self) -> Action {
         loop {
             let (phase, now) = (*self.phase.borrow_and_update(), Instant::now());
             let is_ending = phase >= self.state.context.closes_at();
@@ -62,48 +62,48 @@ impl<'a> Watchdog<'a> {
             let limits = &self.state.limits;
             let shortest = limits.header_timeout.min(limits.idle_timeout);
             let mut wake = now + if is_ending && self.is_http2 { GRACE } else { shortest } / 4;
-            if let Some((allowed, order)) = self.allowance(is_ending) {
-                match order {
+            if let Some((allowed, action)) = self.allowance(is_ending) {
+                match action {
                     _ if now < self.since + allowed => wake = wake.min(self.since + allowed),
-                    Order::Close => return self.close(now),
-                    order => return order,
+                    Action::Close => return self.close(now),
+                    action => return action,
                 }
             }
             if let Ok(Err(_closed)) = timeout_at(wake, self.phase.changed()).await {
-                return Order::Cut;
+                return Action::Cut;
             }
         }
     }
 
     fn look(&mut self, now: Instant, is_ending: bool) {
         let doing = match self.state.open.load(Relaxed) {
-            0 if !self.is_http2 && self.state.heard.load(Relaxed) => Doing::ReadingHead,
+            0 if !self.is_http2 && self.state.has_read.load(Relaxed) => Doing::ReadingHead,
             0 => Doing::Nothing,
             _ => Doing::Answering,
         };
         let seen = (doing, self.state.begun.load(Relaxed));
-        let is_flushing = self.state.wrote.swap(false, Relaxed) && is_ending;
+        let is_flushing = self.state.has_written.swap(false, Relaxed) && is_ending;
         if std::mem::replace(&mut self.seen, seen) != seen || is_flushing {
             self.since = now;
         }
     }
 
     /// How long it may go on as it is, and what follows.
-    fn allowance(&self, is_ending: bool) -> Option<(Duration, Order)> {
+    fn allowance(&self, is_ending: bool) -> Option<(Duration, Action)> {
         let limits = &self.state.limits;
         Some(match self.seen.0 {
             Doing::Answering => return None,
-            Doing::ReadingHead => (limits.header_timeout, Order::HeadIsLate),
-            Doing::Nothing if !self.is_closing => (limits.idle_timeout, Order::Close),
+            Doing::ReadingHead => (limits.header_timeout, Action::HeadIsLate),
+            Doing::Nothing if !self.is_closing => (limits.idle_timeout, Action::Close),
             // A client with no request open may not be reading, and so never confirm the GOAWAY.
-            Doing::Nothing if self.is_http2 && is_ending => (GRACE, Order::Cut),
+            Doing::Nothing if self.is_http2 && is_ending => (GRACE, Action::Cut),
             // The end of a response may still be on its way out.
-            Doing::Nothing => (limits.send_timeout, Order::Cut),
+            Doing::Nothing => (limits.send_timeout, Action::Cut),
         })
     }
 
-    fn close(&mut self, now: Instant) -> Order {
+    fn close(&mut self, now: Instant) -> Action {
         (self.is_closing, self.since) = (true, now);
-        Order::Close
+        Action::Close
     }
 }

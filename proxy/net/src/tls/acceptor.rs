@@ -33,7 +33,7 @@ impl Acceptor {
         Ok(Some(Self { settings: settings.clone(), current: current.map_err(Error)? }))
     }
 
-    pub async fn accept(&self, socket: TcpStream) -> io::Result<Transport> {
+    pub(crate) async fn accept(&self, socket: TcpStream) -> io::Result<Transport> {
         Ok(Box::new(TlsAcceptor::from(self.current.load_full()).accept(socket).await?))
     }
 }

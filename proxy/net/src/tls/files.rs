@@ -111,10 +111,10 @@ pub fn follow<T: Send + Sync + 'static>(
 async fn keep_current<T>(
     current: Weak<ArcSwap<T>>,
     paths: Vec<PathBuf>,
-    mut judged: Files,
+    mut last_tried: Files,
     make: impl Fn(&Files) -> Result<T, String>,
 ) {
-    let mut seen = judged.clone();
+    let mut seen = last_tried.clone();
     let mut _unusable = None;
     loop {
         tokio::time::sleep(INTERVAL).await;
@@ -123,11 +123,11 @@ async fn keep_current<T>(
         let (Ok(files), Some(current)) = (reading.await, current.upgrade()) else { return };
         // A chain that is half written can look whole, so a change must first come to rest.
         let is_at_rest = std::mem::replace(&mut seen, files) == seen;
-        if !is_at_rest || seen == judged {
+        if !is_at_rest || seen == last_tried {
             continue;
         }
-        judged.clone_from(&seen);
-        _unusable = match make(&judged) {
+        last_tried.clone_from(&seen);
+        _unusable = match make(&last_tried) {
             Ok(made) => {
                 current.store(Arc::new(made));
                 tracing::info!(files = ?paths, "reloaded certificates");

@@ -11,17 +11,17 @@ use rustls::crypto::CryptoProvider;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use acceptor::Acceptor;
-pub use connector::{Connector, Offer};
+pub(crate) use connector::{Connector, Offer};
 pub use files::unusable;
 
 /// The protocols' names in ALPN.
-pub const HTTP2: &[u8] = b"h2";
+pub(crate) const HTTP2: &[u8] = b"h2";
 const HTTP1: &[u8] = b"http/1.1";
 
 /// A connection's bytes, with or without TLS.
-pub type Transport = Box<dyn Duplex>;
+pub(crate) type Transport = Box<dyn Duplex>;
 
-pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 

@@ -46,7 +46,7 @@ impl ServerCertVerifier for PrivateTrust {
                 verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
                 Ok(ServerCertVerified::assertion())
             }
-            verdict => verdict,
+            result => result,
         }
     }
 

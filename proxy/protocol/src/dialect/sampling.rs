@@ -1,7 +1,7 @@
-//! How each server samples: its defaults, and the order and reach of its steps.
+//! How each server samples: its defaults, and the order and scope of its steps.
 
 use plumbline_config::{Dialect, Sampling};
-use plumbline_verdict::{Reach, Sampler};
+use plumbline_verdict::{PenaltyScope, Sampler};
 
 use crate::json::RequestJson;
 
@@ -47,16 +47,16 @@ pub fn sampler(
         Dialect::Vllm | Dialect::Plumbline => apply(&mut sampler, shipped),
         Dialect::Sglang => {
             apply(&mut sampler, shipped);
-            sampler.repetition_reach = Reach::Answer;
+            sampler.repetition_scope = PenaltyScope::Answer;
         }
-        Dialect::Trtllm => sampler.count_reach = Reach::All,
+        Dialect::Trtllm => sampler.count_scope = PenaltyScope::All,
         Dialect::Llamacpp => {
             (sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p) =
                 (0.8, 40, 0.95, 0.05);
             sampler.truncates_first = true;
             let last = request.get::<i64>("repeat_last_n").unwrap_or(64);
-            let reach = usize::try_from(last).map_or(Reach::All, Reach::Last);
-            (sampler.repetition_reach, sampler.count_reach) = (reach, reach);
+            let scope = usize::try_from(last).map_or(PenaltyScope::All, PenaltyScope::Last);
+            (sampler.repetition_scope, sampler.count_scope) = (scope, scope);
         }
         Dialect::Edgellm => (sampler.temperature, sampler.top_k, sampler.top_p) = (0.7, 50, 0.9),
         Dialect::Openai => {}

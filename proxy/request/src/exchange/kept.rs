@@ -67,7 +67,8 @@ mod tests {
             .header("traceparent", format!("00-{TRACE}-00f067aa0ba902b7-01"));
         let (head, ()) = request.body(()).unwrap().into_parts();
         let api = routes::api_of(&Method::POST, chat::PATH).unwrap();
-        let parsed = api.read(&head.headers, r#"{"model": "m", "messages": []}"#.into()).unwrap();
+        let body = r#"{"model": "m", "messages": [{"role": "user", "content": "Hi"}]}"#;
+        let parsed = api.read(&head.headers, body.into()).unwrap();
         let process = Arc::new(Process::new().unwrap());
         let kept =
             Exchange::new(process, generation, Instant::now(), head, api, parsed, plan).keep();
