@@ -57,13 +57,34 @@ fn it_says_which_rules_a_request_meets() {
 }
 
 #[test]
-fn a_request_that_cannot_be_tried_is_refused_by_cause() {
-    for (flag, value, stdin, words) in [
-        ("--request", "-", "{", "not JSON"),
-        ("--request", "-", "{}", "relayed unread"),
-        ("--header", "hunter2", "", "NAME: VALUE"),
-        ("--route", "chat", "", "takes a path"),
+fn it_says_where_a_request_that_is_only_relayed_may_go() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let entries = ["a", "b"].map(|name| {
+        format!(
+            "[[backends]]\nname = '{name}'\nurl = 'http://127.0.0.1:1'\n\
+             [[rules]]\nwhen = 'model == \"{name}\"'\nbackends = ['{name}']\n"
+        )
+    });
+    std::fs::write(&file, entries.concat()).unwrap();
+    let path = file.path().to_str().unwrap();
+    for (route, body, backends, warning) in [
+        ("/v1/embeddings/", r#"{"model": "b"}"#, json!(["b"]), "only relays"),
+        ("/v1/models", "", json!(null), "only relays"),
+        ("/v1/chat/completions", r#"{"model": "b", "top_p": NaN}"#, json!([]), "403"),
     ] {
+        let args = ["config", "check", path, "--json", "--request", "-", "--route", route];
+        let (code, shown, warnings) = run(&args, body);
+        let shown: Value = serde_json::from_str(&shown).unwrap();
+        assert_eq!((code, &shown["settings"]["backends"]), (0, &backends));
+        assert!(warnings.contains(warning), "{warnings}");
+    }
+}
+
+#[test]
+fn a_request_that_cannot_be_tried_is_refused_by_cause() {
+    for (flag, value, stdin, words) in
+        [("--header", "hunter2", "", "NAME: VALUE"), ("--route", "chat", "", "takes a path")]
+    {
         let (code, _, error) = run(&["config", "check", EXAMPLE, flag, value], stdin);
         assert!(code == 2 && error.contains(words) && !error.contains("hunter2"), "{error}");
     }

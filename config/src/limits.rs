@@ -18,7 +18,7 @@ pub struct Limits {
     #[serde(deserialize_with = "values::size")]
     #[schemars(with = "values::Size")]
     pub body_size: u64,
-    /// The most that guarded requests, and whole answers on their way out, hold in memory together.
+    /// The most that requests' bodies, and whole answers on their way out, hold in memory together.
     #[serde(deserialize_with = "values::size")]
     #[schemars(with = "values::Size")]
     pub buffered_size: u64,
@@ -32,7 +32,7 @@ pub struct Limits {
     #[serde(deserialize_with = "values::duration")]
     #[schemars(with = "values::Time")]
     pub header_timeout: Duration,
-    /// How long the body of a guarded request may take, and how long any other may pause.
+    /// How long a body that is held in memory may take, and how long any other may pause.
     #[serde(deserialize_with = "values::duration")]
     #[schemars(with = "values::Time")]
     pub body_timeout: Duration,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::condition::Condition;
 use crate::values::{self, Fraction};
-use crate::{CanonicalizeMode, Config, Guard, OnLoop, RequestFacts};
+use crate::{Backend, CanonicalizeMode, Config, Guard, OnLoop, RequestFacts};
 
 /// The settings for one request. It serializes with the file's keys.
 #[derive(Clone, Debug)]
@@ -32,6 +32,12 @@ impl Plan {
     /// Whether the request may be sent to the backend of this name.
     pub fn allows(&self, backend: &str) -> bool {
         self.backends.as_ref().is_none_or(|names| names.iter().any(|name| name == backend))
+    }
+
+    /// Of the backends that it allows, leaves those that `keep` accepts.
+    pub fn confine(&mut self, config: &Config, keep: impl Fn(&Backend) -> bool) {
+        let left = config.backends.iter().filter(|it| self.allows(it.name()) && keep(it));
+        self.backends = Some(left.map(|backend| backend.name().to_owned()).collect());
     }
 }
 
@@ -83,6 +89,19 @@ impl Config {
             }
         }
         plan
+    }
+
+    /// Whether some body would let a request with this route and these headers go to `backend`.
+    pub fn may_allow(&self, route: &str, headers: &HeaderMap, backend: &str) -> bool {
+        self.rules.iter().fold(true, |so_far, rule| {
+            let Some(names) = &rule.backends else { return so_far };
+            let is_listed = names.iter().any(|name| name == backend);
+            match rule.applies_unread(route, headers) {
+                Some(Certainty::Certain) => is_listed,
+                Some(Certainty::Possible) => is_listed || so_far,
+                None => so_far,
+            }
+        })
     }
 
     /// Whether a body can change which backends a request may go to. If not, [`Self::plan_unread`]

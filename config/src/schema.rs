@@ -37,6 +37,9 @@ pub struct Config {
     pub shutdown: Shutdown,
     /// If any are listed, a client must present one. Otherwise the backends decide who gets in.
     pub client_keys: Vec<Secret>,
+    /// The secret by which the members of a [pool](security.md#pools) know each other's requests. It
+    /// is sent to the backends that have `pool = true`.
+    pub pool_token: Option<Secret>,
     /// The model that the backends serve. Without it there is only the guard and failover.
     pub model: Option<Model>,
     /// The inference servers, in order of preference within their role.
@@ -84,6 +87,7 @@ impl Default for Config {
             incidents: Incidents::default(),
             rollout: Rollout::default(),
             admin_token: None,
+            pool_token: None,
             tls: None,
             limits: Limits::default(),
             shutdown: Shutdown::default(),
@@ -102,7 +106,7 @@ pub enum Mode {
     Guard,
     /// Alter, hold, retry and eject nothing, and count what was seen.
     Observe,
-    /// Only relay.
+    /// Only relay, to the backends that the rules allow.
     Bypass,
 }
 

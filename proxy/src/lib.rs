@@ -15,4 +15,4 @@ pub use plumbline_net::error::Error;
 pub use plumbline_net::lifecycle::Stop;
 pub use reload::Reloader;
 pub use server::Proxy;
-pub use stack::explain;
+pub use stack::{Explanation, explain};

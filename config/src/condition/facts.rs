@@ -39,7 +39,7 @@ pub(super) fn is_from_body(name: &str) -> bool {
 pub struct RequestFacts<'a> {
     /// The model that it names.
     pub model: &'a str,
-    /// Its path.
+    /// Its path, decoded and without doubled or final slashes.
     pub route: &'a str,
     /// Its headers, by lower-case name.
     pub headers: Option<&'a HeaderMap>,

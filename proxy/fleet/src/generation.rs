@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plumbline_config::Config;
+use plumbline_config::{Config, Mode};
 use plumbline_net::error::Error;
 
 use crate::backend::Backend;
@@ -33,6 +33,18 @@ impl Generation {
         declared
             || self.fleet.written_for().is_base_name(name)
             || self.fleet.primary().is_base_name(name)
+    }
+
+    /// Whether a backend's alias may replace `name`. An alias names the guarded model, so a request
+    /// for another model keeps its name, and its 404.
+    pub fn may_use_alias(&self, name: &str) -> bool {
+        let first = self.fleet.written_for();
+        let profile = first.profile();
+        let name_is_unknown = self.config.model.is_none()
+            && (first.config.model.is_some() || profile.base_names.is_empty());
+        self.config.mode == Mode::Guard
+            && !profile.adapters.iter().any(|adapter| adapter == name)
+            && (name_is_unknown || name.is_empty() || self.is_our_model(name))
     }
 
     /// What to call the model in a request of our own to `backend`.

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use plumbline_config::{Config, Mode, Plan, Role};
 use plumbline_net::error::Error;
+use plumbline_protocol::routes::Affinity;
 
 use crate::backend::Backend;
 use crate::health::State;
@@ -50,7 +51,7 @@ impl Fleet {
     /// `before` is the fleet that it replaces at a reload.
     pub fn new(config: &Config, before: Option<&Self>) -> Result<Self, Error> {
         let before = before.map(Self::all).unwrap_or_default();
-        let build = |entry| Backend::new(entry, config.mode, before).map(Arc::new);
+        let build = |entry| Backend::new(entry, config, before).map(Arc::new);
         let backends = config.backends.iter().cloned().map(build).collect::<Result<Vec<_>, _>>()?;
         let first = |role| backends.iter().find(|backend| backend.config.role == role).cloned();
         Ok(Self {
@@ -103,31 +104,74 @@ impl Fleet {
         &self.first_serving
     }
 
-    /// The first serving backend, which holds whatever state clients keep in a server.
+    /// The first serving backend, whatever the rules say.
     pub fn primary(&self) -> &Arc<Backend> {
         self.promoted().unwrap_or(&self.first_serving)
     }
 
-    /// The one backend for a request that is only relayed.
-    pub fn least_busy(&self) -> &Arc<Backend> {
-        self.without_failover(self.backends.iter())
+    /// The backend that holds whatever state these clients keep in a server: the first that serves,
+    /// of those that the plan allows. It doesn't change with health, since state doesn't move.
+    pub fn state_holder(&self, plan: &Plan) -> Option<&Arc<Backend>> {
+        self.allowed(plan).min_by_key(|backend| self.precedence(backend))
     }
 
-    /// The one backend for a request that is only observed.
-    pub fn for_observing(&self, plan: &Plan) -> Arc<Backend> {
-        Arc::clone(self.without_failover(self.allowed(plan)))
+    /// Serving backends come before fallbacks, and those before a canary.
+    fn precedence(&self, backend: &Backend) -> (bool, bool) {
+        (self.role_of(backend) != Role::Serve, self.is_on_trial(backend))
+    }
+
+    /// The serving backend that is next in turn, whatever the rules say. It is for waiting on.
+    pub fn least_busy(&self) -> &Arc<Backend> {
+        self.without_failover(self.backends.iter()).unwrap_or(self.primary())
+    }
+
+    /// The one backend for an answer that may not move.
+    pub fn for_observing(&self, plan: &Plan) -> Option<Arc<Backend>> {
+        self.without_failover(self.allowed(plan)).cloned()
     }
 
     /// A fallback gets such a request only if the operator has taken every serving backend out.
     fn without_failover<'a>(
         &'a self,
         backends: impl Iterator<Item = &'a Arc<Backend>>,
-    ) -> &'a Arc<Backend> {
-        let best = backends.min_by_key(|backend| {
+    ) -> Option<&'a Arc<Backend>> {
+        backends.min_by_key(|backend| {
             let rank = self.rank(backend);
             (rank.is_standing_by || backend.health().order.is_some(), rank)
-        });
-        best.unwrap_or(self.primary())
+        })
+    }
+
+    /// The backends to try, in order, for a request that is only relayed.
+    pub fn for_relaying(&self, plan: &Plan, affinity: Affinity) -> Vec<Arc<Backend>> {
+        let mut backends: Vec<_> = self.allowed(plan).cloned().collect();
+        let mut leave_out = |is_unfit: &dyn Fn(&Backend) -> bool| {
+            let fit: Vec<_> = backends.iter().filter(|it| !is_unfit(it)).cloned().collect();
+            if !fit.is_empty() {
+                backends = fit;
+            }
+        };
+        if self.canary.is_some() {
+            leave_out(&|it| self.rank(it).fitness == Fitness::Barred);
+        }
+        if matches!(affinity, Affinity::Local | Affinity::WhileUp) {
+            // Each request to a pool may reach another server.
+            leave_out(&|it| it.config.pool && self.role_of(it) != Role::Serve);
+        }
+        match affinity {
+            Affinity::None => backends.sort_by_cached_key(|it| self.rank(it)),
+            Affinity::WhileFit | Affinity::Local => {
+                backends.sort_by_cached_key(|it| Rank { load: (0, 0), ..self.rank(it) });
+            }
+            Affinity::WhileUp => {
+                let holder = self.state_holder(plan).map(|holder| holder.id);
+                backends.sort_by_cached_key(|it| {
+                    let stays = Some(it.id) == holder && it.state() != State::Down;
+                    (!stays, Rank { load: (0, 0), ..self.rank(it) })
+                });
+            }
+            Affinity::Always => return Vec::from_iter(self.state_holder(plan).cloned()),
+        }
+        backends
     }
 
     /// The backends to try for a new request, in order. However unfit, the last that can serve
@@ -187,7 +231,7 @@ impl Fleet {
         rest * (1.0 - canary_share) + if self.is_on_trial(backend) { canary_share } else { 0.0 }
     }
 
-    fn allowed<'a>(&'a self, plan: &Plan) -> impl Iterator<Item = &'a Arc<Backend>> {
+    pub fn allowed<'a>(&'a self, plan: &Plan) -> impl Iterator<Item = &'a Arc<Backend>> {
         self.backends.iter().filter(|backend| plan.allows(backend.name()))
     }
 
@@ -243,8 +287,11 @@ impl Iterator for Candidates<'_> {
         let rank_others = || {
             let is_left = |other: &Backend| other.id != first.id && !fleet.is_on_trial(other);
             let mut others = fleet.ranked(self.plan, is_left);
-            // One that the operator took out is asked only if no other is up.
-            let is_at_work = |it: &Arc<Backend>| !fleet.is_set_aside(it) && it.health().is_up();
+            // One that the operator took out is asked only if no other is up. A pool may seem up
+            // because this very pod answers its checks.
+            let is_at_work = |it: &Arc<Backend>| {
+                !fleet.is_set_aside(it) && it.health().is_up() && !it.config.pool
+            };
             if fleet.allowed(self.plan).any(is_at_work) {
                 others.retain(|other| !fleet.is_set_aside(other));
             }

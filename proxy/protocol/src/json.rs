@@ -111,10 +111,6 @@ impl RequestJson {
         self.set_max_tokens(1);
     }
 
-    pub fn is_edited(&self) -> bool {
-        self.unedited.is_none()
-    }
-
     /// About how many bytes it has.
     pub fn size(&self) -> usize {
         self.fields.iter().map(|(_, value)| value.len()).sum()

@@ -15,6 +15,7 @@ pub mod completions;
 pub mod depth;
 pub mod dialect;
 pub mod event;
+pub mod facts;
 mod form;
 pub mod format;
 #[cfg(any(test, feature = "fuzzing"))]

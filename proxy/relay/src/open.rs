@@ -60,8 +60,7 @@ impl Opening {
         let (fleet, plan) = (&exchange.generation.fleet, &exchange.plan);
         let is_observed = exchange.generation.config.mode == Mode::Observe;
         if is_observed || exchange.pinned_to().is_some() {
-            let backend =
-                exchange.pinned_to().cloned().unwrap_or_else(|| fleet.for_observing(plan));
+            let backend = exchange.pinned_to().cloned().or_else(|| fleet.for_observing(plan))?;
             log.meant_for(&backend);
             let restated = if is_observed {
                 None

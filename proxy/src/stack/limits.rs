@@ -22,16 +22,21 @@ impl Stage<Arrival<Incoming>> for Limits {
     type Out = Arrival<Bytes>;
 
     async fn run(&self, arrival: Arrival<Incoming>) -> Result<Self::Out, Response> {
-        let Arrival { app, configured, request, api, at } = arrival;
+        let Arrival { app, configured, request, api, marker, at } = arrival;
         let limits = configured.generation.config.limits;
         let (head, body) = request.into_parts();
         let reading =
             timeout_at(at + limits.body_timeout, read(&app.process.memory, &limits, body));
         let read = reading.await.unwrap_or(Err(Unread::Past(Limit::BodyTimeout)));
         match read {
-            Ok(bytes) => {
-                Ok(Arrival { app, configured, request: Request::from_parts(head, bytes), api, at })
-            }
+            Ok(bytes) => Ok(Arrival {
+                app,
+                configured,
+                request: Request::from_parts(head, bytes),
+                api,
+                marker,
+                at,
+            }),
             Err(Unread::Past(limit)) => {
                 app.process.metrics.refusals.count([limit.name()]);
                 Err(limit.response(&limits))

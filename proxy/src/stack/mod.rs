@@ -1,14 +1,18 @@
 //! A request's way through the proxy, as a stack of tower layers.
 //!
 //! ```text
-//! access ─┬─ a guarded API: limits → policy → canonicalize → relay
-//!         └─ anything else: passthrough
+//! access → pool ─┬─ a guarded API: limits → policy → canonicalize → relay
+//!                └─ anything else: relayed → passthrough
 //! ```
+//!
+//! Both ways get their plan from `rules`.
 
 mod access;
 mod limits;
 mod policy;
 mod pool;
+mod relayed;
+mod rules;
 mod stage;
 
 use std::convert::Infallible;
@@ -18,16 +22,16 @@ use futures_util::{FutureExt, TryFutureExt};
 use http::Request;
 use hyper::body::Incoming;
 use plumbline_config::Mode;
+use plumbline_fleet::backend::pool::Marker;
 use plumbline_net::body::{self, Response};
 use plumbline_protocol::api::{self, Api};
 use plumbline_protocol::routes;
-use plumbline_relay::{passthrough, stored};
 use plumbline_request::exchange::Exchange;
 use plumbline_request::observer::Observer;
 use tokio::time::Instant;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
-pub use policy::explain;
+pub use rules::{Explanation, explain};
 
 use crate::state::{App, Configured};
 use stage::{Stage, StageLayer};
@@ -39,8 +43,17 @@ struct Arrival<B> {
     request: Request<B>,
     /// `None` unless its route is guarded.
     api: Option<&'static dyn Api>,
+    /// Set by the `pool` stage, if it says that it came through a pool.
+    marker: Option<Marker>,
     /// When its head had been read.
     at: Instant,
+}
+
+impl<B> Arrival<B> {
+    fn map<C>(self, convert: impl FnOnce(B) -> C) -> Arrival<C> {
+        let Self { app, configured, request, api, marker, at } = self;
+        Arrival { app, configured, request: request.map(convert), api, marker, at }
+    }
 }
 
 /// A guarded request that has its plan.
@@ -73,23 +86,21 @@ pub fn service(
         .service_fn(|Planned { configured, exchange, observer }| async move {
             Ok(configured.relay.answer(exchange, observer).await)
         });
-    let routed = ServiceBuilder::new().layer(StageLayer(access::Access)).service_fn(
-        move |arrival: Arrival<Incoming>| {
-            let Arrival { app, configured, request, api, .. } = &arrival;
-            let is_from_pool = pool::is_from_pool(&configured.generation, request);
-            if !is_from_pool {
-                app.process
-                    .metrics
-                    .of_process()
-                    .requests
-                    .count(api.map_or("other", |api| api.label()));
-                if api.is_some() && configured.generation.config.mode != Mode::Bypass {
-                    return guarded.clone().oneshot(arrival).left_future();
-                }
+    let route = move |arrival: Arrival<Incoming>| {
+        let Arrival { app, configured, api, marker, .. } = &arrival;
+        // A peer guards and counts its own request.
+        if !marker.is_some_and(|marker| marker.is_proven) {
+            app.process.metrics.of_process().requests.count(api.map_or("other", |api| api.label()));
+            if api.is_some() && configured.generation.config.mode != Mode::Bypass {
+                return guarded.clone().oneshot(arrival).left_future();
             }
-            Box::pin(relay_unread(arrival, is_from_pool)).right_future()
-        },
-    );
+        }
+        relayed::answer(arrival.map(body::boxed)).map(Ok).boxed().right_future()
+    };
+    let routed = ServiceBuilder::new()
+        .layer(StageLayer(access::Access))
+        .layer(StageLayer(pool::Pool))
+        .service_fn(route);
     tower::service_fn(move |request: Request<Incoming>| {
         let api = routes::api_of(request.method(), request.uri().path());
         let arrival = Arrival {
@@ -97,23 +108,9 @@ pub fn service(
             configured: app.latest(),
             request,
             api,
+            marker: None,
             at: Instant::now(),
         };
         routed.clone().oneshot(arrival).map_ok(move |response| api::reword(api, response))
-    })
-}
-
-async fn relay_unread(
-    arrival: Arrival<Incoming>,
-    is_from_pool: bool,
-) -> Result<Response, Infallible> {
-    let (generation, metrics) = (&arrival.configured.generation, &arrival.app.process.metrics);
-    let request = arrival.request.map(body::boxed);
-    Ok(if is_from_pool {
-        pool::receive(generation, metrics, request).await
-    } else if stored::named_in(request.uri().path()).is_some() {
-        arrival.configured.relay.store.answer(generation, metrics, request).await
-    } else {
-        passthrough::forward(generation, metrics, request).await
     })
 }

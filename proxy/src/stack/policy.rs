@@ -1,21 +1,22 @@
-//! Reads what a request asks for, and makes its plan from the operator's rules.
+//! Reads what a guarded request asks for, and makes its plan.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, Method, Request};
-use plumbline_config::{CanonicalizeMode, Config, Mode, OnLoop, Plan, RequestFacts};
-use plumbline_fleet::backend::Backend;
+use http::HeaderMap;
+use plumbline_config::Plan;
+use plumbline_fleet::generation::Generation;
 use plumbline_net::body::{self, Response};
+use plumbline_net::listener::Limit;
 use plumbline_net::offload::{is_large, offload};
 use plumbline_protocol::api::Api;
 use plumbline_protocol::request::ParsedRequest;
-use plumbline_protocol::routes;
-use plumbline_relay::passthrough;
+use plumbline_relay::stored::{History, Needs};
 use plumbline_request::exchange::{Exchange, Placement};
 use tokio::time::Instant;
 
-use super::{Arrival, Planned, Stage};
+use super::rules::{self, Forbidden, Reading};
+use super::{Arrival, Planned, Stage, relayed};
 use crate::state::Configured;
 
 #[derive(Clone)]
@@ -25,94 +26,95 @@ impl Stage<Arrival<Bytes>> for Policy {
     type Out = Planned;
 
     async fn run(&self, arrival: Arrival<Bytes>) -> Result<Planned, Response> {
-        let (Arrival { app, configured, request, api, .. }, arrived) = (arrival, Instant::now());
-        let generation = Arc::clone(&configured.generation);
-        let read = match api {
-            Some(api) => read(api, &configured, &request).await,
+        let arrived = Instant::now();
+        let read = match arrival.api {
+            Some(api) => read(api, &arrival).await?.map(|read| (api, read)),
             None => None,
         };
         // The backend is the judge of a body that we can't read.
-        let Some((api, (parsed, pinned_to))) = api.zip(read) else {
-            return Err(passthrough::forward(
-                &generation,
-                &app.process.metrics,
-                request.map(body::full),
-            )
-            .await);
+        let Some((api, Read { parsed, reading, needs })) = read else {
+            return Err(Box::pin(relayed::answer(arrival.map(body::full))).await);
         };
-        let plan =
-            plan(&generation.config, &facts(request.uri().path(), request.headers(), &parsed));
-        let (process, head) = (Arc::clone(&app.process), request.into_parts().0);
+        let Arrival { app, configured, request, marker, .. } = arrival;
+        let (generation, head) = (Arc::clone(&configured.generation), request.into_parts().0);
+        let plan = rules::plan(&generation, head.uri.path(), &head.headers, &reading, marker)
+            .map_err(Forbidden::into_response)?;
+        let placement = place(&configured, &plan, &needs).map_err(Forbidden::into_response)?;
+        let process = Arc::clone(&app.process);
         let mut exchange = Exchange::new(process, generation, arrived, head, api, parsed, plan);
-        exchange.placement = pinned_to.map_or(Placement::Any, Placement::Pinned);
+        exchange.placement = placement;
         let observer = app.auditor.observe(&configured.audit, &mut exchange);
         Ok(Planned { configured, exchange, observer })
     }
 }
 
-/// The rules that a request meets, by their places in the file, and the settings that it gets.
-/// `None` if the proxy would relay it unread.
-pub fn explain(
-    config: &Config,
-    route: &str,
-    headers: &HeaderMap,
-    body: &[u8],
-) -> Option<(Vec<usize>, Plan)> {
-    let parsed =
-        routes::api_of(&Method::POST, route)?.read(headers, Bytes::copy_from_slice(body))?;
-    let facts = facts(route, headers, &parsed);
-    Some((config.rules_met(&facts), plan(config, &facts)))
+struct Read {
+    parsed: ParsedRequest,
+    reading: Reading,
+    needs: Needs,
 }
 
-fn facts<'a>(
-    route: &'a str,
-    headers: &'a HeaderMap,
-    ParsedRequest { info, text, .. }: &'a ParsedRequest,
-) -> RequestFacts<'a> {
-    RequestFacts {
-        model: &info.model,
-        route,
-        headers: Some(headers),
-        stream: info.stream,
-        images: info.images,
-        tools: info.tools,
-        temperature: info.temperature.unwrap_or(1.0),
-        prompt_bytes: text.len(),
+impl Read {
+    fn new(generation: &Generation, parsed: ParsedRequest, needs: Needs) -> Self {
+        Self { reading: Reading::of_guarded(&generation.config, &parsed), parsed, needs }
     }
 }
 
-fn plan(config: &Config, facts: &RequestFacts) -> Plan {
-    let mut plan = config.plan(facts);
-    if config.mode == Mode::Observe {
-        if plan.guard.on_loop != OnLoop::Off {
-            plan.guard.on_loop = OnLoop::Observe;
-        }
-        (plan.guard.first_token_timeout, plan.guard.stall_timeout) = (None, None);
-        if plan.canonicalize != CanonicalizeMode::Off {
-            plan.canonicalize = CanonicalizeMode::Verify;
-        }
-    }
-    plan
-}
-
-/// Also gives the backend that has the stored state that the request refers to.
-async fn read(
-    api: &'static dyn Api,
-    configured: &Arc<Configured>,
-    request: &Request<Bytes>,
-) -> Option<(ParsedRequest, Option<Arc<Backend>>)> {
-    let read = move |configured: &Configured, headers: &HeaderMap, body| {
-        let parsed = api.read(headers, body)?;
-        if api.refers_to_stored_responses() {
-            configured.relay.store.resolve(&configured.generation, headers, parsed)
-        } else {
-            Some((parsed, None))
-        }
+/// Parses a request, with the history that the proxy keeps for it written in.
+async fn read(api: &'static dyn Api, arrival: &Arrival<Bytes>) -> Result<Option<Read>, Response> {
+    let Arrival { app, configured, request, .. } = arrival;
+    let (body, size) = (request.body().clone(), request.body().len());
+    let parsed = if is_large(size) {
+        let (configured, headers) = (Arc::clone(configured), request.headers().clone());
+        offload(size, move || parse(api, &configured, &headers, body)).await
+    } else {
+        parse(api, configured, request.headers(), body)
     };
-    let body = request.body().clone();
-    if !is_large(body.len()) {
-        return read(configured, request.headers(), body);
+    let (read, history) = match parsed {
+        Some((read, Some(history))) => (read, history),
+        other => return Ok(other.map(|(read, _)| read)),
+    };
+
+    let generation = Arc::clone(&configured.generation);
+    let (limits, mut reservation) = (generation.config.limits, app.process.memory.reserve());
+    if !reservation.grow(history.size() as u64, limits.buffered_size) {
+        app.process.metrics.refusals.count([Limit::BufferedSize.name()]);
+        return Err(Limit::BufferedSize.response(&limits));
     }
-    let (configured, headers) = (Arc::clone(configured), request.headers().clone());
-    offload(body.len(), move || read(&configured, &headers, body)).await
+    // The new body takes the place of the client's, whose part of the budget is about to be freed.
+    reservation.force(size);
+    let total = size + history.size();
+    let write = move || {
+        let (parsed, needs) = history.write_into(read.parsed, reservation)?;
+        Some(Read::new(&generation, parsed, needs))
+    };
+    Ok(offload(total, write).await)
+}
+
+fn parse(
+    api: &dyn Api,
+    configured: &Configured,
+    headers: &HeaderMap,
+    body: Bytes,
+) -> Option<(Read, Option<History>)> {
+    let parsed = api.read(headers, body)?;
+    let (needs, history) = match parsed.original_json() {
+        Some(json) if api.refers_to_stored_responses() => {
+            configured.relay.store.look_up(headers, json)
+        }
+        _ => (Needs::Nothing, None),
+    };
+    Some((Read::new(&configured.generation, parsed, needs), history))
+}
+
+/// Ties a request to the backend that has the state that it refers to.
+fn place(configured: &Configured, plan: &Plan, needs: &Needs) -> Result<Placement, Forbidden> {
+    let fleet = &configured.generation.fleet;
+    let known = match needs {
+        Needs::Nothing => return Ok(Placement::Any),
+        Needs::Id(id) => configured.relay.store.backend_with(fleet, id),
+        Needs::OtherState => None,
+    };
+    let backend = known.or_else(|| fleet.state_holder(plan)).filter(|it| plan.allows(it.name()));
+    backend.cloned().map(Placement::Pinned).ok_or(Forbidden::StoredElsewhere)
 }

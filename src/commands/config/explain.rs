@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use plumbline_config::{Config, Mode};
+use plumbline_config::Config;
+use plumbline_proxy::Explanation;
 use serde_json::{Value, json};
 use ureq::http::{HeaderMap, HeaderName, HeaderValue};
 
@@ -17,7 +18,7 @@ const ONE_WORD: &str = r#"{"messages": [{"role": "user", "content": "Hi"}]}"#;
 #[group(id = "explain")]
 #[command(next_help_heading = "Trying a request")]
 pub struct Args {
-    /// Its JSON body, or `-` [default: a one-word chat]
+    /// Its body, or `-` [default: a one-word chat]
     #[arg(long, value_name = "FILE")]
     pub request: Option<PathBuf>,
     /// One of its headers; give it once for each
@@ -41,13 +42,20 @@ impl Args {
         let body = body.as_deref().unwrap_or(ONE_WORD);
         let route = self.route.as_deref().and_then(|route| route.split('?').next()).unwrap_or(CHAT);
         ensure!(route.starts_with('/'), "--route takes a path, like {CHAT}");
-        let explained = plumbline_proxy::explain(config, route, &self.headers()?, body.as_bytes());
-        let Some((met, plan)) = explained else {
-            serde_json::from_str::<serde::de::IgnoredAny>(body).context("--request is not JSON")?;
-            anyhow::bail!("no rule applies: this body on {route} would be relayed unread");
-        };
-        if config.mode == Mode::Bypass {
-            eprintln!("warning: with mode = \"bypass\", `serve` applies none of this");
+        let Explanation { rules: met, plan, is_fully_read, is_guarded } =
+            plumbline_proxy::explain(config, route, &self.headers()?, body.as_bytes());
+        if !is_fully_read {
+            eprintln!(
+                "warning: this body can't be read in full on {route}, so each rule with `backends` \
+                 that it might meet applies"
+            );
+        }
+        if !config.backends.iter().any(|backend| plan.allows(backend.name())) {
+            eprintln!("warning: no backend is left, so `serve` refuses this request with 403");
+        } else if !is_guarded {
+            eprintln!(
+                "warning: `serve` only relays this request, so only `backends` has an effect"
+            );
         }
 
         let rules = config.rule_names().enumerate();

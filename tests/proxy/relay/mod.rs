@@ -5,6 +5,7 @@ mod broken_backends;
 mod healthy;
 mod loops;
 mod nan_logits;
+pub mod passthrough;
 mod retry_budget;
 mod seams;
 mod shutdown;

@@ -115,3 +115,23 @@ fn a_pools_turn_is_written_into_the_next_request_but_not_while_observing() {
         assert_eq!(said(&a), [QUESTION, STORY, "Go on."]);
     }
 }
+
+#[test]
+fn a_history_that_is_written_into_a_request_counts_as_buffered() {
+    let a = healthy_backend();
+    let proxy = Proxy::with_entries(&[(&a, "pool = true")], "limits.buffered_size = '3MiB'");
+    let padding = "u".repeat(1500 << 10);
+    let input = json!([{"role": "user", "content": QUESTION, "padding": padding}]);
+    let first = proxy.ask(RESPONSES, json!({"input": input})).json;
+    let next = json!({"previous_response_id": first["id"], "stream": true, "store": false});
+
+    a.set_script(stalling());
+    let mut held = wait_for("the first body is given back", || {
+        Some(proxy.open(RESPONSES, next.clone())).filter(|reply| reply.status() == 200)
+    });
+    held.until("The");
+    proxy.post(RESPONSES, next.clone()).assert_refused(503, "buffered_size");
+    a.resume();
+    held.finish();
+    wait_until("there is room again", || proxy.post(RESPONSES, next.clone()).status == 200);
+}

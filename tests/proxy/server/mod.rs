@@ -1,8 +1,10 @@
 //! The process as a whole: its start, admin routes, reloads, log and shutdown.
 
 mod admin_access;
+mod confinement;
 mod drained;
 mod logs;
+mod pool;
 mod released;
 mod reload;
 mod secrets;

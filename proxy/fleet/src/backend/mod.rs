@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, Request};
-use plumbline_config::{BackendPrecision, Dialect, Mode, Role};
+use plumbline_config::{BackendPrecision, Config, Dialect, Mode, Role, Secret};
 use plumbline_net::body::Body;
 use plumbline_net::client::{HttpClient, Received, Reply, SendError};
 use plumbline_net::error::Error;
@@ -36,6 +36,7 @@ pub struct Backend {
     client: HttpClient,
     /// Whether failing an exam keeps it from traffic.
     exams_count: bool,
+    pool_token: Option<Secret>,
     state: Arc<BackendState>,
 }
 
@@ -108,7 +109,7 @@ impl Backend {
     /// `before` are the backends of the configuration that this one replaces.
     pub(crate) fn new(
         config: plumbline_config::Backend,
-        mode: Mode,
+        Config { mode, pool_token, .. }: &Config,
         before: &[Arc<Self>],
     ) -> Result<Self, Error> {
         let namesake = before.iter().find(|old| old.name() == config.name());
@@ -117,9 +118,9 @@ impl Backend {
         });
         let state =
             same.map_or_else(|| Arc::new(BackendState::new(&config)), |old| Arc::clone(&old.state));
-        let exams_count = mode == Mode::Guard && !config.pool;
+        let exams_count = *mode == Mode::Guard && !config.pool;
         let client = HttpClient::new(config.tls.as_ref())?;
-        let backend = Self { client, exams_count, state, config };
+        let backend = Self { client, exams_count, pool_token: pool_token.clone(), state, config };
         if let Some(old) = namesake
             && let Some(order) = old.health().order
         {

@@ -201,8 +201,8 @@ impl HttpClient {
     }
 }
 
-/// llama-server's HTTP library announces `Keep-Alive`, and yet closes just after each stream. An
-/// upload that is relayed in that moment would be lost, since it can't be sent again.
+/// llama-server's HTTP library announces `Keep-Alive`, and yet closes just after each stream. A
+/// request sent in that moment would have to be sent again.
 fn stays_open(response: &HeaderMap) -> bool {
     !(headers::is_event_stream(response) && response.contains_key("keep-alive"))
 }

@@ -1,86 +1,185 @@
-//! Relays a request to one serving backend as it came, without reading or retrying it.
+//! Relays a request without guarding its answer. It moves on only from a backend that has had none of it.
 
+mod held;
 mod upload;
 
 use std::sync::Arc;
 
-use http::header::{CONNECTION, TE, UPGRADE};
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
+use bytes::Bytes;
+use http::header::{CONNECTION, CONTENT_LENGTH, TE, UPGRADE};
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Request, StatusCode};
+use http_body::Body as _;
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use plumbline_config::{Limits, Mode, Role};
 use plumbline_fleet::backend::{Backend, Lease};
-use plumbline_net::body::{self, Body, Response};
-
-use plumbline_net::headers;
-use plumbline_net::listener::Limit;
-
-use plumbline_config::Limits;
 use plumbline_fleet::generation::Generation;
 use plumbline_metrics::Metrics;
-use upload::Stall;
+use plumbline_net::body::{self, ApiError, Body, Response};
+use plumbline_net::client::{NewConnection, Received, SendError};
+use plumbline_net::headers;
+use plumbline_net::listener::Limit;
+use plumbline_net::memory::MemoryBudget;
+use plumbline_net::offload::offload;
+use plumbline_protocol::json::RequestJson;
+use plumbline_protocol::routes::Route;
+use tower::BoxError;
 
-/// Routes that keep no state in a backend, so that any serving one can take them.
-const STATELESS: [&str; 7] = [
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/embeddings",
-    "/v1/messages",
-    "/v1/audio/transcriptions",
-    "/v1/audio/translations",
-    "/v1/audio/speech",
-];
+use held::Held;
+use upload::Progress;
 
-pub async fn forward(
-    generation: &Generation,
-    metrics: &Metrics,
-    request: Request<Body>,
-) -> Response {
-    let is_stateless =
-        request.method() == Method::POST && STATELESS.contains(&request.uri().path());
-    let backend =
-        if is_stateless { generation.fleet.least_busy() } else { generation.fleet.primary() };
-    forward_to(&generation.config.limits, metrics, backend, request).await
+/// A repeatable request of up to this size is held, so that it can use a connection that is open and
+/// be sent again if that turns out to be closing. Beside a larger one, a new connection costs little.
+const SMALL_BODY_BYTES: u64 = 1 << 20;
+
+/// Why a relayed request has no response from a backend.
+pub enum Failure {
+    Past(Limit),
+    /// Its body broke off.
+    Client(BoxError),
+    Backend(SendError),
 }
 
-pub async fn forward_to(
-    limits: &Limits,
-    metrics: &Metrics,
-    backend: &Arc<Backend>,
-    mut request: Request<Body>,
-) -> Response {
-    let lease = Lease::new(Arc::clone(backend));
-    let client_upgrade = request.extensions_mut().remove::<OnUpgrade>();
-    let takes_trailers = headers::lists(request.headers(), &TE, "trailers");
-    keep_upgrade(request.headers_mut(), client_upgrade.is_some());
-    // Trailers are relayed, so we can say for our hop what the client said for its own.
-    if takes_trailers {
-        request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+impl Failure {
+    pub fn into_response(self, limits: &Limits, metrics: &Metrics) -> Response {
+        match self {
+            Self::Past(limit) => {
+                metrics.refusals.count([limit.name()]);
+                limit.response(limits)
+            }
+            Self::Client(error) => {
+                let message = format!("cannot read the request body: {error}");
+                ApiError::new(StatusCode::BAD_REQUEST, "unreadable_body", message).into_response()
+            }
+            Self::Backend(error) => error.to_api_error().into_response(),
+        }
     }
-    let mut stall = Stall::default();
-    let request = request.map(|body| stall.watch(body, limits.body_timeout));
-    let mut response = match backend.forward(request).await {
-        Ok(response) => response,
-        Err(_) if stall.happened() => {
-            metrics.refusals.count([Limit::BodyTimeout.name()]);
-            return Limit::BodyTimeout.response(limits);
+}
+
+/// What relaying one request takes.
+pub struct Passthrough<'a> {
+    pub memory: &'a Arc<MemoryBudget>,
+    pub generation: &'a Generation,
+    pub route: &'a Route,
+}
+
+impl Passthrough<'_> {
+    /// Takes a body into memory because it has to be read. `None` if it is too large for that.
+    pub async fn hold(&self, body: &mut Body) -> Result<Option<Bytes>, Failure> {
+        let limits = &self.generation.config.limits;
+        match held::hold(self.memory, limits, body, MemoryBudget::largest_body(limits)).await? {
+            Held::Whole(bytes) => Ok(Some(bytes)),
+            Held::Streamed => Ok(None),
+            Held::NoRoom => Err(Failure::Past(Limit::BufferedSize)),
         }
-        Err(error) => return error.to_api_error().into_response(),
-    };
-    match client_upgrade {
-        Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
-            tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), lease));
-            keep_upgrade(response.headers_mut(), true);
-            response.map(body::boxed)
+    }
+
+    /// Sends a request to the first of `backends` that takes a connection.
+    pub async fn forward(
+        &self,
+        backends: &[Arc<Backend>],
+        request: Request<Body>,
+    ) -> Result<Response, Failure> {
+        let (mut head, mut body) = request.into_parts();
+        let client_upgrade = head.extensions.remove::<OnUpgrade>();
+        let takes_trailers = headers::lists(&head.headers, &TE, "trailers");
+        keep_upgrade(&mut head.headers, client_upgrade.is_some());
+        // Trailers are relayed, so we can say for our hop what the client said for its own.
+        if takes_trailers {
+            head.headers.insert(TE, HeaderValue::from_static("trailers"));
         }
-        _ => relay(response, lease),
+        if body.is_end_stream() {
+            body = body::full(Bytes::new());
+        } else if self.route.is_repeatable() && self.route.has_known_body() {
+            let limits = &self.generation.config.limits;
+            held::hold(self.memory, limits, &mut body, SMALL_BODY_BYTES).await?;
+        }
+
+        let (mut unsent, mut refusal) = (Some(body), String::new());
+        for backend in backends {
+            let Some(body) = unsent.take() else { break };
+            let lease = Lease::new(Arc::clone(backend));
+            let mut response = match self.send(backend, head.clone(), body, &mut unsent).await {
+                Err(Failure::Backend(SendError::Refused(why))) => {
+                    refusal = why;
+                    continue;
+                }
+                sent => sent?,
+            };
+            return Ok(match client_upgrade {
+                Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
+                    tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), lease));
+                    keep_upgrade(response.headers_mut(), true);
+                    response.map(body::boxed)
+                }
+                _ => relay(response, lease),
+            });
+        }
+        Err(Failure::Backend(SendError::Refused(refusal)))
+    }
+
+    /// Leaves the body in `unsent` if another backend can still have all of it.
+    async fn send(
+        &self,
+        backend: &Backend,
+        mut head: Parts,
+        mut body: Body,
+        unsent: &mut Option<Body>,
+    ) -> Result<http::Response<Received>, Failure> {
+        let Generation { config, fleet, .. } = self.generation;
+        let alias = (backend.config.model.as_ref())
+            .filter(|_| config.mode == Mode::Guard && self.route.has_known_body());
+        // A pool that stands by may lead back here, and must then be asked again.
+        if alias.is_some() || (backend.config.pool && fleet.role_of(backend) != Role::Serve) {
+            self.hold(&mut body).await?;
+        }
+        // Only a request that may be sent twice can risk a connection that the server is closing.
+        if !(self.route.is_repeatable() && matches!(body, Body::Whole(_))) {
+            head.extensions.insert(NewConnection);
+        }
+
+        if let Body::Whole(mut bytes) = body {
+            *unsent = Some(body::full(bytes.clone()));
+            if let Some(alias) = alias
+                && let Some(renamed) = self.with_model(bytes.clone(), alias).await
+            {
+                head.headers.insert(CONTENT_LENGTH, renamed.len().into());
+                bytes = self.memory.count(renamed);
+            }
+            let sent = backend.forward_whole(Request::from_parts(head, bytes)).await;
+            return sent.map_err(Failure::Backend);
+        }
+        let (body, watch) = upload::watch(body, config.limits.body_timeout);
+        let sent = backend.forward_streamed(Request::from_parts(head, body)).await;
+        sent.map_err(|error| match watch.finish() {
+            Progress::Stalled => Failure::Past(Limit::BodyTimeout),
+            Progress::Begun => Failure::Backend(error),
+            Progress::Untouched(body) => {
+                *unsent = Some(body);
+                Failure::Backend(error)
+            }
+        })
+    }
+
+    /// The body with a backend's own name for the model, if that is the model that it asks for.
+    async fn with_model(&self, body: Bytes, alias: &str) -> Option<Bytes> {
+        let size = body.len();
+        let mut request = offload(size, move || RequestJson::parse(body)).await?;
+        let name: String = request.get("model")?;
+        if name == alias || !self.generation.may_use_alias(&name) {
+            return None;
+        }
+        request.set("model", alias);
+        Some(offload(size, move || request.to_bytes()).await)
     }
 }
 
 /// Hands a backend's response to the client. The backend counts as busy until it has been read.
 pub fn relay<B>(mut response: http::Response<B>, lease: Lease) -> Response
 where
-    B: http_body::Body<Data = bytes::Bytes, Error: Into<tower::BoxError>> + Send + 'static,
+    B: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     headers::remove_hop_by_hop(response.headers_mut());
     response.map(|incoming| {

@@ -2,42 +2,55 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body::{Body as _, Frame, SizeHint};
+use http_body::{Frame, SizeHint};
+use parking_lot::Mutex;
 use plumbline_net::body::{self, Body};
 use plumbline_net::idle_timeout::IdleTimeout;
 use tower::BoxError;
 
-/// Tells afterwards whether a request failed because of its client's silence.
+/// What became of the body of a request that got no response.
 #[derive(Default)]
-pub struct Stall(Option<Arc<AtomicBool>>);
+pub enum Progress {
+    #[default]
+    Begun,
+    /// Nothing was read of it, so another backend can have it.
+    Untouched(Body),
+    Stalled,
+}
 
-impl Stall {
-    pub fn watch(&mut self, body: Body, limit: Duration) -> Body {
-        if body.is_end_stream() {
-            // Unlike a stream that has ended, this can be sent again.
-            return body::full(Bytes::new());
-        }
-        if let Body::Whole(_) = body {
-            return body;
-        }
-        let stalled = Arc::clone(self.0.insert(Arc::default()));
-        body::boxed(Upload { body, patience: IdleTimeout::new(limit), stalled })
-    }
+pub struct Watch(Arc<Mutex<Progress>>);
 
-    pub fn happened(&self) -> bool {
-        self.0.as_ref().is_some_and(|stalled| stalled.load(Ordering::Acquire))
+impl Watch {
+    pub fn finish(self) -> Progress {
+        std::mem::take(&mut self.0.lock())
     }
+}
+
+pub fn watch(body: Body, limit: Duration) -> (Body, Watch) {
+    let progress = Arc::<Mutex<Progress>>::default();
+    let watch = Watch(Arc::clone(&progress));
+    let upload = Upload { body, silence: IdleTimeout::new(limit), has_begun: false, progress };
+    (body::boxed(upload), watch)
 }
 
 struct Upload {
     body: Body,
-    patience: IdleTimeout,
-    stalled: Arc<AtomicBool>,
+    silence: IdleTimeout,
+    has_begun: bool,
+    progress: Arc<Mutex<Progress>>,
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if !self.has_begun {
+            let body = std::mem::replace(&mut self.body, body::full(Bytes::new()));
+            *self.progress.lock() = Progress::Untouched(body);
+        }
+    }
 }
 
 impl http_body::Body for Upload {
@@ -48,10 +61,11 @@ impl http_body::Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        self.has_begun = true;
         let frame = Pin::new(&mut self.body).poll_frame(cx);
-        self.patience.watch(cx, frame).map(|frame| {
+        self.silence.watch(cx, frame).map(|frame| {
             frame.unwrap_or_else(|| {
-                self.stalled.store(true, Ordering::Release);
+                *self.progress.lock() = Progress::Stalled;
                 Some(Err("the client stopped sending".into()))
             })
         })

@@ -1,6 +1,6 @@
 //! Puts a request into the words of another server than it was written for.
 
-use plumbline_config::{Mode, Role};
+use plumbline_config::Role;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::profile::Profile;
 use plumbline_protocol::dialect::{self, DialectTable};
@@ -52,7 +52,8 @@ impl Exchange {
             let _ = dialect::translate(&mut request, backend.dialect());
         }
         if let Some(alias) = backend.config.model.as_ref().filter(|&alias| alias != name)
-            && self.may_use_alias(is_adapter)
+            && !is_adapter
+            && self.generation.may_use_alias(name)
         {
             request.set("model", alias);
         }
@@ -101,19 +102,6 @@ impl Exchange {
         theirs.adapters.contains(name)
             || theirs.base_names.contains(name)
             || (!self.names_listed_adapter() && (backend.dialect().checks_names() || may_have_it()))
-    }
-
-    /// An alias names the guarded model. A request for another model keeps its name, and its 404.
-    fn may_use_alias(&self, is_adapter: bool) -> bool {
-        let generation = &self.generation;
-        let first = generation.fleet.written_for();
-        let name_is_unknown = generation.config.model.is_none()
-            && (first.config.model.is_some() || first.profile().base_names.is_empty());
-        generation.config.mode == Mode::Guard
-            && !is_adapter
-            && (name_is_unknown
-                || self.request.info.model.is_empty()
-                || generation.is_our_model(&self.request.info.model))
     }
 
     /// The request in chat's words, for a check to send to `backend` again: translated, and with the
