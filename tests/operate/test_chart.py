@@ -117,6 +117,18 @@ def test_settings_restart_no_pod_and_a_new_model_leaves_old_pods_their_config():
     assert len(references) == 2
 
 
+@pytest.mark.parametrize("values", [{}, ROLLOUT, {"tokensSecret": "mine"}])
+def test_every_sidecar_gets_the_pools_token_from_one_secret_and_no_engine_does(values):
+    rendered = chart(values)
+    sidecar, engine = containers(rendered.pod()).values()
+
+    variable = tomllib.loads(rendered.config())["pool_token"]["env"]
+    source = named(sidecar["env"], variable)["valueFrom"]["secretKeyRef"]
+    assert source == {"name": values.get("tokensSecret", "llm-tokens"), "key": "pool"}
+    assert len(rendered.environment(sidecar)[variable]) >= 32
+    assert variable not in rendered.environment(engine)
+
+
 def test_the_pod_outlasts_its_drain():
     for rendered in (chart({"drainSeconds": 305}), kustomized()):
         shutdown = tomllib.loads(rendered.config())["shutdown"]

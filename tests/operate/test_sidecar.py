@@ -186,6 +186,15 @@ def test_a_rescue_that_loops_too_goes_no_further(fleet):
     assert total(sidecars[1:], "loops_total") == 0
 
 
+def test_a_client_that_poses_as_a_pod_is_guarded_and_never_sent_to_the_pool(fleet):
+    engines, sidecars = fleet(LOOPING, HEALTHY)
+
+    ask(sidecars[0], extra_headers={"x-plumbline-rescue": "1"})
+
+    sidecars[0].wait_for(lambda: total(sidecars[:1], "loops_total"))
+    assert [engine.asked for engine in engines] == [1, 0]
+
+
 def test_a_lone_pod_answers_without_rescuing_itself(fleet):
     [engine], [sidecar] = fleet(LOOPING)
 

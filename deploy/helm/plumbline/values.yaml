@@ -46,8 +46,8 @@ sidecar:
 config:
   mode: observe
 
-# A Secret with the keys `admin` and `reference`. Without one the chart makes the tokens up, which
-# `helm template`, and so Argo CD, would do anew each time.
+# A Secret with the keys `admin`, `pool` and `reference`. Without one the chart makes the tokens up,
+# which `helm template`, and so Argo CD, would do anew each time.
 tokensSecret: ""
 
 # How long open requests may go on once a pod is told to stop.
@@ -61,7 +61,7 @@ service:
 # Where answers move to in `guard` mode.
 fallback:
   enabled: true
-  # Another release's Service. By default, this release's other pods.
+  # Another release's Service; give both the same tokensSecret. By default, this release's other pods.
   url: ""
 
 # One reference model for all the sidecars. Without it no logits are checked.

@@ -31,10 +31,12 @@ helm.sh/chart: plumbline-{{ (first .).Chart.Version }}
 
 {{/*
 Named for what describes the engine. Old pods must not reload a new model's settings in the middle
-of a rollout; every other change keeps the name, and so restarts nothing.
+of a rollout; every other change keeps the name, and so restarts nothing. Raise $format when the
+chart writes a key or names a variable that the pods of an earlier chart don't have.
 */}}
 {{- define "plumbline.configName" -}}
-{{- $engine := list (include "plumbline.modelHash" .) .Values.model.precision .Values.engine.kind .Values.engine.apiKeySecret -}}
+{{- $format := 2 -}}
+{{- $engine := list $format (include "plumbline.modelHash" .) .Values.model.precision .Values.engine.kind .Values.engine.apiKeySecret -}}
 {{ include "plumbline.name" . }}-{{ $engine | toJson | sha256sum | trunc 8 }}
 {{- end }}
 

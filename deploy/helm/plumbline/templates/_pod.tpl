@@ -30,6 +30,7 @@ env:
   - { name: HF_HUB_OFFLINE, value: "1" }
   - { name: PLUMBLINE_LOG_FORMAT, value: json }
   {{- include "plumbline.secretEnv" (list "PLUMBLINE_ADMIN_TOKEN" (include "plumbline.tokensName" .) "admin") | nindent 2 }}
+  {{- include "plumbline.secretEnv" (list "PLUMBLINE_POOL_TOKEN" (include "plumbline.tokensName" .) "pool") | nindent 2 }}
   {{- include "plumbline.secretEnv" (list "PLUMBLINE_REFERENCE_KEY" (include "plumbline.tokensName" .) "reference") | nindent 2 }}
   {{- include "plumbline.secretEnv" (list "PLUMBLINE_API_KEY" .Values.engine.apiKeySecret "key") | nindent 2 }}
   {{- with .Values.sidecar.env }}{{ toYaml . | nindent 2 }}{{ end }}

@@ -8,7 +8,7 @@ metadata:
   labels:
     {{- include "plumbline.labels" (list . "engine") | nindent 4 }}
 data:
-  {{- range list "admin" "reference" }}
+  {{- range list "admin" "pool" "reference" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) | quote }}
   {{- end }}
 {{- end }}
