@@ -40,7 +40,7 @@ pub fn answer(log: AnswerLog, upstream: Upstream) -> Response {
 struct Tap {
     log: AnswerLog,
     source: Source,
-    /// Follows a stream, so that a shutdown can end it in its API's own way.
+    /// Follows a stream up to its last event, so that a shutdown can end it in its API's own way.
     writer: Option<Box<dyn Writer>>,
     is_between_events: bool,
 }
@@ -72,11 +72,13 @@ impl Tap {
                 Read::Pending => return true,
                 Read::NoEvent => self.source.is_spent(),
                 Read::Event(event, _) => {
-                    self.writer.iter_mut().for_each(|writer| writer.follow(&event));
-                    match event.payload {
+                    let is_last = match &event.payload {
                         Payload::Chunk(chunk) => chunk.frame == event::Frame::Last,
                         payload => matches!(payload, Payload::Done),
-                    }
+                    };
+                    self.writer.take_if(|_| is_last);
+                    self.writer.iter_mut().for_each(|writer| writer.follow(&event));
+                    is_last
                 }
             };
             while let Some((choice, fault)) = self.source.take_fault() {
