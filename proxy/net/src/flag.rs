@@ -43,17 +43,23 @@ struct Registration {
 
 impl FlagWatch {
     /// Ready for as long as `flag` is set.
+    #[inline]
     pub fn poll_set(&mut self, flag: &Flag, cx: &mut Context<'_>) -> Poll<()> {
+        let changes = flag.changes.load(Ordering::Acquire);
+        match &self.0 {
+            Some(it) if it.changes == changes && it.waker.will_wake(cx.waker()) => Poll::Pending,
+            _ => self.register(flag, cx),
+        }
+    }
+
+    #[cold]
+    fn register(&mut self, flag: &Flag, cx: &mut Context<'_>) -> Poll<()> {
         loop {
             let changes = flag.changes.load(Ordering::Acquire);
             if changes % 2 == 1 {
                 return Poll::Ready(());
             }
-            let is_current =
-                |it: &Registration| it.changes == changes && it.waker.will_wake(cx.waker());
-            if self.0.as_ref().is_some_and(is_current) {
-                return Poll::Pending;
-            }
+
             let notified = Box::pin(Arc::clone(&flag.changed).notified_owned());
             let registration =
                 self.0.insert(Registration { changes, waker: cx.waker().clone(), notified });

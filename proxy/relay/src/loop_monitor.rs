@@ -8,6 +8,7 @@ use plumbline_protocol::event::{Delta, Finish, Silence};
 use plumbline_protocol::request::Medium;
 use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::LoopAlarm;
+use smallvec::SmallVec;
 
 /// Tokens without text in a row. A healthy run is a few parts of one character, or a few
 /// control tokens.
@@ -26,6 +27,9 @@ pub struct Mark {
     end: usize,
     is_silent: bool,
 }
+
+/// One for each delta of an event, which nearly always has one.
+pub type Marks = SmallVec<[Mark; 1]>;
 
 pub struct LoopMonitor {
     /// `None` if loops aren't looked for.

@@ -16,7 +16,7 @@ use plumbline_request::fault::{Fault, LoopAlarm};
 use plumbline_request::upstream::{self, Next, Upstream};
 
 use crate::log::AnswerLog;
-use crate::loop_monitor::{LoopMonitor, Mark};
+use crate::loop_monitor::{LoopMonitor, Marks};
 use crate::seam::Seam;
 
 const OVERRUN: LoopAlarm = LoopAlarm {
@@ -53,7 +53,7 @@ pub struct Source {
 
 pub enum Read {
     /// With where each of its deltas ends. Take any fault before letting it out.
-    Event(Event, Vec<Mark>),
+    Event(Event, Marks),
     /// There is a fault to take, or it has ended.
     NoEvent,
     /// Nothing more has arrived: wait on the upstream.
@@ -117,7 +117,7 @@ impl Source {
         Read::NoEvent
     }
 
-    fn watch(&mut self, log: &mut AnswerLog, event: &mut Event) -> Vec<Mark> {
+    fn watch(&mut self, log: &mut AnswerLog, event: &mut Event) -> Marks {
         if self.limiter.is_some() {
             self.measure(log, event);
         }
@@ -137,7 +137,7 @@ impl Source {
         if self.seam.is_some() && matches!(event.payload, Payload::Done) {
             self.stop_reading();
         }
-        Vec::new()
+        Marks::new()
     }
 
     fn join(&mut self, exchange: &Exchange, chunk: &mut Chunk) {
@@ -158,10 +158,12 @@ impl Source {
         }
     }
 
-    fn watch_deltas(&mut self, log: &mut AnswerLog, chunk: &mut Chunk) -> Vec<Mark> {
-        let muted = chunk.deltas.extract_if(.., |delta| self.muted.contains(&delta.choice));
-        self.discarded += muted.map(|delta| delta.tokens).sum::<u64>();
-        let (backend, mut marks) = (self.upstream.backend(), Vec::new());
+    fn watch_deltas(&mut self, log: &mut AnswerLog, chunk: &mut Chunk) -> Marks {
+        if !self.muted.is_empty() {
+            let muted = chunk.deltas.extract_if(.., |delta| self.muted.contains(&delta.choice));
+            self.discarded += muted.map(|delta| delta.tokens).sum::<u64>();
+        }
+        let (backend, mut marks) = (self.upstream.backend(), Marks::new());
         for delta in &chunk.deltas {
             let (mark, alarm) = self.monitor.read(delta);
             marks.extend(mark);
@@ -206,7 +208,10 @@ impl Source {
 
     /// What has to be decided before anything more goes out.
     pub fn fault(&self) -> Option<(usize, Fault)> {
-        self.faults.front().copied().or_else(|| Some((*self.open.first()?, self.end?.err()?)))
+        self.faults.front().copied().or_else(|| {
+            let fault = self.end?.err()?;
+            Some((*self.open.first()?, fault))
+        })
     }
 
     /// The same, which then counts as seen. A final fault stays until its choices are muted.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use plumbline_protocol::event::{Delta, Event, Payload};
 use tokio::time::Instant;
 
-use crate::loop_monitor::{LoopMonitor, Mark};
+use crate::loop_monitor::{LoopMonitor, Marks};
 
 /// Past this the oldest events go out before their time.
 const MAX_BYTES: usize = 4 << 20;
@@ -20,7 +20,7 @@ pub struct Hold {
 
 struct Held {
     event: Event,
-    marks: Vec<Mark>,
+    marks: Marks,
     until: Instant,
 }
 
@@ -29,7 +29,7 @@ impl Hold {
         Self { events: VecDeque::new(), bytes: 0, max_hold, is_stopped: false }
     }
 
-    pub fn push(&mut self, event: Event, marks: Vec<Mark>, now: Instant) {
+    pub fn push(&mut self, event: Event, marks: Marks, now: Instant) {
         self.bytes += event.raw.len();
         self.events.push_back(Held { event, marks, until: now + self.max_hold });
     }

@@ -35,6 +35,28 @@ impl Leg {
         true
     }
 
+    /// The same, but an event that has nothing to wait for goes straight to `deliver`.
+    pub fn read_through(
+        &mut self,
+        log: &mut AnswerLog,
+        now: Instant,
+        deliver: impl FnOnce(Event),
+    ) -> bool {
+        match self.source.read(log) {
+            Read::Event(event, marks) => {
+                let is_clear = self.hold.is_empty() && self.source.fault().is_none();
+                if is_clear && !marks.iter().any(|&mark| self.source.monitor.holds(mark)) {
+                    deliver(event);
+                } else {
+                    self.hold.push(event, marks, now);
+                }
+            }
+            Read::NoEvent => {}
+            Read::Pending => return false,
+        }
+        true
+    }
+
     /// Returns when more has arrived, or when the time is up of an event that was held at `now`.
     pub async fn wait(&mut self, log: &mut AnswerLog, now: Instant) {
         let wake = self.hold.deadline(&self.source.monitor, now);
@@ -46,6 +68,9 @@ impl Leg {
 
     /// The next event, if it may go out. With no choice left open, all may.
     pub fn release(&mut self, now: Instant) -> Option<Event> {
+        if self.hold.is_empty() {
+            return None;
+        }
         let is_ready = !self.source.has_open_choices()
             || self.hold.ready(&self.source.monitor, now).next().is_some();
         if is_ready { self.hold.pop() } else { None }

@@ -128,7 +128,7 @@ impl Stream {
             }
             if leg.is_spent() {
                 self.retire();
-            } else if !leg.read(&mut self.log, now) {
+            } else if !leg.read_through(&mut self.log, now, |event| self.client.deliver(event)) {
                 match self.client.take() {
                     Some(bytes) => return Step::Send(bytes),
                     None => leg.wait(&mut self.log, now).await,

@@ -1,6 +1,7 @@
 //! How far a stream's choices have come, and so whether it may end.
 
 use plumbline_protocol::event::{Event, Payload};
+use smallvec::{SmallVec, smallvec};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Choice {
@@ -10,7 +11,7 @@ enum Choice {
 }
 
 pub struct Progress {
-    choices: Vec<Choice>,
+    choices: SmallVec<[Choice; 8]>,
     unfinished: usize,
     has_output: bool,
     /// The latest data can't be read, and may have held the finish.
@@ -20,7 +21,7 @@ pub struct Progress {
 impl Progress {
     pub fn new(choices: usize) -> Self {
         Self {
-            choices: vec![Choice::Unseen; choices],
+            choices: smallvec![Choice::Unseen; choices],
             unfinished: choices,
             has_output: false,
             ends_unread: false,
@@ -28,7 +29,7 @@ impl Progress {
     }
 
     pub fn note(&mut self, event: &Event) {
-        self.has_output |= has_output(event);
+        self.has_output = self.has_output || has_output(event);
         match &event.payload {
             Payload::Unreadable => self.ends_unread = true,
             Payload::Chunk(chunk) => {

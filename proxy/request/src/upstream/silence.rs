@@ -83,11 +83,15 @@ impl SilenceWatch {
         let timed = self.timeout.map(|timeout| (Instant::now(), timeout));
         let stall_at = timed.map(|(start, timeout)| start + timeout.saturating_sub(self.waited));
         let waiting = poll_fn(|cx| {
-            if self.shutdown.poll_set(flags.shutdown, cx).is_ready() {
+            // Looked at first, since a fast stream never has to wait.
+            if flags.shutdown.is_set() {
                 return Poll::Ready(Err(Fault::Shutdown));
             }
             match work(cx) {
                 Poll::Ready(value) => Poll::Ready(Ok(Some(value))),
+                Poll::Pending if self.shutdown.poll_set(flags.shutdown, cx).is_ready() => {
+                    Poll::Ready(Err(Fault::Shutdown))
+                }
                 Poll::Pending => {
                     self.poll_deadlines(flags.down, wake, stall_at, cx).map_ok(|()| None)
                 }
@@ -108,7 +112,11 @@ impl SilenceWatch {
         if self.frozen_at.is_none() && self.down.poll_set(down, cx).is_ready() {
             self.frozen_at = Some(Instant::now() + self.frozen_after);
         }
-        let Some(deadline) = [wake, stall_at, self.frozen_at].into_iter().flatten().min() else {
+        let deadline = match (wake, stall_at, self.frozen_at) {
+            (None, None, None) => None,
+            _ => [wake, stall_at, self.frozen_at].into_iter().flatten().min(),
+        };
+        let Some(deadline) = deadline else {
             self.timer = None;
             return Poll::Pending;
         };
