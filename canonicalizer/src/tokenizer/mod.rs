@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::str::FromStr;
 use std::sync::OnceLock;
 
-use tokenizers::Encoding;
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
 
 use crate::{Error, ModelFiles};
 use byte_level::ByteLevel;
@@ -55,6 +55,29 @@ impl Tokenizer {
             || self.splitter.pieces(text).try_for_each(|piece| self.append(piece, &mut ids));
         guarded(encode).map_err(failed)?;
         Ok(ids)
+    }
+
+    /// Like [`Self::encode`], but the spelling of a special token stays text.
+    ///
+    /// Fails if the vocabulary has no way to write the text without one.
+    pub fn encode_as_text(&self, text: &str) -> Result<Vec<u32>, Error> {
+        let encode = || {
+            // The library's own switch would need a second copy of the whole vocabulary.
+            let mut added = self.inner.get_added_vocabulary().clone();
+            added.set_encode_special_tokens(true);
+            let mut words =
+                added.extract_and_normalize(self.inner.get_normalizer(), bounded(text)?);
+            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+                pre_tokenizer.pre_tokenize(&mut words)?;
+            }
+            words.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
+            let ids = words.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec();
+            if ids.iter().any(|&id| self.is_special(id)) {
+                return Err("the text can only be written with a special token".into());
+            }
+            Ok(ids)
+        };
+        guarded(encode).map_err(failed)
     }
 
     /// Like [`Self::encode`], for a text whose pieces are likely to come again.

@@ -8,6 +8,7 @@ use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Prompt, Settings, Token
 use plumbline_config::{Config, Mode, Sampling};
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
+use plumbline_protocol::think::{self, Stretch};
 use plumbline_verdict::Vocabulary;
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -27,12 +28,12 @@ pub struct Model {
     pub sampling: Sampling,
     /// The commit of a Hugging Face model.
     pub revision: Option<String>,
-    recipe: Recipe,
+    inputs: Inputs,
 }
 
 /// All that the operator says about a model.
 #[derive(PartialEq)]
-struct Recipe {
+struct Inputs {
     config: plumbline_config::Model,
     template: Option<String>,
     profile: Option<Vec<u8>>,
@@ -58,14 +59,14 @@ impl Model {
         loaded: Option<Arc<Self>>,
     ) -> Result<Arc<Self>, BoxError> {
         let profile = config.profile.as_ref().and_then(|path| std::fs::read(path).ok());
-        let recipe = Recipe { template: config.template_text()?, profile, config };
-        if let Some(loaded) = loaded.filter(|loaded| loaded.recipe == recipe) {
+        let inputs = Inputs { template: config.template_text()?, profile, config };
+        if let Some(loaded) = loaded.filter(|loaded| loaded.inputs == inputs) {
             return Ok(loaded);
         }
-        let config = &recipe.config;
+        let config = &inputs.config;
         let files = ModelFiles::open_at(&config.source, config.revision.as_deref())?;
         let settings = Settings {
-            template: recipe.template.clone(),
+            template: inputs.template.clone(),
             template_kwargs: config.template_kwargs.clone(),
             profile: config.profile.clone(),
         };
@@ -92,13 +93,14 @@ impl Model {
             has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
             canonicalizer: Arc::new(canonicalizer),
             turns: Arc::new(Semaphore::new(cores * JOBS_PER_CORE)),
-            recipe,
+            inputs,
         }))
     }
 
     pub async fn render(&self, request: &RequestJson) -> Result<Prompt, String> {
-        let request = request.clone();
+        let mut request = request.clone();
         self.work(move |canonicalizer| {
+            request.respell();
             Ok(canonicalizer.canonicalize(str::from_utf8(&request.to_bytes())?)?)
         })
         .await
@@ -106,6 +108,44 @@ impl Model {
 
     pub async fn encode(&self, text: String) -> Option<Vec<u32>> {
         self.work(move |canonicalizer| Ok(canonicalizer.tokenizer().encode(&text)?)).await.ok()
+    }
+
+    /// The ids of an answer. Its text never becomes a control token, and its tags stay tokens.
+    pub async fn encode_answer(&self, stretches: Vec<Stretch>) -> Option<Vec<u32>> {
+        let encode = move |canonicalizer: &Canonicalizer| {
+            let (tokenizer, text) = (canonicalizer.tokenizer(), think::joined(&stretches));
+            let usual = tokenizer.encode(&text)?;
+            let mut tags = Vec::new();
+            for stretch in &stretches {
+                if let Stretch::Tag(tag) = stretch {
+                    tags.extend(tokenizer.encode(tag)?);
+                }
+            }
+            let is_special = |id: &&u32| tokenizer.is_special(**id);
+            if usual.iter().filter(is_special).eq(tags.iter().filter(is_special)) {
+                return Ok(usual);
+            }
+            if !tags.iter().any(|id| is_special(&id)) {
+                return Ok(tokenizer.encode_as_text(&text)?);
+            }
+            let mut ids = Vec::new();
+            for stretch in &stretches {
+                ids.extend(match stretch {
+                    Stretch::Text(text) => tokenizer.encode_as_text(text)?,
+                    Stretch::Tag(tag) => tokenizer.encode(tag)?,
+                });
+            }
+            // Some vocabularies put a space before each text that is encoded alone.
+            let is_same = tokenizer.decode(&ids, false)? == tokenizer.decode(&usual, false)?;
+            if is_same { Ok(ids) } else { Err("the stretches don't add up".into()) }
+        };
+        self.work(encode).await.ok()
+    }
+
+    /// How many control tokens a server would find in `text`.
+    pub async fn control_tokens_in(&self, text: String) -> Option<usize> {
+        let ids = self.encode(text).await?;
+        Some(ids.into_iter().filter(|&id| self.tokenizer().is_special(id)).count())
     }
 
     pub fn tokenizer(&self) -> &Tokenizer {

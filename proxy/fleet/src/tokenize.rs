@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use plumbline_config::Dialect;
+use plumbline_net::offload::offload;
 use plumbline_protocol::json::RequestJson;
 use serde_json::json;
 
@@ -109,7 +110,7 @@ async fn tokenize(
         _ => return None,
     };
     let body = RequestJson::from_value(&body);
-    let mut reply =
-        backend.call(sender, "/tokenize", Some(&body), COUNT_TIMEOUT).await.ok()?.json()?;
-    serde_json::from_value(reply.get_mut("tokens")?.take()).ok()
+    let reply = backend.call(sender, "/tokenize", Some(&body), COUNT_TIMEOUT).await.ok()?;
+    let body = reply.status.is_success().then_some(reply.body)?;
+    offload(body.len(), move || RequestJson::parse(body)?.get("tokens")).await
 }

@@ -2,6 +2,7 @@
 
 use plumbline_guard::Channel;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::event::{CallDelta, Delta, Silence};
 use crate::format::cut_before_loop;
@@ -36,37 +37,89 @@ pub struct Block {
     /// As its opening event gave it, or its closing one.
     pub json: Value,
     pub text: String,
+    /// The text of `json`, where that leaves out logprobs.
+    pub raw: Option<Box<RawValue>>,
+    scan: Scan,
+}
+
+/// How far a call's arguments have been searched for their closing bracket.
+#[derive(Default)]
+struct Scan {
+    bytes: usize,
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+    is_closed: bool,
+}
+
+impl Block {
+    fn new(kind: Kind, stage: Stage, json: Value, text: String) -> Self {
+        Self { kind, stage, json, text, raw: None, scan: Scan::default() }
+    }
+
+    /// Whether its text is a JSON object or list that has closed. Each byte is looked at once.
+    fn has_whole_arguments(&mut self) -> bool {
+        let scan = &mut self.scan;
+        for &byte in self.text.as_bytes().get(scan.bytes..).unwrap_or_default() {
+            let was_escaped = std::mem::take(&mut scan.is_escaped);
+            match byte {
+                _ if was_escaped || byte.is_ascii_whitespace() => continue,
+                b'"' => scan.in_string = !scan.in_string,
+                _ if scan.in_string => scan.is_escaped = byte == b'\\',
+                b'{' | b'[' => scan.depth += 1,
+                b'}' | b']' => scan.depth = scan.depth.saturating_sub(1),
+                _ => {}
+            }
+            scan.is_closed = matches!(byte, b'}' | b']') && scan.depth == 0 && !scan.in_string;
+        }
+        scan.bytes = self.text.len();
+        scan.is_closed
+    }
 }
 
 #[derive(Default)]
 pub struct Blocks {
     pub list: Vec<Block>,
     bytes: usize,
+    has_gaps: bool,
 }
 
 impl Blocks {
-    /// Whether it has outgrown its limits, and so no longer has all of the answer.
-    pub fn is_full(&self) -> bool {
-        self.bytes > MAX_BYTES || self.list.len() >= MAX_BLOCKS
+    /// Whether it lacks some of the answer, which outgrew its limits or had no place in it.
+    pub fn has_gaps(&self) -> bool {
+        self.has_gaps || self.bytes > MAX_BYTES || self.list.len() >= MAX_BLOCKS
+    }
+
+    pub fn note_gap(&mut self, is_gap: bool) {
+        self.has_gaps |= is_gap;
+    }
+
+    /// Whether a call is open that may get more arguments.
+    pub fn has_unfinished_call(&mut self) -> bool {
+        self.list.iter_mut().rev().any(|block| {
+            matches!(block.kind, Kind::Call(_))
+                && block.stage < Stage::TextEnded
+                && !block.has_whole_arguments()
+        })
     }
 
     /// `size` is that of the event that `json` came in.
     pub fn start(&mut self, kind: Kind, json: Value, size: usize) {
         if self.admits(size) {
-            self.list.push(Block { kind, stage: Stage::Started, json, text: String::new() });
+            self.list.push(Block::new(kind, Stage::Started, json, String::new()));
         }
     }
 
     /// Adds a block of a response that wasn't streamed.
     pub fn push_whole(&mut self, kind: Kind, json: Value, text: String) {
-        if !self.is_full() {
-            self.list.push(Block { kind, stage: Stage::Ended, json, text });
+        if !self.has_gaps() {
+            self.list.push(Block::new(kind, Stage::Ended, json, text));
         }
     }
 
     pub fn admits(&mut self, size: usize) -> bool {
         self.bytes = self.bytes.saturating_add(size);
-        !self.is_full()
+        !self.has_gaps()
     }
 
     pub fn next_call(&self) -> Kind {
@@ -82,7 +135,7 @@ impl Blocks {
     }
 
     pub fn record(&mut self, delta: &Delta) {
-        for (kind, text, _) in passages(delta) {
+        for (kind, text) in passages(delta) {
             if let Some(at) = self.list.iter().rposition(|block| block.kind == kind) {
                 self.add(at, text);
             }
@@ -113,7 +166,7 @@ impl Blocks {
         (0..self.list.len()).filter(|&at| self.list[at].stage < Stage::Ended).collect()
     }
 
-    /// As [`super::Whole::end_loop`]. The block that it cuts counts as open again.
+    /// As [`Whole::end_loop`](crate::format::Whole::end_loop). The block that it cuts counts as open again.
     pub fn end_loop(&mut self, channel: Channel, mut length: usize) -> (String, usize) {
         let before = self.list.iter().map(|block| block.text.len()).sum();
         let at = match channel {
@@ -133,7 +186,7 @@ impl Blocks {
         if let Some(at) = at {
             self.list.truncate(at + 1);
             cut_before_loop(&mut self.list[at].text, length);
-            self.list[at].stage = Stage::Started;
+            (self.list[at].stage, self.list[at].raw) = (Stage::Started, None);
         }
         (self.list.iter().map(|block| &*block.text).collect(), before)
     }
@@ -163,12 +216,11 @@ impl Blocks {
     }
 }
 
-/// A delta's texts in the order in which they were written, each with its call if it has one.
-pub fn passages(delta: &Delta) -> impl Iterator<Item = (Kind, &str, Option<&CallDelta>)> {
-    let prose = [(Kind::Reasoning, &*delta.reasoning, None), (Kind::Text, &*delta.content, None)];
-    let calls =
-        delta.calls.iter().map(|call| (Kind::Call(call.index), &*call.arguments, Some(call)));
-    prose.into_iter().filter(|(_, text, _)| !text.is_empty()).chain(calls)
+/// A delta's texts in the order in which they were written.
+fn passages(delta: &Delta) -> impl Iterator<Item = (Kind, &str)> {
+    let prose = [(Kind::Reasoning, &*delta.reasoning), (Kind::Text, &*delta.content)];
+    let calls = delta.calls.iter().map(|call| (Kind::Call(call.index), &*call.arguments));
+    prose.into_iter().filter(|(_, text)| !text.is_empty()).chain(calls)
 }
 
 pub fn new_id(prefix: &str) -> String {
@@ -178,6 +230,15 @@ pub fn new_id(prefix: &str) -> String {
 /// The id that a call came with, or a new one.
 pub fn call_id(call: &CallDelta) -> String {
     if call.id.is_empty() { new_id("call") } else { call.id.clone() }
+}
+
+/// Gives a call's block the call's fields that have no name here.
+pub fn add_extras(block: &mut Value, call: Option<&CallDelta>) {
+    if let (Value::Object(fields), Some(call)) = (block, call) {
+        for (name, value) in call.extras.iter() {
+            fields.entry(name).or_insert_with(|| value.clone());
+        }
+    }
 }
 
 /// Sets a field, if `object` is one. Indexing would panic on what a backend sent in its place.

@@ -157,7 +157,7 @@ impl<C: Choices> Writer for Chunks<C> {
 }
 
 /// Makes a written choice say that the guard ended it. Clients know no better word than "length".
-pub fn mark_loop(choice: &mut Map<String, Value>) {
+fn mark_loop(choice: &mut Map<String, Value>) {
     choice.insert("finish_reason".into(), json!("length"));
     choice.insert("stop_reason".into(), json!(LOOP_STOP_REASON));
 }

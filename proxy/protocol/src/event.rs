@@ -5,6 +5,7 @@ use plumbline_guard::Channel;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::extras::Extras;
 use crate::sse;
 
 /// The `stop_reason` of an answer that the guard ended.
@@ -85,6 +86,7 @@ pub struct Delta {
     pub reasoning_field: ReasoningField,
     pub content: String,
     pub calls: Vec<CallDelta>,
+    pub extras: Extras,
     pub finish: Option<Finish>,
     /// The stop string that it finished on, if the server said.
     pub stop_string: Option<String>,
@@ -103,6 +105,42 @@ pub struct CallDelta {
     pub id: String,
     pub name: String,
     pub arguments: String,
+    /// Its `type`, unless that is `function` or unsaid.
+    pub kind: Option<String>,
+    pub extras: Extras,
+}
+
+impl CallDelta {
+    pub fn is_function(&self) -> bool {
+        self.kind.is_none() && !self.extras.contains("custom")
+    }
+
+    /// About how many bytes it holds.
+    pub fn size(&self) -> usize {
+        let names = self.id.len() + self.name.len() + self.kind.as_ref().map_or(0, String::len);
+        size_of::<Self>() + names + self.arguments.len() + self.extras.size()
+    }
+
+    /// Adds the next piece of the same call.
+    pub fn append(&mut self, piece: &Self) {
+        if self.id.is_empty() {
+            self.id.clone_from(&piece.id);
+        }
+        // Some servers repeat the name in every chunk.
+        if self.name != piece.name {
+            self.name.push_str(&piece.name);
+        }
+        self.arguments.push_str(&piece.arguments);
+        self.extras.append(&piece.extras);
+    }
+
+    /// Adds it to the call that it is a piece of, or as a new one.
+    pub fn add_to(&self, calls: &mut Vec<Self>) {
+        match calls.iter_mut().rfind(|call| call.index == self.index) {
+            Some(call) => call.append(self),
+            None => calls.push(self.clone()),
+        }
+    }
 }
 
 /// What a server calls reasoning. Some send it under both names.
@@ -231,8 +269,10 @@ impl Chunk {
 }
 
 impl Delta {
+    /// Whether it has some of the answer, in any field.
     pub fn has_text(&self) -> bool {
         !(self.content.is_empty() && self.reasoning.is_empty() && self.calls.is_empty())
+            || self.extras.has_content()
     }
 
     /// One event's text in `channel`, taken for one token. `call` says whose arguments they are.

@@ -99,8 +99,8 @@ pub fn is_fully_read(request: &ParsedRequest) -> bool {
 fn is_unambiguous(request: &RequestJson) -> bool {
     let is_absent = |field| request.raw(field).is_none();
     (is_absent("model") || request.get::<String>("model").is_some())
-        && (is_absent("stream") || request.get::<bool>("stream").is_some())
-        && (is_absent("temperature") || request.get::<f64>("temperature").is_some())
+        && (is_absent("stream") || request.get_exact::<bool>("stream").is_some())
+        && (is_absent("temperature") || request.get_exact::<f64>("temperature").is_some())
         && !request.names().filter_map(|name| request.raw(name)).any(|it| has_lone_surrogate(it))
 }
 

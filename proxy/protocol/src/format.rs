@@ -52,6 +52,11 @@ pub trait Writer: Send + Sync {
 
     fn write(&mut self, out: &mut Vec<u8>, piece: &Piece);
 
+    /// Whether it was given something that its API has no way to say at this point.
+    fn has_gaps(&self) -> bool {
+        false
+    }
+
     /// Whether the client is still owed a count of tokens.
     fn needs_usage(&self) -> bool;
 
@@ -105,6 +110,11 @@ impl Marker {
 pub trait Whole: Send + Sync {
     fn absorb(&mut self, event: &Event);
 
+    /// Whether it lacks some of what it was given, and so must not go out.
+    fn has_gaps(&self) -> bool {
+        false
+    }
+
     /// Ends a choice as a loop. Of `channel` it keeps `length` code points, and nothing that follows.
     ///
     /// Returns the text that is left, and how many bytes there were.
@@ -152,5 +162,5 @@ pub fn retell(mut empty: impl Writer + Whole, answer: &Chunk) -> Option<Vec<u8>>
     };
     empty.write(&mut Vec::new(), &piece);
     empty.set_usage(answer.usage.unwrap_or_default());
-    Some(Box::new(empty).into_bytes())
+    (!Whole::has_gaps(&empty)).then(|| Box::new(empty).into_bytes())
 }

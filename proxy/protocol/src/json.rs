@@ -8,6 +8,8 @@ use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::lax;
+
 /// Real requests have a few dozen fields. The cap keeps a look-up by name cheap.
 const MAX_FIELDS: usize = 1024;
 
@@ -24,8 +26,7 @@ pub struct RequestJson {
 
 impl RequestJson {
     pub fn parse(body: Bytes) -> Option<Self> {
-        let Fields(fields) = serde_json::from_slice(&body).ok()?;
-        let fields = (fields.into_iter())
+        let fields = (fields(&body)?.into_iter())
             .map(|(name, value)| (name, body.slice_ref(value.get().as_bytes())))
             .collect();
         Some(Self { fields, unedited: Some(body) })
@@ -45,15 +46,31 @@ impl RequestJson {
         (value != "null").then_some(value)
     }
 
-    /// A field's value, if it has the type asked for.
+    /// A field's value, if it has the type asked for or [stands for](lax) a value of it.
     pub fn get<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Option<T> {
+        lax::read(self.raw(name)?)
+    }
+
+    /// A field's value, only if it is written as the type asked for, which every server reads alike.
+    pub fn get_exact<'a, T: Deserialize<'a>>(&'a self, name: &str) -> Option<T> {
         serde_json::from_slice(self.raw(name)?).ok()
     }
 
     /// Whether a field says anything: clients often send `false`, `0` or `[]` for "unused".
     pub fn uses(&self, name: &str) -> bool {
-        self.raw(name)
-            .is_some_and(|value| !matches!(&value[..], b"false" | b"0" | b"[]" | b"{}" | b"\"\""))
+        self.raw(name).is_some_and(|value| {
+            !(matches!(&value[..], b"false" | b"0" | b"[]" | b"{}" | b"\"\"")
+                || lax::is_off(name, value))
+        })
+    }
+
+    /// Writes its numbers and booleans in the one way that every server reads alike.
+    pub fn respell(&mut self) {
+        for (name, value) in &mut self.fields {
+            if let Some(plain) = lax::respelt(name, value) {
+                (*value, self.unedited) = (plain.to_string().into(), None);
+            }
+        }
     }
 
     pub fn set(&mut self, name: &str, value: impl Serialize) {
@@ -120,7 +137,9 @@ impl RequestJson {
         if let Some(body) = &self.unedited {
             return body.clone();
         }
-        let mut body = vec![b'{'];
+        let names: usize = self.names().map(|name| name.len() + r#","":"#.len()).sum();
+        let mut body = Vec::with_capacity(self.size() + names + 2);
+        body.push(b'{');
         for (position, (name, value)) in self.fields.iter().enumerate() {
             if position > 0 {
                 body.push(b',');
@@ -140,6 +159,11 @@ pub fn is_truncated(body: &[u8]) -> bool {
     // Python writes NaN, at which a parser stops before it could tell.
     let runs_out = || serde_json::from_slice::<IgnoredAny>(body).is_err_and(|error| error.is_eof());
     body.starts_with(b"{") && (!body.ends_with(b"}") || runs_out())
+}
+
+/// The fields of an object, each as its JSON text.
+pub(crate) fn fields(object: &[u8]) -> Option<Vec<(String, &RawValue)>> {
+    serde_json::from_slice(object).ok().map(|Fields(fields)| fields)
 }
 
 struct Fields<'a>(Vec<(String, &'a RawValue)>);

@@ -142,11 +142,6 @@ pub enum Resume {
 }
 
 #[derive(Deserialize)]
-struct StreamOptions {
-    include_usage: Option<bool>,
-}
-
-#[derive(Deserialize)]
 struct Message<'a> {
     #[serde(borrow, default)]
     role: Cow<'a, str>,
@@ -166,13 +161,13 @@ impl RequestInfo {
         let stop = request.get("stop").or_else(|| Some(vec![request.get("stop")?]));
         let mut stop: Vec<String> = stop.unwrap_or_default();
         stop.retain(|stop| !stop.is_empty());
-        let options = request.get::<StreamOptions>("stream_options");
+        let options = request.raw("stream_options").cloned().and_then(RequestJson::parse);
         Self {
             model: request.get("model").unwrap_or_default(),
             stream: request.uses("stream"),
             choices: request.get("n").unwrap_or(1).max(1),
             temperature: request.get("temperature"),
-            include_usage: options.and_then(|options| options.include_usage),
+            include_usage: options.and_then(|options| options.get("include_usage")),
             stop,
             constrained: is_constrained(request),
             ..Self::default()

@@ -2,6 +2,7 @@
 
 use plumbline_guard::Channel;
 use plumbline_protocol::event::{CallDelta, Delta, ReasoningField};
+use plumbline_protocol::extras::Extras;
 use plumbline_request::exchange::Exchange;
 
 /// About two million tokens. A longer answer is still relayed and guarded, but can't be moved.
@@ -15,6 +16,8 @@ pub struct Delivered {
     pub content: String,
     /// Each call's name and arguments so far.
     pub calls: Vec<CallDelta>,
+    /// What it has of fields such as `refusal` and `function_call`.
+    pub extras: Extras,
     /// The name under which the client first saw reasoning.
     pub reasoning_field: Option<ReasoningField>,
     /// The client has had the event that opens it.
@@ -25,6 +28,8 @@ pub struct Delivered {
     pub exact_tokens: Option<u64>,
     /// The client has text that isn't recorded here.
     pub has_gaps: bool,
+    /// It has a call, or extras with content.
+    has_more_than_prose: bool,
     bytes: usize,
 }
 
@@ -34,11 +39,9 @@ impl Delivered {
         if delta.has_text() || !self.is_empty() {
             self.tokens += delta.tokens;
         }
-        let call_bytes = delta
-            .calls
-            .iter()
-            .map(|call| size_of::<CallDelta>() + call.name.len() + call.arguments.len());
-        self.bytes += delta.reasoning.len() + delta.content.len() + call_bytes.sum::<usize>();
+        let call_bytes: usize = delta.calls.iter().map(CallDelta::size).sum();
+        self.bytes +=
+            delta.reasoning.len() + delta.content.len() + call_bytes + delta.extras.size();
         self.has_gaps |= self.bytes > MAX_BYTES || self.calls.len() > MAX_CALLS;
         if self.has_gaps {
             return;
@@ -48,27 +51,26 @@ impl Delivered {
         }
         self.reasoning.push_str(&delta.reasoning);
         self.content.push_str(&delta.content);
-        for piece in &delta.calls {
-            match self.calls.iter_mut().rfind(|call| call.index == piece.index) {
-                Some(call) => {
-                    // Some servers repeat the name in every chunk.
-                    if call.name != piece.name {
-                        call.name.push_str(&piece.name);
-                    }
-                    call.arguments.push_str(&piece.arguments);
-                }
-                None => self.calls.push(piece.clone()),
-            }
-        }
+        delta.calls.iter().for_each(|piece| piece.add_to(&mut self.calls));
+        self.extras.append(&delta.extras);
+        self.has_more_than_prose |= !delta.calls.is_empty() || delta.extras.has_content();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.reasoning.is_empty() && self.content.is_empty() && self.calls.is_empty()
+        self.reasoning.is_empty() && self.content.is_empty() && !self.has_more_than_prose
     }
 
-    /// Whether it ends inside something that no server can continue: a tool call, or text under a grammar.
+    /// Whether it has nothing but whitespace.
+    pub fn is_blank(&self) -> bool {
+        self.reasoning.trim().is_empty()
+            && self.content.trim().is_empty()
+            && !self.has_more_than_prose
+    }
+
+    /// Whether it has something that no server can continue: a tool call, a field that we don't
+    /// know, or text under a grammar.
     pub fn is_rigid(&self, exchange: &Exchange) -> bool {
-        !self.calls.is_empty() || (exchange.request.info.constrained && !self.content.is_empty())
+        self.has_more_than_prose || (exchange.request.info.constrained && !self.content.is_empty())
     }
 
     /// The prose that a continuation would add to.

@@ -14,6 +14,7 @@
 
 mod attempt;
 mod buffer;
+mod control_tokens;
 mod decide;
 mod delivered;
 mod log;

@@ -3,22 +3,37 @@
 use std::sync::Arc;
 
 use plumbline_fleet::backend::{Backend, PREFILL_TIMEOUT};
+use plumbline_fleet::model::Model;
 use plumbline_fleet::tokenize;
 use plumbline_protocol::dialect;
 use plumbline_protocol::event::Payload;
 use plumbline_protocol::request::Content;
+use plumbline_protocol::think::Stretch;
 use plumbline_request::exchange::{Exchange, Overrides};
 
-/// The tokens of `text`, by the model's tokenizer or else the backend's.
+use crate::control_tokens;
+
+/// The model, if its tokenizer is the one that this request meets.
+pub fn model_of(exchange: &Exchange) -> Option<&Model> {
+    exchange.generation.model.as_deref().filter(|_| !exchange.names_other_model())
+}
+
+/// The tokens of an answer's `text`, by the model's tokenizer or else the backend's.
 pub async fn ids_of(exchange: &Exchange, backend: &Backend, text: &str) -> Option<Vec<u32>> {
-    if text.is_empty() {
-        return Some(Vec::new());
+    match model_of(exchange) {
+        _ if text.is_empty() => Some(Vec::new()),
+        Some(model) if control_tokens::are_shown(exchange) => model.encode(text.to_owned()).await,
+        Some(model) => model.encode_answer(vec![Stretch::Text(text.to_owned())]).await,
+        None => ids_by_backend(exchange, backend, text).await,
     }
-    if let Some(model) =
-        exchange.generation.model.as_ref().filter(|_| !exchange.names_other_model())
-    {
-        return model.encode(text.to_owned()).await;
-    }
+}
+
+/// A backend turns the spelling of a control token into that token.
+pub async fn ids_by_backend(
+    exchange: &Exchange,
+    backend: &Backend,
+    text: &str,
+) -> Option<Vec<u32>> {
     let name = backend.config.model.as_ref().unwrap_or(&exchange.request.info.model);
     tokenize::text_ids(backend, exchange.credentials(), name, text).await
 }

@@ -2,7 +2,9 @@
 
 mod any_failure;
 mod broken_backends;
+mod control_tokens;
 mod healthy;
+mod large_answers;
 mod loops;
 mod nan_logits;
 pub mod passthrough;

@@ -94,7 +94,8 @@ fn plain_text(payload: &Payload) -> Option<&Delta> {
         return None;
     };
     let has_one_text = delta.content.is_empty() != delta.reasoning.is_empty();
-    (has_one_text && delta.calls.is_empty() && delta.ids.is_empty()).then_some(delta)
+    let has_more = !(delta.calls.is_empty() && delta.ids.is_empty() && delta.extras.is_empty());
+    (has_one_text && !has_more).then_some(delta)
 }
 
 fn text_of(delta: &Delta) -> &str {
@@ -109,7 +110,10 @@ fn needs_no_escape(text: &[u8]) -> bool {
 mod tests {
     use super::*;
 
-    const SHAPES: [&str; 9] = [
+    const SHAPES: [&str; 12] = [
+        r#"{"choices":[{"delta":{"content":"@","refusal":"word"}}]}"#,
+        r#"{"choices":[{"delta":{"refusal":"@","content":"word"}}]}"#,
+        r#"{"choices":[{"delta":{"content":"@","refusal":null,"tool_calls":[]}}]}"#,
         r#"{"id":"a","choices":[{"index":0,"delta":{"content":"@"},"finish_reason":null}]}"#,
         r#"{"choices": [{"index": 2, "delta": {"reasoning": "@"}}], "model": "word"}"#,
         r#"{"choices":[{"delta":{"content":null,"reasoning_content":"@"}}]}"#,
@@ -139,7 +143,8 @@ mod tests {
         let Payload::Chunk(chunk) = payload else { return "no chunk".into() };
         let deltas = chunk.deltas.iter().map(|delta| {
             let texts = (&delta.content, &delta.reasoning, delta.reasoning_field as u8);
-            let marks = (delta.has_role, delta.names_text, delta.finish.is_some());
+            let marks =
+                (delta.has_role, delta.names_text, delta.finish.is_some(), delta.extras.size());
             format!(
                 "{:?}",
                 (delta.choice, texts, marks, delta.tokens, &delta.ids, delta.has_text())

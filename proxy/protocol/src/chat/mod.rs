@@ -1,6 +1,7 @@
 //! `/v1/chat/completions`.
 
 mod chunk_template;
+mod message;
 mod read;
 mod whole;
 mod write;

@@ -1,12 +1,15 @@
 //! Reads chat chunks. A whole response has the same shape.
 
+use std::fmt;
+
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
 use serde_json::Value;
 
 use super::Chat;
 use crate::chunks;
 use crate::event::{CallDelta, Delta, Finish, Payload, Reader, ReasoningField, Silence};
+use crate::extras::Extras;
 
 impl Reader for Chat {
     fn event(&mut self, data: &[u8]) -> Payload {
@@ -32,11 +35,15 @@ impl Delta {
             };
         let calls = text.tool_calls.into_iter().flatten().enumerate().map(|(position, call)| {
             let function = call.function.unwrap_or_default();
+            let mut extras = call.extras;
+            extras.nest("function", function.extras);
             CallDelta {
                 index: call.index.unwrap_or(position),
                 id: call.id.unwrap_or_default(),
                 name: function.name.unwrap_or_default(),
                 arguments: function.arguments.unwrap_or_default(),
+                kind: call.kind.filter(|kind| !kind.is_empty() && kind != "function"),
+                extras,
             }
         });
         let mut delta = Self {
@@ -48,6 +55,7 @@ impl Delta {
             names_text,
             content: text.content.unwrap_or_default(),
             calls: calls.collect(),
+            extras: text.extras,
             finish: choice.finish_reason.as_deref().and_then(Finish::from_reason),
             stop_string: [choice.stop_reason, choice.matched_stop]
                 .into_iter()
@@ -57,10 +65,10 @@ impl Delta {
 
         let ids = choice.token_ids.unwrap_or_default();
         let logprobs = choice.logprobs.and_then(|logprobs| logprobs.content).unwrap_or_default();
-        let listed = ids.len().max(logprobs.len()) as u64;
+        let listed = ids.len().max(logprobs.count) as u64;
         delta.silence = if delta.has_text() || (delta.has_role && listed == 0) {
             Silence::None
-        } else if logprobs.iter().any(WireLogprob::is_nan) {
+        } else if logprobs.has_nan {
             Silence::NanLogprob
         } else if names_text {
             Silence::EmptyText
@@ -98,36 +106,68 @@ struct WireText {
     reasoning: Option<String>,
     reasoning_content: Option<String>,
     tool_calls: Option<Vec<WireCall>>,
+    #[serde(flatten)]
+    extras: Extras,
 }
 
 #[derive(Deserialize)]
 struct WireCall {
     index: Option<usize>,
     id: Option<String>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
     function: Option<WireFunction>,
+    #[serde(flatten)]
+    extras: Extras,
 }
 
 #[derive(Default, Deserialize)]
 struct WireFunction {
     name: Option<String>,
     arguments: Option<String>,
+    #[serde(flatten)]
+    extras: Extras,
 }
 
 #[derive(Deserialize)]
 struct WireLogprobs {
-    content: Option<Vec<WireLogprob>>,
+    content: Option<LogprobSummary>,
 }
 
 #[derive(Deserialize)]
 struct WireLogprob {
     logprob: Option<IgnoredAny>,
-    top_logprobs: Option<Vec<WireLogprob>>,
+    top_logprobs: Option<LogprobSummary>,
 }
 
-impl WireLogprob {
-    /// A null alone proves nothing: TensorRT-Edge-LLM gives one to a token outside the top few.
-    fn is_nan(&self) -> bool {
-        let mut top = self.top_logprobs.iter().flatten();
-        self.logprob.is_none() && top.all(|other| other.logprob.is_none())
+/// What is needed of a list of logprobs. It is read in constant memory.
+#[derive(Default)]
+struct LogprobSummary {
+    count: usize,
+    has_number: bool,
+    has_nan: bool,
+}
+
+impl<'de> Deserialize<'de> for LogprobSummary {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_seq(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for LogprobSummary {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of logprobs")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<Self, A::Error> {
+        while let Some(WireLogprob { logprob, top_logprobs }) = list.next_element()? {
+            self.count += 1;
+            self.has_number |= logprob.is_some();
+            // A null alone proves nothing: TensorRT-Edge-LLM gives one to a token outside the top few.
+            self.has_nan |= logprob.is_none() && !top_logprobs.is_some_and(|top| top.has_number);
+        }
+        Ok(self)
     }
 }

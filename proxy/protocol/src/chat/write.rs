@@ -4,7 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::Chat;
 use crate::chunks::Choices;
-use crate::event::ReasoningField;
+use crate::event::{CallDelta, ReasoningField};
+use crate::extras::Extras;
 use crate::format::Piece;
 
 impl Choices for Chat {
@@ -18,6 +19,9 @@ impl Choices for Chat {
         for ours in ["role", "content", "reasoning", "reasoning_content", "tool_calls"] {
             text.shift_remove(ours);
         }
+        // The seam may have taken some of these out.
+        text.retain(|name, value| !Extras::takes(name, value));
+        delta.extras.write_into(&mut text);
         if is_first {
             text.insert("role".into(), json!("assistant"));
         }
@@ -31,16 +35,7 @@ impl Choices for Chat {
         }
         if !delta.calls.is_empty() {
             let calls = delta.calls.iter().map(|call| {
-                let mut written = json!({"index": call.index, "function": {}});
-                if known_calls.iter().all(|known| known.index != call.index) {
-                    written["id"] = json!(call.id);
-                    written["type"] = json!("function");
-                }
-                if !call.name.is_empty() {
-                    written["function"]["name"] = json!(call.name);
-                }
-                written["function"]["arguments"] = json!(call.arguments);
-                written
+                write_call(call, known_calls.iter().rfind(|known| known.index == call.index))
             });
             text.insert("tool_calls".into(), calls.collect());
         }
@@ -50,6 +45,29 @@ impl Choices for Chat {
         choice.insert("delta".into(), Value::Object(text));
         choice
     }
+}
+
+/// `known` is what the client has of the call.
+fn write_call(call: &CallDelta, known: Option<&CallDelta>) -> Value {
+    let mut written = Map::from_iter([("index".into(), json!(call.index))]);
+    if !call.id.is_empty() && known.is_none_or(|known| known.id.is_empty()) {
+        written.insert("id".into(), json!(call.id));
+    }
+    let is_function = call.is_function() && known.is_none_or(CallDelta::is_function);
+    if known.is_none() {
+        let usual = if is_function { "function" } else { "custom" };
+        written.insert("type".into(), json!(call.kind.as_deref().unwrap_or(usual)));
+    }
+    if is_function || !(call.name.is_empty() && call.arguments.is_empty()) {
+        let mut function = Map::new();
+        if !call.name.is_empty() {
+            function.insert("name".into(), json!(call.name));
+        }
+        function.insert("arguments".into(), json!(call.arguments));
+        written.insert("function".into(), function.into());
+    }
+    call.extras.write_into(&mut written);
+    written.into()
 }
 
 impl ReasoningField {

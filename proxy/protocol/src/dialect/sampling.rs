@@ -66,7 +66,7 @@ pub fn sampler(
     // Servers read "0.7" or true as numbers, each in its own way.
     let mut is_readable = true;
     let mut number = |field: &str| {
-        let value = request.get::<f64>(field);
+        let value = request.get_exact::<f64>(field);
         is_readable &= value.is_some() || request.raw(field).is_none();
         value
     };

@@ -78,7 +78,10 @@ const EDGELLM_ONLY: &str = "parallel_tool_calls modalities audio enable_thinking
 
 /// Whether a stream would have everything that the whole response has, on any server.
 pub fn can_stream(request: &RequestJson) -> bool {
-    let is_set = |field: &&str| request.raw(field).is_some_and(|value| value != "false");
+    let is_set = |field: &&str| {
+        // Here 0 asks for the logprobs of the prompt's own tokens.
+        request.uses(field) || (*field == "prompt_logprobs" && request.get::<u64>(field).is_some())
+    };
     // llama-server refuses these two together in a stream.
     !(WHOLE_ONLY.iter().any(is_set) || (request.uses("logprobs") && request.uses("tools")))
 }
@@ -108,6 +111,8 @@ pub fn translate(request: &mut RequestJson, target: Dialect) -> Result<(), &'sta
         return Err("logprobs");
     }
 
+    // llama-server takes its default in place of a number in quotes.
+    request.respell();
     if let Some(tokens) = request.max_tokens().filter(|_| request.uses("max_completion_tokens")) {
         request.set_max_tokens(tokens);
     }

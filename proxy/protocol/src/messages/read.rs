@@ -74,11 +74,15 @@ impl MessageReader {
                 Delta::token(Channel::Reasoning, 0, block.thinking.unwrap_or_default())
             }
             "tool_use" if self.calls.len() < MAX_BLOCKS => {
+                // A server may send the whole call at once.
+                let input =
+                    block.input.filter(|input| input.as_object().is_some_and(|it| !it.is_empty()));
                 let call = CallDelta {
                     index: self.calls.len(),
                     id: block.id.unwrap_or_default(),
                     name: block.name.unwrap_or_default(),
-                    arguments: String::new(),
+                    arguments: input.map(|input| input.to_string()).unwrap_or_default(),
+                    ..CallDelta::default()
                 };
                 self.calls.push(index);
                 Delta { calls: vec![call], tokens: 1, ..Delta::default() }
@@ -201,6 +205,7 @@ struct WireText<'a> {
     partial_json: Option<String>,
     id: Option<String>,
     name: Option<String>,
+    input: Option<Box<Value>>,
     stop_reason: Option<String>,
     stop_sequence: Option<String>,
 }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::chat_equivalent::{self, ChatEquivalent, Fidelity, Function, Message, Part};
 use crate::json::RequestJson;
+use crate::lax;
 use crate::request::{ParsedRequest, RequestInfo};
 
 /// Fields that chat has too.
@@ -214,7 +215,7 @@ fn add_tools(equivalent: &mut ChatEquivalent, original: &RequestJson) {
         Some("tool") => equivalent.choose_tool(chat_equivalent::named_choice(&choice["name"])),
         _ => {}
     }
-    if choice["disable_parallel_tool_use"] == true {
+    if lax::convert(&choice["disable_parallel_tool_use"]) == Some(true) {
         equivalent.request.set("parallel_tool_calls", false);
     }
 }
@@ -231,7 +232,7 @@ fn add_settings(equivalent: &mut ChatEquivalent, original: &RequestJson) -> bool
     } else if let Some(effort) = output["effort"].as_str() {
         equivalent.request.set("reasoning_effort", effort);
     }
-    if let Some(budget) = thinking["budget_tokens"].as_u64() {
+    if let Some(budget) = lax::convert::<u64>(&thinking["budget_tokens"]) {
         equivalent.request.set("thinking_token_budget", budget);
     }
     if let Some(schema) = output["format"].get("schema") {

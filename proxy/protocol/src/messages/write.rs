@@ -11,12 +11,14 @@ use super::read::{self, Counts};
 use crate::blocks::{self, Block, Blocks, Kind, Stage, set, take};
 use crate::event::{CallDelta, Event, Finish, Frame, Payload, Usage, json_of};
 use crate::format::{AnswerContext, Marker, Piece, Whole, Writer, write_named};
+use crate::queue::{Passage, Queue};
 
 pub struct Message {
     context: AnswerContext,
     /// Its `message_start`, which most streams never need to look at again.
     start: Option<Vec<u8>>,
     blocks: Blocks,
+    queue: Queue,
     /// The fields that its ending sets: the `delta` of `message_delta`.
     ending: Value,
     usage: Value,
@@ -40,6 +42,7 @@ impl Message {
             context,
             start: None,
             blocks: Blocks::default(),
+            queue: Queue::default(),
             ending: Value::Null,
             usage: Value::Null,
             marker: None,
@@ -86,7 +89,7 @@ impl Message {
 
     fn start_block(&mut self, out: &mut Vec<u8>, kind: Kind, call: Option<&CallDelta>) {
         self.end_blocks(out);
-        let block = match call {
+        let mut block = match call {
             Some(call) => {
                 json!({"type": "tool_use", "id": blocks::call_id(call), "name": call.name, "input": {}})
             }
@@ -95,6 +98,7 @@ impl Message {
             }
             None => json!({"type": "text", "text": ""}),
         };
+        blocks::add_extras(&mut block, call);
         let index = self.blocks.list.len();
         write_named(
             out,
@@ -112,6 +116,15 @@ impl Message {
             block.stage = Stage::Ended;
             write_named(out, &json!({"type": "content_block_stop", "index": index}));
         }
+    }
+
+    /// Whether it was cut short in a call's arguments, which a whole message has no way to show.
+    fn ends_inside_call(&self) -> bool {
+        let is_unfinished = |block: &Block| {
+            is_broken_call(block) || (matches!(block.kind, Kind::Call(_)) && block.text.is_empty())
+        };
+        self.ending["stop_reason"] == "max_tokens"
+            && self.blocks.list.last().is_some_and(is_unfinished)
     }
 
     fn finish(&mut self, piece: &Piece, finish: Finish) {
@@ -180,15 +193,17 @@ impl Writer for Message {
     fn write(&mut self, out: &mut Vec<u8>, piece: &Piece) {
         self.progress = Progress::Rewritten;
         self.open(out);
-        for (kind, text, call) in blocks::passages(piece.delta) {
-            if self.blocks.place_for(kind).is_none() && !self.blocks.is_full() {
-                self.start_block(out, kind, call);
+        self.queue.push(&mut self.blocks, piece);
+        while let Some((place, Passage { kind, text, call, .. })) = self.queue.pop(&mut self.blocks)
+        {
+            let index = place.unwrap_or(self.blocks.list.len());
+            if place.is_none() {
+                self.start_block(out, kind, call.as_ref());
             }
-            let place = self.blocks.place_for(kind).filter(|_| !text.is_empty());
-            let Some(index) = place.filter(|&at| self.blocks.list[at].stage < Stage::Ended) else {
+            if text.is_empty() {
                 continue;
-            };
-            self.blocks.add(index, text);
+            }
+            self.blocks.add(index, &text);
             let delta = match kind {
                 Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
                 Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
@@ -201,6 +216,10 @@ impl Writer for Message {
         }
     }
 
+    fn has_gaps(&self) -> bool {
+        self.blocks.has_gaps()
+    }
+
     fn needs_usage(&self) -> bool {
         self.progress == Progress::Rewritten
     }
@@ -209,7 +228,7 @@ impl Writer for Message {
         match self.progress {
             Progress::Failed => return,
             Progress::Finished => {}
-            _ if self.ending.is_null() || self.blocks.is_full() => {
+            _ if self.ending.is_null() || self.blocks.has_gaps() => {
                 let message = "no backend could finish the answer";
                 let error = ApiError::new(StatusCode::BAD_GATEWAY, "backend_error", message);
                 return self.fail(out, None, &error);
@@ -240,10 +259,22 @@ impl Writer for Message {
 impl Whole for Message {
     fn absorb(&mut self, event: &Event) {
         self.follow(event);
+        // A block that we can't read is kept as it opened, but nothing can be added to it.
+        if let Payload::Chunk(chunk) = &event.payload {
+            self.blocks.note_gap(chunk.is_opaque && chunk.frame != Frame::BlockStart);
+        }
         if event.deltas().iter().any(|delta| delta.finish.is_some()) {
             let mut json = event.to_json();
             (self.ending, self.usage) = (take(&mut json, "delta"), take(&mut json, "usage"));
         }
+    }
+
+    fn has_gaps(&self) -> bool {
+        let has_broken_call = || {
+            let kept = self.blocks.list.len() - usize::from(self.ends_inside_call());
+            self.blocks.list[..kept].iter().any(is_broken_call)
+        };
+        self.blocks.has_gaps() || (!self.ending.is_null() && has_broken_call())
     }
 
     fn end_loop(&mut self, _: usize, channel: Channel, length: usize) -> (String, usize) {
@@ -266,6 +297,9 @@ impl Whole for Message {
 
     fn into_bytes(mut self: Box<Self>) -> Vec<u8> {
         self.open(&mut Vec::new());
+        if self.ends_inside_call() {
+            self.blocks.list.pop();
+        }
         let mut message = self.head();
         let mut usage = take(&mut message, "usage");
         for (changes, fields) in [(&self.ending, &mut message), (&self.usage, &mut usage)] {
@@ -282,11 +316,20 @@ impl Whole for Message {
     }
 }
 
+fn is_broken_call(block: &Block) -> bool {
+    matches!(block.kind, Kind::Call(_)) && input_of(&block.text).is_none()
+}
+
+/// A call without arguments may have no text at all.
+fn input_of(arguments: &str) -> Option<Value> {
+    if arguments.trim().is_empty() { Some(json!({})) } else { serde_json::from_str(arguments).ok() }
+}
+
 fn filled(Block { kind, mut json, text, .. }: Block) -> Value {
     match kind {
         Kind::Text => set(&mut json, "text", text),
         Kind::Reasoning => set(&mut json, "thinking", text),
-        Kind::Call(_) => set(&mut json, "input", serde_json::from_str(&text).unwrap_or(json!({}))),
+        Kind::Call(_) => set(&mut json, "input", input_of(&text)),
         Kind::Other => {}
     }
     json

@@ -1,12 +1,15 @@
 //! A response's output items, as blocks and back.
 
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use super::outline::Outline;
 use crate::blocks::{self, Block, Blocks, Kind, Stage, set};
 use crate::event::CallDelta;
 
 pub fn kind_of(item: &Value, before: &Blocks) -> Kind {
     match item["type"].as_str() {
+        Some("message") if item["content"][0]["type"] == "refusal" => Kind::Other,
         Some("message") => Kind::Text,
         Some("reasoning") => Kind::Reasoning,
         Some("function_call" | "custom_tool_call") => before.next_call(),
@@ -14,10 +17,11 @@ pub fn kind_of(item: &Value, before: &Blocks) -> Kind {
     }
 }
 
-/// The items of a whole response.
-pub fn blocks_of(output: Vec<Value>) -> Blocks {
+/// The items of a whole response, without their logprobs.
+pub fn blocks_of(output: Option<&RawValue>) -> Blocks {
     let mut blocks = Blocks::default();
-    for item in output {
+    let items = output.and_then(|output| serde_json::from_str::<Vec<_>>(output.get()).ok());
+    for Outline(item) in items.unwrap_or_default() {
         let kind = kind_of(&item, &blocks);
         let parts = item["content"].as_array().into_iter().flatten();
         let text = match kind {
@@ -52,12 +56,14 @@ pub fn empty(kind: Kind, call: Option<&CallDelta>) -> Value {
         }
     };
     item["status"] = json!("in_progress");
+    blocks::add_extras(&mut item, call);
     item
 }
 
 /// The item with its text. One that a backend has closed stays as it came.
 pub fn filled(block: &Block, status: &str) -> Value {
-    let mut item = block.json.clone();
+    let as_it_came = block.raw.as_ref().and_then(|raw| serde_json::from_str(raw.get()).ok());
+    let mut item = as_it_came.unwrap_or_else(|| block.json.clone());
     match block.kind {
         _ if block.stage == Stage::Ended => return item,
         Kind::Text | Kind::Reasoning => {

@@ -1,10 +1,10 @@
 //! `/v1/responses`.
 
 mod items;
+mod outline;
 mod output;
 pub(crate) mod read;
 mod request;
-
 mod write;
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use crate::event::{Chunk, Reader};
 use crate::format::{AnswerContext, Format, Whole, Writer};
 use crate::json::RequestJson;
 use crate::request::{Content, ParsedRequest, RequestInfo};
+pub use outline::Outline;
 use plumbline_config::Dialect;
 pub use request::read as read_request;
 use write::Answer;

@@ -1,17 +1,37 @@
 //! The events that open, fill and close a response's items, each with its number.
 
+use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::items::{self, Names};
-use crate::blocks::{self, Blocks, Kind, Stage, set, take};
-use crate::event::{CallDelta, Event, Frame, Payload};
+use super::outline::Outline;
+use crate::blocks::{Block, Blocks, Kind, Stage, set, take};
+use crate::event::{CallDelta, Event, Finish, Frame, Payload};
 use crate::format::{Piece, write_named};
+use crate::queue::{Passage, Queue};
+use crate::sse;
 
 #[derive(Default)]
 pub struct Output {
     pub blocks: Blocks,
     /// The `sequence_number` of the next event.
     pub sequence: u64,
+    queue: Queue,
+}
+
+/// The fields that say which item an event closes.
+#[derive(Default, Deserialize)]
+struct Closing {
+    item_id: Option<String>,
+    item: Option<Box<RawValue>>,
+}
+
+impl Closing {
+    fn of(event: &Event) -> Self {
+        let data = sse::data(&event.raw).unwrap_or_default();
+        serde_json::from_slice(&data).unwrap_or_default()
+    }
 }
 
 impl Output {
@@ -29,17 +49,16 @@ impl Output {
             }
             Frame::PartStart => (self.blocks.open_prose(), Stage::PartStarted),
             Frame::PartEnd => (self.blocks.open_prose(), Stage::PartEnded),
-            Frame::TextEnd => {
-                let mut open = self.blocks.list.iter_mut().rev();
-                (open.find(|block| block.stage < Stage::TextEnded), Stage::TextEnded)
-            }
+            Frame::TextEnd => (self.block_whose_text_ends(event), Stage::TextEnded),
             Frame::BlockEnd if self.blocks.admits(event.raw.len()) => {
-                let item = take(&mut event.to_json(), "item");
+                let raw = Closing::of(event).item;
+                let item = raw.as_ref().and_then(|raw| serde_json::from_str(raw.get()).ok());
+                let item = item.map_or(Value::Null, |Outline(item)| item);
                 let open = self.blocks.unended();
                 let named = open.iter().find(|&&at| self.blocks.list[at].json["id"] == item["id"]);
                 let mut block = named.or(open.first()).map(|&at| &mut self.blocks.list[at]);
                 if let Some(block) = &mut block {
-                    block.json = item;
+                    (block.json, block.raw) = (item, raw);
                 }
                 (block, Stage::Ended)
             }
@@ -51,20 +70,36 @@ impl Output {
         chunk.deltas.iter().for_each(|delta| self.blocks.record(delta));
     }
 
+    /// The event is only parsed if several are open. Some servers name no item, and mean the last.
+    fn block_whose_text_ends(&mut self, event: &Event) -> Option<&mut Block> {
+        let list = &mut self.blocks.list;
+        let open = || (0..list.len()).filter(|&at| list[at].stage < Stage::TextEnded);
+        let id = open().nth(1).and_then(|_| Closing::of(event).item_id);
+        let named = id.and_then(|id| open().find(|&at| list[at].json["id"] == *id));
+        let at = named.or_else(|| open().next_back())?;
+        list.get_mut(at)
+    }
+
     pub fn write(&mut self, out: &mut Vec<u8>, piece: &Piece) {
-        for (kind, text, call) in blocks::passages(piece.delta) {
-            if self.blocks.place_for(kind).is_none() && !self.blocks.is_full() {
-                self.start(out, kind, call, &piece.source["item"]);
+        self.queue.push(&mut self.blocks, piece);
+        while let Some((place, passage)) = self.queue.pop(&mut self.blocks) {
+            let Passage { kind, text, call, item, logprobs } = passage;
+            let at = place.unwrap_or(self.blocks.list.len());
+            if place.is_none() {
+                // Only the answer's finish can close a call that isn't whole.
+                let is_cut =
+                    piece.delta.finish != Some(Finish::Stop) && self.blocks.has_unfinished_call();
+                self.end_all(out, if is_cut { "incomplete" } else { "completed" });
+                self.start(out, kind, call.as_ref(), item);
             }
-            let place = self.blocks.place_for(kind).filter(|_| !text.is_empty());
-            let Some(at) = place.filter(|&at| self.blocks.list[at].stage < Stage::TextEnded) else {
+            if text.is_empty() {
                 continue;
-            };
+            }
             self.start_part(out, at);
-            self.blocks.add(at, text);
+            self.blocks.add(at, &text);
             let mut fields = json!({"delta": text});
             if kind == Kind::Text {
-                fields["logprobs"] = piece.source.get("logprobs").cloned().unwrap_or(json!([]));
+                fields["logprobs"] = logprobs.into();
             }
             let names = Names::of(kind, &self.blocks.list[at].json);
             self.emit_about(out, at, &format!("{}.delta", names.event), fields);
@@ -72,10 +107,18 @@ impl Output {
     }
 
     /// `theirs` is the item as a backend opened it, which knows a call's kind and namespace.
-    fn start(&mut self, out: &mut Vec<u8>, kind: Kind, call: Option<&CallDelta>, theirs: &Value) {
-        self.end_all(out, "completed");
+    fn start(
+        &mut self,
+        out: &mut Vec<u8>,
+        kind: Kind,
+        call: Option<&CallDelta>,
+        mut theirs: Value,
+    ) {
         let is_theirs = call.is_some() && theirs["id"].is_string();
-        let item = if is_theirs { theirs.clone() } else { items::empty(kind, call) };
+        // Its arguments follow in events of their own.
+        let field = Names::of(kind, &theirs).field;
+        set(&mut theirs, field, "");
+        let item = if is_theirs { theirs } else { items::empty(kind, call) };
         let output_index = self.blocks.list.len();
         self.emit(out, "output_item.added", json!({"output_index": output_index, "item": item}));
         self.blocks.start(kind, item, 0);

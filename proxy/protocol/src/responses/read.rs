@@ -53,7 +53,11 @@ impl Reader for ResponseReader {
                 Chunk { stored_ids: self.stored(item.id.clone()), ..self.start(item) }
             }
             "content_part.added" | "reasoning_part.added" => {
-                Chunk { is_opaque: wire.content_index > 0, ..Chunk::frame(Frame::PartStart) }
+                let is_refusal = wire.part.is_some_and(|part| part.kind == "refusal");
+                Chunk {
+                    is_opaque: wire.content_index > 0 || is_refusal,
+                    ..Chunk::frame(Frame::PartStart)
+                }
             }
             "output_text.done"
             | "reasoning_text.done"
@@ -76,11 +80,10 @@ impl Reader for ResponseReader {
         let Ok(response) = serde_json::from_slice::<WireResponse>(body) else {
             return Payload::error_or_unreadable(body);
         };
-
-        let output: Vec<Value> = response.output.and_then(parse).unwrap_or_default();
-        let item_ids = output.iter().filter_map(|item| item["id"].as_str());
+        let blocks = items::blocks_of(response.output);
+        let item_ids = blocks.list.iter().filter_map(|item| item.json["id"].as_str());
         let stored_ids = self.stored(item_ids.chain([&*response.id]).map(str::to_owned));
-        let mut delta = Delta { finish: response.finish(), ..items::blocks_of(output).to_delta() };
+        let mut delta = Delta { finish: response.finish(), ..blocks.to_delta() };
         if response.has_reasoned() && !delta.has_text() {
             (delta.names_text, delta.silence) = (false, Silence::Withheld { id: None });
         }
@@ -119,7 +122,7 @@ impl ResponseReader {
                     index: self.calls.len(),
                     id: item.call_id.unwrap_or_default(),
                     name: item.name.unwrap_or_default(),
-                    arguments: String::new(),
+                    ..CallDelta::default()
                 };
                 self.calls.push(Call { item_id, has_arguments: false });
                 let delta = Delta { calls: vec![call], tokens: 1, ..Delta::default() };
@@ -142,10 +145,7 @@ impl ResponseReader {
 
         let usage = response.usage();
         // Some servers put the text in this event alone.
-        let has_text = || {
-            let output = response.output.and_then(parse).unwrap_or_default();
-            items::blocks_of(output).to_delta().has_text()
-        };
+        let has_text = || items::blocks_of(response.output).to_delta().has_text();
         let is_opaque = !self.has_output && has_text();
         let is_mute = !(self.has_output || is_opaque || response.has_reasoned());
         let silent = usage.filter(|_| is_mute).map_or(0, |usage| usage.completion_tokens);
@@ -169,8 +169,16 @@ struct WireEvent<'a> {
     content_index: usize,
     item: Option<WireItem>,
     #[serde(borrow)]
+    part: Option<WirePart<'a>>,
+    #[serde(borrow)]
     response: Option<&'a RawValue>,
     error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct WirePart<'a> {
+    #[serde(borrow, default, rename = "type")]
+    kind: Cow<'a, str>,
 }
 
 #[derive(Default, Deserialize)]

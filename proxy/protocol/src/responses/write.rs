@@ -1,9 +1,13 @@
 //! A response as the client has it, and the events that take it further.
 
+use std::borrow::Cow;
+
 use http::StatusCode;
 use plumbline_guard::Channel;
 use plumbline_net::body::ApiError;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
+use serde_json::{Map, Value, json};
 
 use super::items;
 use super::output::Output;
@@ -12,6 +16,7 @@ use crate::chunks::unix_time;
 use crate::dialect::DialectTable;
 use crate::event::{Event, Finish, Payload, Usage, json_of};
 use crate::format::{AnswerContext, Marker, Piece, Whole, Writer, error_message, write_named};
+use crate::{json, sse};
 
 /// What a response repeats of its request.
 const ECHOED: [&str; 11] = [
@@ -59,15 +64,29 @@ impl Answer {
 
     /// The same, with all of a whole response.
     pub fn holding(mut self, body: Option<&[u8]>) -> Self {
-        if let Some(response) = body.and_then(|body| serde_json::from_slice(body).ok()) {
+        if let Some(response) = body {
             self.hold(response);
         }
         self
     }
 
-    fn hold(&mut self, mut response: Value) {
-        let output = serde_json::from_value(take(&mut response, "output"));
-        self.output.blocks = items::blocks_of(output.unwrap_or_default());
+    /// Takes a response for its own. The items stay JSON text, since they may have logprobs.
+    fn hold(&mut self, response: &[u8]) {
+        let mut fields = json::fields(response).unwrap_or_default();
+        let output = fields.extract_if(.., |(name, _)| name == "output").last().map(|it| it.1);
+        self.output.blocks = items::blocks_of(output);
+        self.output.blocks.note_gap(fields.is_empty());
+        let items = output.and_then(|output| serde_json::from_str::<Vec<_>>(output.get()).ok());
+        for (block, raw) in self.output.blocks.list.iter_mut().zip(items.unwrap_or_default()) {
+            block.raw = Some(raw);
+        }
+        let parse = |(name, value): (String, &RawValue)| {
+            (name, serde_json::from_str(value.get()).unwrap_or_default())
+        };
+        self.set_head(fields.into_iter().map(parse).collect::<Map<_, _>>().into());
+    }
+
+    fn set_head(&mut self, response: Value) {
         self.head = Some(format!("data: {}\n\n", json!({"response": response})).into_bytes());
     }
 
@@ -105,7 +124,7 @@ impl Answer {
         for name in ["created", "in_progress"] {
             self.output.emit(out, name, json!({"response": response}));
         }
-        self.hold(response);
+        self.set_head(response);
     }
 
     fn status(&self) -> &'static str {
@@ -114,10 +133,16 @@ impl Answer {
 
     /// The response with all of its output.
     fn to_json(&self) -> Value {
-        let mut response = take(&mut self.head(), "response");
+        let mut response = self.fields();
         let output =
             self.output.blocks.list.iter().map(|block| items::filled(block, self.status()));
         set(&mut response, "output", output.collect::<Value>());
+        response
+    }
+
+    /// The response's fields as they now stand, but for its output.
+    fn fields(&self) -> Value {
+        let mut response = take(&mut self.head(), "response");
         if let Some(finish) = self.ending {
             let details = (finish != Finish::Stop).then(|| json!({"reason": "max_output_tokens"}));
             set(&mut response, "status", self.status());
@@ -161,6 +186,10 @@ impl Writer for Answer {
         }
     }
 
+    fn has_gaps(&self) -> bool {
+        self.output.blocks.has_gaps()
+    }
+
     fn needs_usage(&self) -> bool {
         self.ending.is_some()
     }
@@ -169,7 +198,7 @@ impl Writer for Answer {
         if self.has_failed {
             return;
         }
-        if self.ending.is_none_or(|finish| finish == Finish::Abort) || self.output.blocks.is_full()
+        if self.ending.is_none_or(|finish| finish == Finish::Abort) || self.output.blocks.has_gaps()
         {
             let message = "no backend could finish the answer";
             return self.fail(
@@ -223,10 +252,17 @@ impl Writer for Answer {
 impl Whole for Answer {
     fn absorb(&mut self, event: &Event) {
         if event.deltas().iter().any(|delta| delta.finish.is_some()) {
-            self.hold(take(&mut event.to_json(), "response"));
+            let data = sse::data(&event.raw).unwrap_or_default();
+            let mut fields = json::fields(&data).into_iter().flatten();
+            let response = fields.find(|(name, _)| name == "response");
+            self.hold(response.map_or("", |(_, response)| response.get()).as_bytes());
         } else {
             self.follow(event);
         }
+    }
+
+    fn has_gaps(&self) -> bool {
+        self.output.blocks.has_gaps()
     }
 
     fn end_loop(&mut self, _: usize, channel: Channel, length: usize) -> (String, usize) {
@@ -243,7 +279,20 @@ impl Whole for Answer {
     }
 
     fn into_bytes(mut self: Box<Self>) -> Vec<u8> {
+        #[derive(Serialize)]
+        struct Response<'a> {
+            #[serde(flatten)]
+            fields: Value,
+            output: Vec<Cow<'a, RawValue>>,
+        }
         self.take_over(&mut Vec::new());
-        self.to_json().to_string().into_bytes()
+        let mut fields = self.fields();
+        fields.as_object_mut().map(|fields| fields.shift_remove("output"));
+        let output = self.output.blocks.list.iter().filter_map(|block| match &block.raw {
+            Some(raw) => Some(Cow::Borrowed(&**raw)),
+            None => to_raw_value(&items::filled(block, self.status())).ok().map(Cow::Owned),
+        });
+        let response = Response { fields, output: output.collect() };
+        serde_json::to_vec(&response).unwrap_or_default()
     }
 }

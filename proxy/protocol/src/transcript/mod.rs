@@ -30,7 +30,7 @@ impl Api for Transcriptions {
         let info = RequestInfo {
             medium: Medium::Transcript,
             model: text("model").to_owned(),
-            stream: ["true", "1"].iter().any(|yes| text("stream").eq_ignore_ascii_case(yes)),
+            stream: crate::lax::boolean_word(text("stream")) == Some(true),
             choices: 1,
             temperature: Some(text("temperature").parse().unwrap_or(0.0)),
             may_be_empty: ["text", "srt", "vtt"].contains(&text("response_format")),

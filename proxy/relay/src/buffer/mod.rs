@@ -195,7 +195,10 @@ impl Buffer {
             (Body::Assembled(..), Payload::Unreadable) => {
                 self.is_unreadable = self.source.has_open_choices()
             }
-            (Body::Assembled(..), Payload::Done) => self.source.stop_reading(),
+            (Body::Assembled(whole, _), Payload::Done) => {
+                self.is_unreadable |= self.ended.is_empty() && whole.has_gaps();
+                self.source.stop_reading();
+            }
             (Body::Assembled(..) | Body::Refusal(_), _) => {}
         }
     }

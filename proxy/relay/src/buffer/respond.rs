@@ -6,15 +6,17 @@ use bytes::Bytes;
 use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use plumbline_net::body::{self, Response};
-use plumbline_net::offload::offload;
+use plumbline_net::offload::{is_large, offload};
 use plumbline_protocol::chat::Chat;
 use plumbline_protocol::event::{Payload, Reader, Usage};
 use plumbline_protocol::format::Whole;
 use plumbline_protocol::request::Medium;
+use plumbline_protocol::responses::Outline;
 use plumbline_protocol::sse;
 use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::Fault;
 use plumbline_request::observer::Outcome;
+use serde_json::Value;
 
 use super::{Body, Buffer};
 use crate::log::AnswerLog;
@@ -77,12 +79,15 @@ impl Buffer {
         let (exchange, overrides, size) =
             (Arc::clone(&log.exchange), self.source.upstream.overrides, self.size);
         let (format, context) = (exchange.format_of(overrides), exchange.answer_context());
-        let (mut whole, _reservation) =
+        let memory = &exchange.process.memory;
+        let (mut whole, mut reservation) =
             match std::mem::replace(&mut self.body, Body::Whole(Bytes::new())) {
                 Body::Whole(bytes) => {
-                    (offload(size, move || format.whole(context, Some(&bytes))).await, None)
+                    let mut reservation = memory.reserve();
+                    reservation.force(size);
+                    (offload(size, move || format.whole(context, Some(&bytes))).await, reservation)
                 }
-                Body::Assembled(whole, reservation) => (whole, Some(reservation)),
+                Body::Assembled(whole, reservation) => (whole, reservation),
                 Body::Refusal(_) | Body::Audio(_) => return None,
             };
         if !self.ended.is_empty() {
@@ -91,10 +96,15 @@ impl Buffer {
         let is_unknown_to_backends = overrides.as_chat || !self.ended.is_empty();
         let store = Arc::clone(&log.store);
         let writing = offload(size, move || {
+            if whole.has_gaps() {
+                return None;
+            }
+            // The answer is held twice while it is written.
+            reservation.force(size);
             let bytes = whole.into_bytes();
             let bytes = if overrides.as_chat { retell(&exchange, &bytes)? } else { bytes };
             if is_unknown_to_backends && exchange.request.info.is_stored {
-                store.keep(&exchange, &serde_json::from_slice(&bytes).ok()?);
+                store.keep(&exchange, &to_keep(&bytes)?);
             }
             Some(exchange.process.memory.count(bytes.into()))
         });
@@ -122,6 +132,14 @@ impl Buffer {
             };
             whole.set_usage(Usage::new(prompt_tokens, self.tokens.values().sum()));
         }
+    }
+}
+
+/// A large response is kept without its logprobs, which no later turn needs.
+fn to_keep(response: &[u8]) -> Option<Value> {
+    match is_large(response.len()) {
+        true => serde_json::from_slice(response).ok().map(|Outline(response)| response),
+        false => serde_json::from_slice(response).ok(),
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod labels;
 mod overlap;
+mod owed;
 mod stop_strings;
 
 use plumbline_guard::Channel;
@@ -49,6 +50,7 @@ impl Seam {
                 if past_reasoning { "" } else { &delivered.reasoning },
                 &delivered.content,
                 &delivered.calls,
+                &delivered.extras,
             ),
             channel: Channel::Content,
             lead: String::new(),

@@ -138,6 +138,7 @@ impl ClientStream {
         }
         let delivered = self.choices.entry(delta.choice).or_default();
         let says_nothing = !delta.has_text()
+            && delta.extras.is_empty()
             && delta.echo.is_empty()
             && delta.tokens == 0
             && delta.finish.is_none();
@@ -155,6 +156,11 @@ impl ClientStream {
         self.writer.write(&mut self.bytes, &piece);
         delivered.record(delta);
         delivered.has_role = true;
+    }
+
+    /// Whether a rescue has come to something that the client's API has no way to say.
+    pub fn cannot_go_on(&self) -> bool {
+        self.rewriting && !self.is_done && self.writer.has_gaps()
     }
 
     pub fn needs_usage(&self) -> bool {

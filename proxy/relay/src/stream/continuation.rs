@@ -8,10 +8,13 @@
 //! | `ids` | the prompt's ids and the text's | exact, and keeps the images |
 //! | `prefill` | the text as an open assistant message, or at the end of a plain prompt | passes through the server's template |
 //! | `regenerate` | the client's request | works only if the new answer begins as the old one did |
+//!
+//! Text that spells a control token is only handed over as ids that our own tokenizer has made.
 
 use std::sync::Arc;
 
 use plumbline_fleet::backend::Backend;
+use plumbline_net::offload::offload;
 use plumbline_protocol::api::Choice;
 use plumbline_protocol::completions::Prompt;
 use plumbline_protocol::dialect::{DialectTable, ReasoningPrefill};
@@ -26,7 +29,7 @@ use super::resume_point::{Means, ResumePoint};
 use crate::attempt::Miss;
 use crate::delivered::Delivered;
 use crate::seam::Seam;
-use crate::usage;
+use crate::{control_tokens, usage};
 
 pub struct Continuation {
     pub request: Outgoing,
@@ -50,8 +53,7 @@ impl Continuation {
             exchange.restate(backend, overrides).await.ok().filter(|_| !point.delivered.has_gaps);
         let mut outgoing = restated.ok_or(Miss::CannotMove)?;
 
-        let is_blank =
-            point.delivered.all_text().trim().is_empty() && point.delivered.calls.is_empty();
+        let is_blank = point.delivered.is_blank();
         let may_go_on = !is_blank
             && point.means != Means::Nothing
             && can_continue(exchange, backend, point.delivered);
@@ -118,17 +120,32 @@ impl Resumed {
         point: ResumePoint<'_>,
     ) -> Option<Self> {
         let (prefix, mut seam) = point.take_up(&exchange.request.info, false, false);
-        let added = usage::ids_of(exchange, backend, &prefix.content).await;
-        seam.tokens_before = added.as_ref().map_or(point.delivered.tokens, |ids| ids.len() as u64);
-        let (prompt, method) = match Prompt::all_of(request)?.pop()? {
-            Prompt::Text(text) => (Prompt::Text(text + &prefix.content), "prefill"),
-            Prompt::Ids(ids) => {
-                seam.tokens_added_to_prompt = Some(seam.tokens_before);
-                (Prompt::Ids([ids, added?].concat()), "ids")
+        let mut request = request.clone();
+        let (size, copy) = (request.size(), request.clone());
+        let prompt = offload(size, move || Prompt::all_of(&copy)?.pop()).await?;
+        let (before, stays_text) = match &prompt {
+            Prompt::Text(text) => (&**text, false),
+            Prompt::Ids(_) => {
+                ("", usage::model_of(exchange).is_some() && !control_tokens::are_shown(exchange))
             }
         };
-        let mut request = request.clone();
-        request.set("prompt", prompt);
+        if !stays_text && control_tokens::any_in(exchange, backend, before, &prefix.content).await {
+            return None;
+        }
+        let added = usage::ids_of(exchange, backend, &prefix.content).await;
+        seam.tokens_before = added.as_ref().map_or(point.delivered.tokens, |ids| ids.len() as u64);
+        let has_ids = matches!(prompt, Prompt::Ids(_));
+        seam.tokens_added_to_prompt = has_ids.then_some(seam.tokens_before);
+        let extend = move || {
+            let prompt = match prompt {
+                Prompt::Text(text) => Prompt::Text(text + &prefix.content),
+                Prompt::Ids(ids) => Prompt::Ids([ids, added?].concat()),
+            };
+            request.set("prompt", prompt);
+            Some(request)
+        };
+        let (request, method) =
+            (offload(size, extend).await?, if has_ids { "ids" } else { "prefill" });
         Some(Self { request, method, seam })
     }
 
@@ -151,12 +168,23 @@ impl Resumed {
         if !prefix.reasoning.is_empty() && !is_open && backend.profile().think_tags != Some(true) {
             return None;
         }
-        let added = model.encode(prefix.with_tags(&prompt.text)).await?;
+        // There is no telling whether the model wrote the token or spelt it.
+        if control_tokens::are_shown(exchange)
+            && control_tokens::any_in(exchange, backend, "", &prefix.text()).await
+        {
+            return None;
+        }
+        let added = model.encode_answer(prefix.stretches(&prompt.text)).await?;
         seam.tokens_before = added.len() as u64;
         seam.tokens_added_to_prompt = Some(seam.tokens_before);
 
-        let mut request = request.clone();
-        backend.dialect().force_ids(&mut request, &[&prompt.unexpanded_ids[..], &added].concat());
+        let (mut request, dialect) = (request.clone(), backend.dialect());
+        let ids = [&prompt.unexpanded_ids[..], &added].concat();
+        let forcing = offload(size_of_val(&ids[..]), move || {
+            dialect.force_ids(&mut request, &ids);
+            request
+        });
+        let mut request = forcing.await;
         force::add_stop_ids(exchange, backend, &mut request).await;
         Some(Self { request, method: "ids", seam })
     }
@@ -180,7 +208,7 @@ impl Resumed {
         if prefix.reasoning.is_empty() && prefix.content.is_empty() {
             return Some(Self { request: request.clone(), method: "regenerate", seam });
         }
-        let (in_reasoning, tagged) = (prefix.in_reasoning, prefix.with_tags(""));
+        let (in_reasoning, tagged) = (prefix.in_reasoning, think::joined(&prefix.stretches("")));
         let may_use_tags = profile.think_tags != Some(false);
         let (reasoning, content) = match dialect.reasoning_prefill() {
             _ if prefix.reasoning.is_empty() => (None, &*prefix.content),
@@ -191,20 +219,13 @@ impl Resumed {
             _ => (Some(&prefix.reasoning), prefix.content.trim_start_matches('\n')),
         };
 
-        let mut messages: Vec<&RawValue> = request.get("messages")?;
-        let mut message = json!({"role": "assistant", "content": ""});
-        if client_prefills {
-            message = serde_json::from_str(messages.pop()?.get()).ok()?;
+        let (copy, reasoning, content) = (request.clone(), reasoning.cloned(), content.to_owned());
+        let adding = move || with_open_message(copy, client_prefills, reasoning, &content);
+        let (mut continued, before) = offload(request.size(), adding).await?;
+        let text = if prefix.reasoning.is_empty() { prefix.content.clone() } else { prefix.text() };
+        if control_tokens::any_in(exchange, backend, &before, &text).await {
+            return None;
         }
-        let content = format!("{}{content}", message.get("content")?.as_str()?);
-        message["content"] = Value::String(content);
-        if let Some(reasoning) = reasoning {
-            message["reasoning_content"] = json!(reasoning);
-        }
-        let message = serde_json::value::to_raw_value(&message).ok()?;
-        messages.push(&message);
-        let mut continued = request.clone();
-        continued.set("messages", messages);
         dialect.mark_prefill(&mut continued, in_reasoning);
         force::add_stop_ids(exchange, backend, &mut continued).await;
 
@@ -226,6 +247,30 @@ impl Resumed {
         }
         Ok(request)
     }
+}
+
+/// Adds the answer as the last message, or to the client's own open one, whose text it also gives.
+fn with_open_message(
+    request: RequestJson,
+    client_prefills: bool,
+    reasoning: Option<String>,
+    content: &str,
+) -> Option<(RequestJson, String)> {
+    let mut messages: Vec<&RawValue> = request.get("messages")?;
+    let mut message = json!({"role": "assistant", "content": ""});
+    if client_prefills {
+        message = serde_json::from_str(messages.pop()?.get()).ok()?;
+    }
+    let before = message.get("content")?.as_str()?.to_owned();
+    message["content"] = Value::String([&before, content].concat());
+    if let Some(reasoning) = reasoning {
+        message["reasoning_content"] = reasoning.into();
+    }
+    let message = serde_json::value::to_raw_value(&message).ok()?;
+    messages.push(&message);
+    let mut continued = request.clone();
+    continued.set("messages", messages);
+    Some((continued, before))
 }
 
 /// A tool parser and a grammar both start afresh on a continuation.

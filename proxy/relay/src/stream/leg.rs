@@ -81,7 +81,7 @@ impl Leg {
         !self.source.has_open_choices()
             || self.hold.ready(&self.source.monitor, now).flat_map(Event::deltas).any(|delta| {
                 let is_blank = delta.content.trim().is_empty() && delta.reasoning.trim().is_empty();
-                !is_blank || !delta.calls.is_empty()
+                !is_blank || !delta.calls.is_empty() || delta.extras.has_content()
             })
     }
 

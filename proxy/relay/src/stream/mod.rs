@@ -34,6 +34,7 @@ use http_body_util::StreamBody;
 use plumbline_fleet::backend::Backend;
 use plumbline_net::body::{self, Response};
 use plumbline_protocol::event::Usage;
+use plumbline_request::fault::Fault;
 use plumbline_request::upstream::Upstream;
 use tokio::time::Instant;
 
@@ -121,6 +122,10 @@ impl Stream {
             }
             while let Some(event) = leg.release(now) {
                 self.client.deliver(event);
+            }
+            if self.client.cannot_go_on() {
+                self.fail(Fault::Error);
+                break;
             }
             // Clients hang up on the last event, often before the backend has closed its stream.
             if self.client.is_done() {

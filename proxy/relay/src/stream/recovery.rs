@@ -125,7 +125,7 @@ impl Stream {
     }
 
     /// Ends the whole stream with an error event: the backend's own, if it sent one.
-    fn fail(&mut self, fault: Fault) {
+    pub(super) fn fail(&mut self, fault: Fault) {
         self.log.outcome = Outcome::Failed;
         let mut theirs = None;
         if let Some(leg) = self.legs.last_mut() {

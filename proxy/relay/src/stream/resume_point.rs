@@ -2,7 +2,7 @@
 
 use plumbline_guard::Channel;
 use plumbline_protocol::request::RequestInfo;
-use plumbline_protocol::think;
+use plumbline_protocol::think::{self, Stretch};
 
 use crate::delivered::Delivered;
 use crate::seam::Seam;
@@ -90,11 +90,12 @@ fn is_letter(c: char) -> bool {
 
 impl Prefix {
     /// The text as the model wrote it after `prompt`.
-    pub fn with_tags(&self, prompt: &str) -> String {
-        let mut text = think::with_tags(prompt, &self.reasoning, &self.content);
-        if !self.in_reasoning && !self.reasoning.is_empty() && self.content.is_empty() {
-            text.extend([if text.ends_with('\n') { "" } else { "\n" }, think::CLOSE]);
-        }
-        text
+    pub fn stretches(&self, prompt: &str) -> Vec<Stretch> {
+        think::stretches(prompt, &self.reasoning, &self.content, !self.in_reasoning)
+    }
+
+    /// All that the model wrote, without our tags.
+    pub fn text(&self) -> String {
+        [&*self.reasoning, &self.content].join("\n")
     }
 }

@@ -93,7 +93,8 @@ pub struct MockBackend {
 /// What changes while it runs.
 struct State {
     script_for: Arc<dyn Fn(&Call) -> Script + Send + Sync>,
-    canned: Option<Canned>,
+    /// With the start of the paths that get it.
+    canned: Option<(&'static str, Canned)>,
     health: Health,
     cut_after_events: Option<usize>,
     requests: Vec<Request>,

@@ -17,9 +17,13 @@ impl MockBackend {
             let mut state = self.state();
             state.requests.push(request.clone());
             let is_canned = request.headers.contains_key("x-canned");
-            (state.canned.as_ref().filter(|_| is_canned).cloned(), state.health)
+            let canned = state
+                .canned
+                .as_ref()
+                .filter(|(route, _)| is_canned && request.path.starts_with(route));
+            (canned.cloned(), state.health)
         };
-        if let Some(canned) = canned {
+        if let Some((_, canned)) = canned {
             return canned.write_to(out);
         }
         let bearer = self.key.map(|key| format!("Bearer {key}"));

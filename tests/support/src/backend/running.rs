@@ -42,7 +42,12 @@ impl RunningBackend {
 
     /// The response to every request that has the header `x-canned`.
     pub fn set_canned(&self, canned: Canned) {
-        self.backend.state().canned = Some(canned);
+        self.backend.state().canned = Some(("", canned));
+    }
+
+    /// The same on one route. The others are served as usual.
+    pub fn set_canned_at(&self, route: &'static str, canned: Canned) {
+        self.backend.state().canned = Some((route, canned));
     }
 
     pub fn set_health(&self, health: Health) {

@@ -51,6 +51,13 @@ impl Process {
         assert_eq!(self.0.wait().unwrap().code(), Some(0));
     }
 
+    /// The most memory that it has had at once, where the system says.
+    pub fn peak_resident_mib(&self) -> Option<f64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.0.id())).ok()?;
+        let kib = status.split("VmHWM:").nth(1)?.split_whitespace().next()?;
+        Some(kib.parse::<f64>().ok()? / 1024.0)
+    }
+
     pub fn resident_mib(&self) -> f64 {
         let pid = self.0.id().to_string();
         let kib = match std::fs::read_to_string(format!("/proc/{pid}/status")) {
