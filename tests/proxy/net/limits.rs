@@ -15,7 +15,7 @@ fn sized(bytes: usize) -> String {
 fn a_body_past_its_size_is_refused_before_it_is_read() {
     let a = healthy_backend();
     let proxy = Proxy::in_front_of(&[&a], "limits.body_size = '1MiB'");
-    assert_eq!(proxy.send("POST", CHAT, &[], &sized(1 << 20)).stream().content(), STORY);
+    assert_eq!(proxy.send("POST", CHAT, &[], sized(1 << 20)).stream().content(), STORY);
 
     RawConnection::promising(&proxy.url, CHAT, (1 << 20) + 1)
         .reply()
@@ -35,7 +35,7 @@ fn a_body_past_its_size_is_refused_before_it_is_read() {
     // What is only relayed isn't held, so it has no limit.
     let echo = EchoBackend::speaking(Http::One);
     let relay = echo.proxy("limits.body_size = '1KiB'");
-    assert_eq!(relay.send("POST", "/v1/files", &[], &sized(2 << 20)).json()["length"], 2 << 20);
+    assert_eq!(relay.send("POST", "/v1/files", &[], sized(2 << 20)).json()["length"], 2 << 20);
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn bodies_count_for_as_long_as_they_are_held_and_promises_never_do() {
     let proxy = Proxy::in_front_of(&[&a], "limits.buffered_size = '1MiB'");
     // Each is let in before the next request, which leaves no room for such a promise.
     let _liars = [(); 20].map(|()| RawConnection::awaited(&proxy.url, CHAT, 800 << 10).send("{"));
-    let post = |bytes| send("POST", &format!("{}{CHAT}", proxy.url), &[], &sized(bytes));
+    let post = |bytes| send("POST", &format!("{}{CHAT}", proxy.url), &[], sized(bytes));
     // With the liars' twenty bytes, this is all that large bodies may hold.
     let mut held = post((896 << 10) - 20);
     held.until(" climbed");
@@ -100,14 +100,14 @@ fn json_is_relayed_up_to_its_depth_and_refused_past_it() {
             .to_string()
             .replace(":0", &format!(":{tools}"))
     };
-    assert_eq!(proxy.send("POST", CHAT, &[], &nested(512)).json()["length"], nested(512).len());
+    assert_eq!(proxy.send("POST", CHAT, &[], nested(512)).json()["length"], nested(512).len());
     for depth in [513, 1_000_000] {
-        proxy.send("POST", CHAT, &[], &nested(depth)).assert_refused(400, "json_depth");
+        proxy.send("POST", CHAT, &[], nested(depth)).assert_refused(400, "json_depth");
     }
     proxy.expect_metric("refusals_total", &["limit=json_depth"], 2);
     // The limit is for the backends' sake. The proxy has no depth of its own.
     proxy.reload(&format!("limits.json_depth = 1000000\n{}", proxy.config()));
-    assert_eq!(proxy.send("POST", CHAT, &[], &nested(1_000_000)).status, 200);
+    assert_eq!(proxy.send("POST", CHAT, &[], nested(1_000_000)).status, 200);
 }
 
 #[test]

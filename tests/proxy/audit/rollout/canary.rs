@@ -34,7 +34,7 @@ fn a_request_that_every_backend_refuses_is_the_clients_fault() {
 fn answers_that_never_end_roll_it_back_unless_the_stable_ones_are_as_long() {
     let endless = || Script::of(STORY).fails_after(8, Fault::Finish("length"));
     for (old_says, state) in [(Script::of(STORY), "rolled_back"), (endless(), "promoted")] {
-        let [old, new] = [old_says, endless()].map(|says| scripted_backend(says));
+        let [old, new] = [old_says, endless()].map(scripted_backend);
         let proxy = Proxy::probed(&rollout_config(
             &old,
             &new,
