@@ -9,7 +9,7 @@ use plumbline_net::body::ApiError;
 use serde_json::{Value, json};
 
 use crate::event::{
-    CallDelta, Chunk, Delta, Event, LOOP_STOP_REASON, Reader, ReasoningField, Usage,
+    CallDelta, Chunk, Delta, Event, Finish, LOOP_STOP_REASON, Reader, ReasoningField, Usage,
 };
 use crate::request::{Content, ParsedRequest, RequestInfo};
 
@@ -150,7 +150,7 @@ pub fn write_named(out: &mut Vec<u8>, event: &Value) {
 
 /// Writes a whole chat answer into an empty answer of another API.
 pub fn retell(mut empty: impl Writer + Whole, answer: &Chunk) -> Option<Vec<u8>> {
-    let delta = answer.deltas.first()?;
+    let delta = answer.deltas.first().filter(|delta| delta.finish != Some(Finish::Abort))?;
     let is_ended = delta.stop_string.as_deref() == Some(LOOP_STOP_REASON);
     let piece = Piece {
         delta,

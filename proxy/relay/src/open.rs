@@ -15,7 +15,7 @@ use plumbline_request::upstream::{FROZEN_AFTER, Head, Sending, Upstream};
 
 use crate::attempt::{self, Attempt, ChoiceState, Miss, Recovery};
 use crate::log::AnswerLog;
-use crate::passthrough;
+use crate::{passthrough, source};
 
 /// How long a request waits for a serving backend that has just come up, before it goes elsewhere.
 const ADMISSION_WAIT: Duration = Duration::from_secs(1);
@@ -80,8 +80,13 @@ impl Opening {
         let meant_for = fleet.meant_for(first, plan);
         log.meant_for(meant_for);
         // A fallback is first only while no serving backend is up and admitted.
-        self.left = (meant_for.id != first.id).then(|| (Arc::clone(meant_for), Fault::Unreachable));
+        let stands_in = meant_for.id != first.id && !log.is_rescued();
+        self.left = stands_in.then(|| (Arc::clone(meant_for), Fault::Unreachable));
         for backend in candidates {
+            // A request that is opened again may have been failed already.
+            if !log.may_try(&backend, Fault::Cut) {
+                continue;
+            }
             match self.request(&exchange, &backend, false).await {
                 Ok(request) => {
                     return Some(Sending::new(&exchange, &backend, request, FROZEN_AFTER));
@@ -101,9 +106,8 @@ impl Opening {
         // Its sink depends on the kind of response, so one that should have streamed is read here.
         let info = &log.exchange.request.info;
         let is_odd = info.stream && info.medium != Medium::Speech && !upstream.is_event_stream();
-        let is_held = log.exchange.generation.config.mode == Mode::Guard && !info.is_watched_only;
         if is_odd
-            && is_held
+            && source::may_edit(&log.exchange)
             && let Err(fault) = upstream.await_output().await
             && fault.is_final()
         {
@@ -209,11 +213,15 @@ impl Attempt for Opening {
     type Answer = Opened;
 
     /// However unfit, the last backend that can serve still gets the requests that arrive.
-    fn candidates(&self, exchange: &Exchange, _: &Backend, _: bool) -> Vec<Arc<Backend>> {
+    fn candidates(&self, exchange: &Exchange, current: &Backend, _: bool) -> Vec<Arc<Backend>> {
         let is_canarys = matches!(exchange.placement, Placement::Canary);
         let ranked = exchange.generation.fleet.for_request(&exchange.plan, is_canarys);
-        let is_untried = |backend: &Arc<Backend>| self.tried.iter().all(|it| it.id != backend.id);
-        ranked.filter(|backend| exchange.pinned_to().is_none() && is_untried(backend)).collect()
+        // A frozen request may wait for long enough that a backend that it left is back.
+        let has_turn = |backend: &Arc<Backend>| match self.awaits_output {
+            true => backend.id != current.id,
+            false => self.tried.iter().all(|it| it.id != backend.id),
+        };
+        ranked.filter(|backend| exchange.pinned_to().is_none() && has_turn(backend)).collect()
     }
 
     fn timeout(&self) -> Option<Duration> {

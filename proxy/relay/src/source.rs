@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::HeaderMap;
 use plumbline_config::{Mode, OnLoop};
 use plumbline_fleet::backend::Backend;
@@ -107,6 +108,10 @@ impl Source {
                 }
                 self.end = Some(Err(fault));
             }
+            // Only the ending is still to come, and that can be written here.
+            Next::Fault(Fault::Frozen) if self.open.is_empty() && may_edit(&log.exchange) => {
+                self.stop_reading()
+            }
             Next::Fault(fault) => {
                 self.faults.extend(self.open.first().map(|&choice| (choice, fault)));
                 if fault == Fault::Refused {
@@ -131,6 +136,11 @@ impl Source {
                 return self.watch_deltas(log, chunk);
             }
             Payload::Done => self.open.clear(),
+            // It may hold text, which would be lost without a word.
+            Payload::Unreadable if self.has_open_choices() && self.is_retold(&log.exchange) => {
+                *event = Event { raw: Bytes::new(), payload: Payload::Comment };
+                (self.diverged, self.end) = (true, Some(Err(Fault::Cut)));
+            }
             Payload::Error { .. } | Payload::Comment | Payload::Unreadable => {}
         }
         // The client's stream ends once, after every rescue.
@@ -138,6 +148,13 @@ impl Source {
             self.stop_reading();
         }
         Marks::new()
+    }
+
+    /// Whether its events can reach the client's stream only by being written anew.
+    fn is_retold(&self, exchange: &Exchange) -> bool {
+        let request = &exchange.request;
+        (self.seam.is_some() && request.original.is_some())
+            || (self.upstream.overrides.as_chat && request.info.stream)
     }
 
     fn join(&mut self, exchange: &Exchange, chunk: &mut Chunk) {
@@ -258,6 +275,11 @@ impl Source {
         let added = self.seam.as_ref().map_or(Some(0), |seam| seam.tokens_added_to_prompt)?;
         self.usage?.prompt_tokens.checked_sub(added)
     }
+}
+
+/// False for an answer that is passed on as it comes, whatever happens.
+pub fn may_edit(exchange: &Exchange) -> bool {
+    exchange.generation.config.mode == Mode::Guard && !exchange.request.info.is_watched_only
 }
 
 pub fn acts_on_loops(exchange: &Exchange) -> bool {

@@ -136,6 +136,7 @@ fn every_captured_response_is_unchanged_however_it_is_split() {
             }
         }
         assert_eq!(proxy.metric("loops_total", &["level=certain"]), 0);
+        assert_eq!(proxy.metric("backend_failures_total", &["cause=cut"]), 0);
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the client gets when an answer is healthy, loops or breaks.
 
 mod any_failure;
+mod bad_rescues;
 mod broken_backends;
 mod control_tokens;
 mod healthy;

@@ -124,3 +124,63 @@ fn a_loops_rescue_leaves_a_frozen_fallback_once_that_is_down() {
         });
     }
 }
+
+#[test]
+fn a_fallback_that_froze_too_is_asked_again_once_it_is_back() {
+    for_each_silence(|a, stream| {
+        let b = scripted_backend(Script::fails(Fault::Queue));
+        let proxy = Proxy::in_front_of(&[&a, &b], "");
+        let answers = ask_all(&proxy, stream, &a, || {
+            a.set_health(Health::Fails);
+            wait_until("the fallback is asked", || b.call_count() >= TEXT_APIS.len());
+            b.set_health(Health::Fails);
+            wait_until("it is given up", || b.calls().iter().all(|call| call.aborted));
+            b.set_script(Script::of(STORY));
+            b.set_health(Health::Passes);
+        });
+        assert_all_tell_the_story(answers, true);
+    });
+}
+
+#[test]
+fn a_request_goes_back_to_a_backend_that_has_recovered_if_its_fallback_freezes() {
+    for_each_silence(|b, stream| {
+        let a = healthy_backend();
+        let proxy = Proxy::in_front_of(&[&a, &b], "");
+        a.crash();
+        let answers = ask_all(&proxy, stream, &b, || {
+            a.come_up();
+            b.set_health(Health::Fails);
+        });
+        for answer in answers {
+            assert_eq!((answer.content(), answer.ran_to_its_end()), (STORY, true));
+        }
+    });
+}
+
+#[test]
+fn an_answer_whose_backend_freezes_after_its_finish_is_closed() {
+    let choice = json!({"index": 0, "delta": {"content": "Hi"}, "finish_reason": "stop"});
+    let event = format!("data: {}\n\n", json!({"id": "c", "choices": [choice]}));
+    for stream in [true, false] {
+        let a = healthy_backend();
+        a.set_canned_at(CHAT, Canned::stream(EVENT_STREAM, [event.clone()]).then(Then::Hangs));
+        let proxy = Proxy::in_front_of(&[&a], "guard.stream_upstream = true");
+        let reply = scope(|threads| {
+            let ask = || proxy.chat_with(&[("x-canned", "1")], whole(json!({"stream": stream})));
+            let asking = threads.spawn(ask);
+            wait_until("the request is open", || {
+                a.requests().iter().any(|seen| seen.headers.contains_key("x-canned"))
+            });
+            a.set_health(Health::Fails);
+            asking.join().unwrap()
+        });
+        match stream {
+            true => assert_eq!(
+                reply.without_keep_alives(),
+                [&event, "data: [DONE]\n\n"].concat().as_bytes()
+            ),
+            false => assert_eq!(reply.json()["choices"][0]["message"]["content"], "Hi"),
+        }
+    }
+}

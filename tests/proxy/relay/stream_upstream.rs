@@ -58,3 +58,26 @@ fn a_break_is_rescued_and_a_4xx_in_the_stream_goes_to_the_client() {
     assert_eq!((reply.status, reply.json()), (400, error));
     assert_eq!((reply.header("content-type"), b.calls().len()), (Some("application/json"), 1));
 }
+
+#[test]
+fn an_answer_that_is_cut_after_its_finish_still_has_its_usage() {
+    let a = healthy_backend();
+    let proxy = Proxy::in_front_of(&[&a], SETTING);
+    let healthy = proxy.chat(whole(json!({}))).whole();
+    let events = String::from_utf8(a.last_call().sent).unwrap().matches("\n\n").count();
+    a.cut_after_events(Some(events - 2));
+    let answer = proxy.chat(whole(json!({}))).whole();
+    assert_eq!(answer.content(), STORY);
+    assert_eq!(answer.usage.map(|(prompt, _)| prompt), healthy.usage.map(|(prompt, _)| prompt));
+}
+
+#[test]
+fn a_request_that_is_sent_again_as_it_came_skips_the_backend_that_failed_it() {
+    let (a, b) = (scripted_backend(Script::fails(Fault::Status(500))), healthy_backend());
+    b.set_canned(Canned::stream(EVENT_STREAM, ["data: unheard of\n\ndata: [DONE]\n\n"]));
+    let proxy = Proxy::in_front_of(&[&a, &b], SETTING);
+    proxy.chat_with(&[("x-canned", "1")], whole(json!({})));
+    let asked = b.requests().iter().filter(|seen| seen.headers.contains_key("x-canned")).count();
+    assert_eq!((a.call_count(), asked), (1, 2));
+    proxy.expect_metric("failovers_total", &[], 1);
+}

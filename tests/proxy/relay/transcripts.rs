@@ -210,3 +210,15 @@ fn a_form_that_cannot_be_read_is_left_to_the_backend() {
     assert_eq!(proxy.open_audio(TRANSCRIPTIONS, FORM, cut).finish().status, 400);
     assert_eq!(a.uploads(), [cut]);
 }
+
+#[test]
+fn plain_text_that_begins_with_a_brace_is_not_half_a_json_body() {
+    let text = "{music} The keeper climbed the tower.\n";
+    let plain = Canned::whole("text/plain", text);
+    let (_a, b, proxy) = audio_pair(TRANSCRIPTIONS, plain.clone(), plain, "");
+    let field =
+        "--b0undary\r\nContent-Disposition: form-data; name=\"response_format\"\r\n\r\ntext\r\n";
+    let body = [field.as_bytes(), &form("voice", false)].concat();
+    let reply = proxy.open_audio(TRANSCRIPTIONS, FORM, &body).finish();
+    assert_eq!((reply.status, &*reply.text(), b.uploads().len()), (200, text, 0));
+}

@@ -90,7 +90,10 @@ impl Buffer {
                 Body::Assembled(whole, reservation) => (whole, reservation),
                 Body::Refusal(_) | Body::Audio(_) => return None,
             };
-        if !self.ended.is_empty() {
+        let lost_usage = overrides.as_stream
+            && self.source.usage.is_none()
+            && matches!(self.source.upstream.closed(), Some(Err(_)));
+        if lost_usage || !self.ended.is_empty() {
             self.end_loops(log, &mut *whole).await;
         }
         let is_unknown_to_backends = overrides.as_chat || !self.ended.is_empty();

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
 use plumbline_guard::Level;
+use plumbline_protocol::request::Medium;
 use plumbline_request::exchange::{Exchange, Outgoing, Overrides};
 use plumbline_request::fault::{Cause, Fault};
 use plumbline_request::upstream::Sending;
@@ -19,6 +20,8 @@ const SLOWER_FALLBACK: u32 = 4;
 
 pub struct Restart {
     is_for_loop: bool,
+    /// The first answer may be a good one.
+    has_way_back: bool,
     /// Whether the first was asked for as a stream, and whether the next one is.
     first_as_stream: bool,
     as_stream: bool,
@@ -37,6 +40,7 @@ impl Restart {
         let as_stream = first.upstream.overrides.as_stream;
         Self {
             is_for_loop,
+            has_way_back: is_for_loop || fault == Fault::Frozen,
             first_as_stream: as_stream,
             as_stream,
             timeout: is_for_loop
@@ -73,8 +77,11 @@ impl Attempt for Restart {
         let is_nudged = upstream.overrides.is_nudged;
         let part = log.begin_part(upstream.backend(), is_nudged, ("", ""));
         let mut next = Box::new(Buffer::new(&log.exchange, upstream, part));
+        // A recording may hold no words, but a text answer has choices.
+        let needs_choices = self.has_way_back && log.exchange.request.info.medium == Medium::Text;
         let miss = loop {
             match next.read_until_fault(log).await {
+                None if needs_choices && next.tokens.is_empty() => break Miss::Diverged,
                 None => return Ok(next),
                 Some(_) if next.is_unreadable => break Miss::Diverged,
                 Some(fault) if fault.cause() != Cause::Loop => break Miss::Fault(fault),

@@ -1,10 +1,11 @@
 //! Which backends an answer may still try, and whether that can be afforded.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
-use plumbline_request::fault::Fault;
+use plumbline_request::fault::{Cause, Fault};
 use tokio::time::Instant;
 
 use super::AnswerLog;
@@ -16,12 +17,15 @@ const MAX_ATTEMPTS_PER_CHOICE: usize = 6;
 /// A response may stay frozen for ever, so a backend that failed to take it over is asked again.
 const OFFER_INTERVAL: Duration = Duration::from_secs(30);
 
+/// The request itself may be what freezes a backend, so it isn't offered after every restart.
+const MAX_OFFERS_AFTER_OUTAGE: usize = 3;
+
 pub struct Attempts {
     budget: Arc<RetryBudget>,
-    /// Backends that broke this request, and aren't asked again.
-    failed: Vec<usize>,
-    /// Backends that could not take over from a frozen response, and when.
-    offered: Vec<(usize, Instant)>,
+    /// Backends that failed this request, and how they last did.
+    failed: BTreeMap<usize, Cause>,
+    /// Backends that could not take over from a frozen response: how often, and when last.
+    offered: BTreeMap<usize, (usize, Instant)>,
     made: usize,
     /// Attempts that the budget pays for unless they save the answer.
     unpaid: u64,
@@ -30,29 +34,33 @@ pub struct Attempts {
 impl Attempts {
     pub fn new(budget: Arc<RetryBudget>) -> Self {
         budget.earn();
-        Self { budget, failed: Vec::new(), offered: Vec::new(), made: 0, unpaid: 0 }
+        Self { budget, failed: BTreeMap::new(), offered: BTreeMap::new(), made: 0, unpaid: 0 }
     }
 
     /// False if it had failed already.
-    pub fn rule_out(&mut self, backend: &Backend) -> bool {
-        let is_new = !self.failed.contains(&backend.id);
-        self.failed.extend(is_new.then_some(backend.id));
-        is_new
+    pub fn rule_out(&mut self, backend: &Backend, cause: Cause) -> bool {
+        self.failed.insert(backend.id, cause).is_none()
     }
 }
 
 impl AnswerLog {
     /// Whether `backend` may be asked because of `fault`.
     pub fn may_try(&self, backend: &Backend, fault: Fault) -> bool {
-        let Attempts { failed, offered, .. } = &self.attempts;
-        let is_recent =
-            |&(id, at): &(usize, Instant)| id == backend.id && at.elapsed() < OFFER_INTERVAL;
-        !(failed.contains(&backend.id) || (fault == Fault::Frozen && offered.iter().any(is_recent)))
+        let offered = self.attempts.offered.get(&backend.id).filter(|_| fault == Fault::Frozen);
+        match self.attempts.failed.get(&backend.id) {
+            None => offered.is_none_or(|(_, at)| at.elapsed() >= OFFER_INTERVAL),
+            // It was only down, and may be back.
+            Some(Cause::Down) => {
+                !backend.down.is_set()
+                    && offered.is_none_or(|&(times, _)| times < MAX_OFFERS_AFTER_OUTAGE)
+            }
+            Some(_) => false,
+        }
     }
 
     pub fn note_offered(&mut self, backend: &Backend) {
-        self.attempts.offered.retain(|&(id, _)| id != backend.id);
-        self.attempts.offered.push((backend.id, Instant::now()));
+        let times = self.attempts.offered.get(&backend.id).map_or(0, |&(times, _)| times);
+        self.attempts.offered.insert(backend.id, (times + 1, Instant::now()));
     }
 
     /// Counts one attempt to take over from `current`. False if it may not be made.

@@ -82,6 +82,10 @@ impl AnswerLog {
         }
     }
 
+    pub fn is_rescued(&self) -> bool {
+        self.rescued.is_some()
+    }
+
     /// Makes the backend that accepted the request the one that the answer is held against.
     pub fn began_on(&mut self, backend: &Arc<Backend>) {
         self.origin = Arc::clone(backend);
@@ -98,7 +102,7 @@ impl AnswerLog {
     }
 
     pub fn backend_failed(&mut self, backend: &Backend, cause: Cause) {
-        if self.attempts.rule_out(backend) {
+        if self.attempts.rule_out(backend, cause) {
             self.mark_first(backend.id, |attempt| attempt.failed = true);
             self.exchange.metrics().backend_failures.count([backend.name(), cause.name()]);
             self.observer.backend_failed(backend);

@@ -151,7 +151,7 @@ impl ClientStream {
             is_first: !delivered.has_role,
             reasoning_field: delivered.reasoning_field.unwrap_or(delta.reasoning_field),
             known_calls: &delivered.calls,
-            marker: marker.filter(|_| delta.finish.is_some()),
+            marker: marker.filter(|_| delta.finish.is_some_and(|it| it != Finish::Abort)),
         };
         self.writer.write(&mut self.bytes, &piece);
         delivered.record(delta);

@@ -48,6 +48,7 @@ impl<'a> ExactJoin<'a> {
                 Some(_) if is_for_loop => return Err(Miss::Repeats),
                 // After a break, text that repeats is better than none. It is dealt with next.
                 Some(_) => return Ok(()),
+                None if leg.ended_unfinished() => return Err(Miss::Diverged),
                 None if leg.offers_text(if is_for_loop { start } else { now }) => return Ok(()),
                 None => {}
             }

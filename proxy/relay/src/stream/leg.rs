@@ -85,6 +85,11 @@ impl Leg {
             })
     }
 
+    /// Whether it is over, and holds no finish that we can read.
+    pub fn ended_unfinished(&self) -> bool {
+        !self.source.has_open_choices() && self.hold.deltas().all(|delta| delta.finish.is_none())
+    }
+
     /// The start of a choice's text in one channel that the client hasn't seen.
     pub fn held_text(&self, choice: usize, channel: Channel) -> String {
         let deltas = self.hold.deltas().filter(|delta| delta.choice == choice);

@@ -5,7 +5,7 @@ use plumbline_net::offload::is_large;
 use plumbline_protocol::event::{Chunk, Delta, Event, Finish, Frame, Payload};
 use plumbline_protocol::json;
 
-use super::{Framing, MAX_RESPONSE_BYTES, Next, Upstream, progress};
+use super::{Framing, MAX_RESPONSE_BYTES, Next, Upstream, is_json, progress};
 use crate::fault::Fault;
 
 impl Upstream {
@@ -132,10 +132,12 @@ impl Upstream {
     }
 
     pub(super) fn classify_body(&mut self, event: Event) -> Next {
-        let is_missing =
-            event.raw.trim_ascii().is_empty() && !self.exchange.request.info.may_be_empty;
+        let may_be_empty = self.exchange.request.info.may_be_empty;
+        let is_missing = event.raw.trim_ascii().is_empty() && !may_be_empty;
+        // A transcript in plain text may begin with a brace.
+        let is_plain = may_be_empty && !is_json(&self.head.headers);
         match event.payload {
-            Payload::Unreadable if is_missing || json::is_truncated(&event.raw) => {
+            Payload::Unreadable if is_missing || (!is_plain && json::is_truncated(&event.raw)) => {
                 self.fail(Fault::Cut)
             }
             Payload::Error { .. } => self.classify(event),

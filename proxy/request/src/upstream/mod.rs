@@ -19,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::response::Parts;
 use http_body::Body;
@@ -97,15 +98,10 @@ impl Upstream {
         let (mut head, body) = response.into_parts();
         headers::remove_hop_by_hop(&mut head.headers);
         let info = &exchange.request.info;
-        let is_json = || {
-            head.headers
-                .get(CONTENT_TYPE)
-                .is_some_and(|it| it.as_bytes().starts_with(b"application/json"))
-        };
         let is_event_stream = headers::is_event_stream(&head.headers);
         let framing = if is_event_stream {
             Framing::Events(Splitter::default(), exchange.reader(sent))
-        } else if info.medium == Medium::Speech && !is_json() {
+        } else if info.medium == Medium::Speech && !is_json(&head.headers) {
             Framing::Audio
         } else {
             Framing::Whole(WholeBody::new(exchange.process.memory.reserve()), exchange.reader(sent))
@@ -249,6 +245,10 @@ impl Upstream {
             }
         }
     }
+}
+
+fn is_json(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(b"application/json"))
 }
 
 fn flags<'a>(exchange: &'a Exchange, backend: &'a Backend) -> Flags<'a> {
