@@ -44,7 +44,9 @@ struct Opening {
     /// For the client, if no backend does better: a canary's refusal, or else the first 5xx.
     best_failure: Option<Box<Upstream>>,
     /// The request that is open has frozen, so the next has to show that it does better.
-    awaits_output: bool,
+    is_frozen: bool,
+    /// A backend has taken the request and failed it, so there is something to tell the client.
+    is_broken: bool,
 }
 
 /// A response that has come, or one that isn't waited for yet.
@@ -142,7 +144,8 @@ impl Opening {
                     sending.resumed().await;
                 }
             };
-            self.awaits_output = fault == Fault::Frozen;
+            self.is_frozen = fault == Fault::Frozen;
+            self.is_broken |= fault.cause() != Cause::Down;
             let (mut choice, tried) =
                 (ChoiceState { doubts_refusal, ..ChoiceState::default() }, self.tried.len());
             let recovery =
@@ -217,7 +220,7 @@ impl Attempt for Opening {
         let is_canarys = matches!(exchange.placement, Placement::Canary);
         let ranked = exchange.generation.fleet.for_request(&exchange.plan, is_canarys);
         // A frozen request may wait for long enough that a backend that it left is back.
-        let has_turn = |backend: &Arc<Backend>| match self.awaits_output {
+        let has_turn = |backend: &Arc<Backend>| match self.is_frozen {
             true => backend.id != current.id,
             false => self.tried.iter().all(|it| it.id != backend.id),
         };
@@ -240,7 +243,9 @@ impl Attempt for Opening {
     }
 
     async fn accept(&mut self, _: &mut AnswerLog, sending: Sending) -> Result<Opened, Miss> {
-        if !self.awaits_output {
+        // One that is down may be frozen, and would then keep the request for ever.
+        let is_long_shot = self.is_broken && sending.backend().down.is_set();
+        if !(self.is_frozen || is_long_shot) {
             return Ok(Opened::Sent(Box::new(sending)));
         }
         let mut upstream = attempt::success(sending).await?;

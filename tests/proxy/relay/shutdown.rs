@@ -46,3 +46,16 @@ fn a_request_that_is_not_streamed_gets_a_503() {
         proxy.process.assert_exits_with_0();
     }
 }
+
+#[test]
+fn a_stream_that_waits_for_its_rescue_ends_in_an_error_event_too() {
+    let (a, b) = (scripted_backend(cut_after(3)), scripted_backend(Script::fails(Fault::Queue)));
+    let mut proxy = Proxy::in_front_of(&[&a, &b], SHUTDOWN);
+    let streams = TEXT_APIS.map(|route| proxy.open(route, json!({"stream": true})));
+    wait_until("every rescue is open", || b.call_count() == TEXT_APIS.len());
+
+    proxy.stop();
+    for (route, stream) in TEXT_APIS.into_iter().zip(streams) {
+        assert!(stream.finish().answer(route).error.is_some(), "{route}");
+    }
+}

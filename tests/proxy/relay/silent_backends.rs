@@ -184,3 +184,33 @@ fn an_answer_whose_backend_freezes_after_its_finish_is_closed() {
         }
     }
 }
+
+#[test]
+fn every_choice_moves_past_a_second_frozen_backend_to_a_third() {
+    for_each_silence(|a, stream| {
+        let (b, c) = (scripted_backend(Script::fails(Fault::Queue)), healthy_backend());
+        let proxy = Proxy::in_front_of(&[&a, &b, &c], "");
+        let reply = scope(|threads| {
+            let asking = threads.spawn(|| proxy.post(CHAT, json!({"stream": stream, "n": 2})));
+            wait_until("the request is open", || a.call_count() > 0);
+            a.set_health(Health::Fails);
+            wait_until("the fallback is asked", || b.call_count() > 0);
+            b.set_health(Health::Fails);
+            asking.join().unwrap()
+        });
+        let answer = if stream { reply.stream() } else { reply.whole() };
+        let texts: Vec<_> = answer.choices.iter().map(|choice| &*choice.content).collect();
+        assert_eq!((texts, answer.rescued.as_deref()), (vec![STORY; 2], Some("down")));
+    });
+}
+
+#[test]
+fn a_500_does_not_wait_for_ever_on_a_frozen_fallback_that_is_down() {
+    let a = scripted_backend(Script::fails(Fault::Status(500)));
+    let b = scripted_backend(Script::fails(Fault::Queue));
+    let proxy = Proxy::in_front_of(&[&a, &b], "");
+    b.set_health(Health::Fails);
+    proxy.wait_for_states(&["healthy", "down"]);
+    let reply = proxy.chat(whole(json!({})));
+    assert_eq!((reply.status, reply.body), (500, a.last_call().sent));
+}
