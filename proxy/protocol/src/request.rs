@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -142,6 +142,19 @@ pub enum Resume {
 }
 
 #[derive(Deserialize)]
+struct Tool<'a> {
+    #[serde(borrow, default, rename = "type")]
+    kind: Cow<'a, str>,
+}
+
+impl Tool<'_> {
+    /// Chat has only the client's tools, but some gateways add kinds that they run themselves.
+    fn may_run_on_server(&self) -> bool {
+        !(matches!(&*self.kind, "" | "function" | "custom") || self.kind.starts_with("web_search"))
+    }
+}
+
+#[derive(Deserialize)]
 struct Message<'a> {
     #[serde(borrow, default)]
     role: Cow<'a, str>,
@@ -177,8 +190,10 @@ impl RequestInfo {
     /// Also gives the text of all messages. `None` if this isn't a chat request that we can guard.
     pub fn from_chat(request: &RequestJson) -> Option<(Self, String)> {
         let messages: Vec<Message> = request.get("messages")?;
+        let tools: Vec<Tool> = request.get("tools").unwrap_or_default();
         let mut info = Self {
-            tools: request.get::<Vec<IgnoredAny>>("tools").map_or(0, |tools| tools.len()),
+            tools: tools.len(),
+            has_side_effects: tools.iter().any(Tool::may_run_on_server),
             hides_reasoning: request.get("include_reasoning") == Some(false),
             ends_with_assistant: messages.last()?.role == "assistant",
             resume: Resume::AsChat,

@@ -219,9 +219,10 @@ impl Attempt for Opening {
     fn candidates(&self, exchange: &Exchange, current: &Backend, _: bool) -> Vec<Arc<Backend>> {
         let is_canarys = matches!(exchange.placement, Placement::Canary);
         let ranked = exchange.generation.fleet.for_request(&exchange.plan, is_canarys);
-        // A frozen request may wait for long enough that a backend that it left is back.
+        // A frozen request may wait for long enough that a backend that it left is back. It may
+        // also be answered yet, which is better than an ejected backend's answer.
         let has_turn = |backend: &Arc<Backend>| match self.is_frozen {
-            true => backend.id != current.id,
+            true => backend.id != current.id && backend.state() != State::Ejected,
             false => self.tried.iter().all(|it| it.id != backend.id),
         };
         ranked.filter(|backend| exchange.pinned_to().is_none() && has_turn(backend)).collect()

@@ -4,7 +4,7 @@ use plumbline_test_support::*;
 use serde_json::{Value, json};
 
 /// Each is a route, and the fields that let the server act beyond writing an answer.
-fn with_side_effects() -> [(&'static str, Value); 5] {
+fn with_side_effects() -> [(&'static str, Value); 6] {
     // Nothing here fetches it.
     let url = "https://mcp.invalid/sse";
     [
@@ -14,6 +14,7 @@ fn with_side_effects() -> [(&'static str, Value); 5] {
             json!({"tools": [{"type": "code_interpreter", "container": {"type": "auto"}}]}),
         ),
         (MESSAGES, json!({"mcp_servers": [{"type": "url", "name": "mail", "url": url}]})),
+        (CHAT, json!({"tools": [{"type": "mcp", "server_label": "mail", "server_url": url}]})),
         (RESPONSES, json!({"background": true})),
         (RESPONSES, json!({"conversation": "conv_1"})),
     ]
@@ -39,7 +40,9 @@ fn failures() -> [(&'static str, Script); 5] {
     ]
 }
 
-fn streamed_and_whole(requests: [(&'static str, Value); 5]) -> Vec<(&'static str, Value)> {
+fn streamed_and_whole(
+    requests: impl IntoIterator<Item = (&'static str, Value)>,
+) -> Vec<(&'static str, Value)> {
     let both = |(route, fields): (_, Value)| {
         [true, false].map(|stream| (route, merged(fields.clone(), json!({"stream": stream}))))
     };

@@ -186,6 +186,7 @@ fn a_failure_is_redone_before_the_first_sound_and_shown_after_it() {
         half_a_file.then(Then::Breaks),
         pcm_stream(0).then(Then::Breaks),
         Canned::stream(EVENT_STREAM, [error]),
+        Canned::stream(EVENT_STREAM, [": ping\n\n", error]),
     ] {
         a.set_response(answer);
         assert!(proxy.speak(json!({})).body == wav(5));

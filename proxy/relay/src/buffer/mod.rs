@@ -174,7 +174,10 @@ impl Buffer {
     }
 
     fn absorb(&mut self, event: Event) {
-        self.size += event.raw.len();
+        // A keep-alive is no audio, and mustn't rule out starting over.
+        if !matches!((&self.body, &event.payload), (Body::Audio(_), Payload::Comment)) {
+            self.size += event.raw.len();
+        }
         for delta in event.deltas() {
             let tokens = self.tokens.entry(delta.choice).or_default();
             // Capped so that no reported count can overflow a sum.
@@ -207,8 +210,12 @@ impl Buffer {
     fn has_enough_audio(&self) -> bool {
         let is_file =
             || self.source.upstream.head.headers.contains_key(http::header::CONTENT_LENGTH);
-        matches!(self.body, Body::Audio(_))
-            && self.size > if is_file() { MAX_RESPONSE_BYTES } else { 0 }
+        match &self.body {
+            Body::Audio(audio) => {
+                audio.size() > MAX_RESPONSE_BYTES || (self.size > 0 && !is_file())
+            }
+            _ => false,
+        }
     }
 
     /// The audio that has been read.

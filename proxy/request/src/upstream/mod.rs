@@ -140,11 +140,10 @@ impl Upstream {
 
     /// What its head says is wrong. A compressed answer can't be read, and so is none to us.
     pub fn status_fault(&self) -> Option<Fault> {
+        let encoding = self.head.headers.get(CONTENT_ENCODING);
         match self.head.status {
             status if status.is_server_error() => Some(Fault::Error),
-            status if status.is_success() && !self.head.headers.contains_key(CONTENT_ENCODING) => {
-                None
-            }
+            status if status.is_success() && encoding.is_none_or(|it| it == "identity") => None,
             _ => Some(Fault::Refused),
         }
     }
