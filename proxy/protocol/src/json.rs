@@ -1,6 +1,7 @@
 //! A request body that can be edited field by field.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -13,13 +14,16 @@ use crate::lax;
 /// Real requests have a few dozen fields. The cap keeps a look-up by name cheap.
 const MAX_FIELDS: usize = 1024;
 
+const USUAL_FIELDS: usize = 16;
+
 /// A JSON object whose values stay the bytes that the client sent.
 ///
 /// Key order and the spelling of numbers reach the prompt through tool schemas, so a field that
 /// isn't edited is never parsed and printed again.
 #[derive(Clone, Default)]
 pub struct RequestJson {
-    fields: Vec<(String, Bytes)>,
+    /// Shared until one of the copies is edited. A request is copied for each backend, and most never are.
+    fields: Arc<Vec<(String, Bytes)>>,
     /// The whole body, until the first edit.
     unedited: Option<Bytes>,
 }
@@ -29,7 +33,7 @@ impl RequestJson {
         let fields = (fields(&body)?.into_iter())
             .map(|(name, value)| (name, body.slice_ref(value.get().as_bytes())))
             .collect();
-        Some(Self { fields, unedited: Some(body) })
+        Some(Self { fields: Arc::new(fields), unedited: Some(body) })
     }
 
     pub fn from_value(object: &Value) -> Self {
@@ -66,7 +70,7 @@ impl RequestJson {
 
     /// Writes its numbers and booleans in the one way that every server reads alike.
     pub fn respell(&mut self) {
-        for (name, value) in &mut self.fields {
+        for (name, value) in Arc::make_mut(&mut self.fields) {
             if let Some(plain) = lax::respelt(name, value) {
                 (*value, self.unedited) = (plain.to_string().into(), None);
             }
@@ -76,7 +80,7 @@ impl RequestJson {
     pub fn set(&mut self, name: &str, value: impl Serialize) {
         self.remove(name);
         if let Ok(json) = serde_json::to_vec(&value) {
-            self.fields.push((name.to_owned(), json.into()));
+            Arc::make_mut(&mut self.fields).push((name.to_owned(), json.into()));
             self.unedited = None;
         }
     }
@@ -86,14 +90,14 @@ impl RequestJson {
         let mut object = self.raw(name).cloned().and_then(Self::parse).unwrap_or_default();
         object.set(key, value);
         self.remove(name);
-        self.fields.push((name.to_owned(), object.to_bytes()));
+        Arc::make_mut(&mut self.fields).push((name.to_owned(), object.to_bytes()));
         self.unedited = None;
     }
 
     pub fn rename(&mut self, from: &str, to: &str) {
         if let Some(value) = self.raw(from).cloned() {
             self.retain(|name| name != from && name != to);
-            self.fields.push((to.to_owned(), value));
+            Arc::make_mut(&mut self.fields).push((to.to_owned(), value));
         }
     }
 
@@ -102,9 +106,8 @@ impl RequestJson {
     }
 
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
-        let before = self.fields.len();
-        self.fields.retain(|(name, _)| keep(name));
-        if self.fields.len() != before {
+        if !self.names().all(&keep) {
+            Arc::make_mut(&mut self.fields).retain(|(name, _)| keep(name));
             self.unedited = None;
         }
     }
@@ -170,7 +173,7 @@ struct Fields<'a>(Vec<(String, &'a RawValue)>);
 
 impl<'de> Deserialize<'de> for Fields<'de> {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_map(Fields(Vec::new()))
+        input.deserialize_map(Fields(Vec::with_capacity(USUAL_FIELDS)))
     }
 }
 

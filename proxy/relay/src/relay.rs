@@ -31,8 +31,7 @@ impl Relay {
         }
     }
 
-    pub async fn answer(&self, exchange: Exchange, observer: Box<dyn Observer>) -> Response {
-        let exchange = Arc::new(exchange);
+    pub async fn answer(&self, exchange: Arc<Exchange>, observer: Box<dyn Observer>) -> Response {
         let (budget, store) = (Arc::clone(&self.budget), Arc::clone(&self.store));
         let mut log = AnswerLog::new(Arc::clone(&exchange), observer, budget, store);
         let info = &exchange.request.info;

@@ -93,7 +93,7 @@ impl Setup {
             parsed,
             plan,
         );
-        self.relay.answer(exchange, Box::new(self.heard.clone())).await
+        self.relay.answer(exchange.into(), Box::new(self.heard.clone())).await
     }
 
     fn heard(&self) -> Vec<String> {

@@ -59,7 +59,8 @@ impl<B> Arrival<B> {
 /// A guarded request that has its plan.
 struct Planned {
     configured: Arc<Configured>,
-    exchange: Exchange,
+    /// Boxed, since it is large and each stage moves it.
+    exchange: Box<Exchange>,
     observer: Box<dyn Observer>,
 }
 
@@ -84,7 +85,7 @@ pub fn service(
         .layer(StageLayer(policy::Policy))
         .layer(StageLayer(Canonicalize))
         .service_fn(|Planned { configured, exchange, observer }| async move {
-            Ok(configured.relay.answer(exchange, observer).await)
+            Ok(configured.relay.answer(exchange.into(), observer).await)
         });
     let route = move |arrival: Arrival<Incoming>| {
         let Arrival { app, configured, api, marker, .. } = &arrival;

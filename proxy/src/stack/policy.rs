@@ -41,7 +41,8 @@ impl Stage<Arrival<Bytes>> for Policy {
             .map_err(Forbidden::into_response)?;
         let placement = place(&configured, &plan, &needs).map_err(Forbidden::into_response)?;
         let process = Arc::clone(&app.process);
-        let mut exchange = Exchange::new(process, generation, arrived, head, api, parsed, plan);
+        let mut exchange =
+            Box::new(Exchange::new(process, generation, arrived, head, api, parsed, plan));
         exchange.placement = placement;
         let observer = app.auditor.observe(&configured.audit, &mut exchange);
         Ok(Planned { configured, exchange, observer })
