@@ -151,6 +151,7 @@ def longest_gap(proxy: Proxy, body: bytes, order: str) -> float:
     """In ms, of a stream that runs for as long as `body` is being answered."""
     is_done, gaps = Event(), [0.0]
     side = ask(proxy, request("Go on.", stream=True), "tick")
+    side.readline()  # The wait for its first chunk is no gap.
 
     def watch() -> None:
         last = time.monotonic()
