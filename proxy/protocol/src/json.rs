@@ -112,6 +112,11 @@ impl RequestJson {
         }
     }
 
+    /// Whether the answer shows control tokens, so that one in its text may be real or spelt.
+    pub fn shows_control_tokens(&self) -> bool {
+        self.get("skip_special_tokens") == Some(false)
+    }
+
     pub fn max_tokens(&self) -> Option<u64> {
         self.get("max_completion_tokens").or_else(|| self.get("max_tokens"))
     }

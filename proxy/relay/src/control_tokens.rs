@@ -13,11 +13,6 @@ use crate::usage;
 /// Words that a backend is asked about, each in a request. Any more are judged by their shape.
 const MAX_QUESTIONS: usize = 16;
 
-/// Whether the answer shows control tokens, so that one in its text may be real or spelt.
-pub fn are_shown(exchange: &Exchange) -> bool {
-    exchange.request.chat.get("skip_special_tokens") == Some(false)
-}
-
 /// Whether `text` has one, or completes one that the text `before` it begins.
 pub async fn any_in(exchange: &Exchange, backend: &Backend, before: &str, text: &str) -> bool {
     let before = &before[before.floor_char_boundary(before.len().saturating_sub(MAX_BYTES))..];

@@ -11,8 +11,6 @@ use plumbline_protocol::request::Content;
 use plumbline_protocol::think::Stretch;
 use plumbline_request::exchange::{Exchange, Overrides};
 
-use crate::control_tokens;
-
 /// The model, if its tokenizer is the one that this request meets.
 pub fn model_of(exchange: &Exchange) -> Option<&Model> {
     exchange.generation.model.as_deref().filter(|_| !exchange.names_other_model())
@@ -22,7 +20,9 @@ pub fn model_of(exchange: &Exchange) -> Option<&Model> {
 pub async fn ids_of(exchange: &Exchange, backend: &Backend, text: &str) -> Option<Vec<u32>> {
     match model_of(exchange) {
         _ if text.is_empty() => Some(Vec::new()),
-        Some(model) if control_tokens::are_shown(exchange) => model.encode(text.to_owned()).await,
+        Some(model) if exchange.request.chat.shows_control_tokens() => {
+            model.encode(text.to_owned()).await
+        }
         Some(model) => model.encode_answer(vec![Stretch::Text(text.to_owned())]).await,
         None => ids_by_backend(exchange, backend, text).await,
     }

@@ -125,9 +125,11 @@ impl Resumed {
         let prompt = offload(size, move || Prompt::all_of(&copy)?.pop()).await?;
         let (before, stays_text) = match &prompt {
             Prompt::Text(text) => (&**text, false),
-            Prompt::Ids(_) => {
-                ("", usage::model_of(exchange).is_some() && !control_tokens::are_shown(exchange))
-            }
+            Prompt::Ids(_) => (
+                "",
+                usage::model_of(exchange).is_some()
+                    && !exchange.request.chat.shows_control_tokens(),
+            ),
         };
         if !stays_text && control_tokens::any_in(exchange, backend, before, &prefix.content).await {
             return None;
@@ -169,7 +171,7 @@ impl Resumed {
             return None;
         }
         // There is no telling whether the model wrote the token or spelt it.
-        if control_tokens::are_shown(exchange)
+        if exchange.request.chat.shows_control_tokens()
             && control_tokens::any_in(exchange, backend, "", &prefix.text()).await
         {
             return None;
