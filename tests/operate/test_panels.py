@@ -56,9 +56,9 @@ def live(plumbline, tmp_path_factory):
         )
         moody_url = stack.enter_context(moody(sound))
 
-        def serve(*pieces, mode="guard"):
+        def serve(*pieces, mode="guard", eject=True):
             config = f'mode = "{mode}"\n' + table("model", source=str(folder / "a"), names=["tiny"])
-            config += table("shadow", url=sound.url, sample=1) + "".join(pieces)
+            config += table("shadow", url=sound.url, sample=1, eject=eject) + "".join(pieces)
             return stack.enter_context(servers.serve(plumbline, config))
 
         def backend(name, url, role="serve"):
@@ -71,7 +71,8 @@ def live(plumbline, tmp_path_factory):
             backend("next", sound.url, "canary"),
             fallback,
         )
-        old = serve(backend("engine", moody_url), fallback)
+        # Its one loop convicts it, and an ejection would show it as wrong until its next exam.
+        old = serve(backend("engine", moody_url), fallback, eject=False)
         new = serve(backend("engine", broken.url), fallback, mode="observe")
         targets = [
             (gateway, {"job": "gateway"}),
