@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32", help="of the faulty vLLM servers")
     args = parser.parse_args()
     args.results.mkdir(parents=True, exist_ok=True)
-    os.environ["PLUMBLINE_LOG"] = "plumbline=info,plumbline_proxy::shadow=debug"
+    os.environ["PLUMBLINE_LOG"] = "plumbline=info,plumbline_audit=debug"
     missed = []
     with servers.reference(args.binary) as reference:
         for case in args.cases or cases:
