@@ -43,7 +43,7 @@ impl Stream {
         for chunk in &self.chunks {
             guard.push(chunk);
             black_box(guard.hold_from());
-            if guard.alarm().is_some_and(|alarm| alarm.level == Level::Certain) {
+            if guard.alarm().is_some_and(|alarm| alarm.level == Level::Proven) {
                 break;
             }
         }

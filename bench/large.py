@@ -72,7 +72,8 @@ class Backend(BaseHTTPRequestHandler):
                 self.stream(order, int(count or 0))
             else:
                 text = "".join(words(int(count or 0) or 1, loops=order == "loop"))
-                self.reply("application/json", choice("message", text, int(count or 0), "stop"))
+                finish = "length" if order == "loop" else "stop"
+                self.reply("application/json", choice("message", text, int(count or 0), finish))
 
     def stream(self, order: str, tokens: int) -> None:
         self.reply("text/event-stream", "")
@@ -132,7 +133,7 @@ def memory(args: argparse.Namespace) -> None:
     cases: dict[str, tuple[Json, str, str, bytes]] = {
         "relayed": ({}, healthy, healthy, b'"stop"'),
         "moved for a loop": ({}, looping, healthy, b'"stop"'),
-        "moved, nudged and ended": ({}, looping, looping, b"plumbline:loop"),
+        "moved and ended": ({}, looping, looping, b"plumbline:loop"),
         "assembled from a stream": ({"stream_upstream": True}, healthy, healthy, b'"stop"'),
     }
     size, rows = args.tokens * len(LOGPROB) / 2**20, []

@@ -182,20 +182,20 @@ def table(header: str, /, **keys: object) -> str:
 
 
 def get(url: str) -> str:
-    with _DIRECT.open(url, timeout=REPLY_SECONDS) as response:
+    with DIRECT.open(url, timeout=REPLY_SECONDS) as response:
         return str(response.read(), "utf-8")
 
 
 def post(url: str, body: Json) -> Json:
     headers = {"content-type": "application/json"}
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-    with _DIRECT.open(request, timeout=REPLY_SECONDS) as response:
+    with DIRECT.open(request, timeout=REPLY_SECONDS) as response:
         reply: Json = json.load(response)
         return reply
 
 
 # Loopback requests must not follow the environment's http_proxy.
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def is_healthy(url: str, path: str = "/health") -> bool:

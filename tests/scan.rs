@@ -44,7 +44,7 @@ fn scan(args: &[&str], input: impl AsRef<[u8]>) -> Scanned {
 fn a_healthy_row_is_delivered_whole() {
     let scanned =
         scan(&["--jsonl"], r#"{"id": 123456789012345678901234567890, "text": "Déjà vu 🌊"}"#);
-    let row = r#"{"id":123456789012345678901234567890,"suspect_at":null,"certain_at":null,"delivered":9,"held":0}"#;
+    let row = r#"{"id":123456789012345678901234567890,"suspect_at":null,"certain_at":null,"delivered":9,"held":0,"waits_at":null,"proven_at":null,"action":"pass"}"#;
     assert_eq!((scanned.code, scanned.stdout.trim_end()), (0, row));
 }
 
@@ -59,12 +59,32 @@ fn a_loop_is_held_from_the_chunk_in_which_it_begins() {
 }
 
 #[test]
-fn no_chunk_waits_longer_than_two_seconds() {
+fn what_is_only_suspect_lags_by_a_thousand_characters() {
     // An opening without a letter is held, and this one never repeats.
     let mut rng = fastrand::Rng::with_seed(1);
-    let drawing: String = (0..600).map(|_| rng.char('─'..='╿')).collect();
+    let drawing: String = (0..1600).map(|_| rng.char('─'..='╿')).collect();
     let row = &scan(&["--jsonl"], json!({"text": drawing + &"!".repeat(99)}).to_string()).rows()[0];
-    assert_eq!(row["delivered"], row["suspect_at"].as_u64().unwrap().next_multiple_of(4) - 400);
+    assert_eq!(row["delivered"], row["suspect_at"].as_u64().unwrap().next_multiple_of(4) - 1004);
+}
+
+#[test]
+fn it_says_what_serve_would_do() {
+    let list: String = (1..60).map(|n| format!("{n}. Check the mooring lines again.\n")).collect();
+    let copies = |count| "The tide was out. ".repeat(count);
+    for (text, finish, action) in [
+        (list.clone(), "stop", "ask"),
+        (list, "length", "move"),
+        (copies(40), "stop", "move"),
+        (copies(40), "length", "end"),
+        (copies(300), "stop", "end"),
+    ] {
+        let row = json!({"text": text, "finish_reason": finish}).to_string();
+        let row = &scan(&["--jsonl"], row).rows()[0];
+        assert_eq!((&row["action"], row["proven_at"].is_u64()), (&json!(action), action == "end"));
+        assert!(row["certain_at"].is_u64());
+    }
+    let told = scan(&["--finish-reason", "length"], copies(40)).stdout;
+    assert!(told.contains("proven   at character 720") && told.contains("or else end it"));
 }
 
 #[test]
@@ -110,7 +130,7 @@ fn the_prompt_comes_from_a_flag_a_file_or_the_row() {
 
 #[test]
 fn reasoning_is_given_more_room() {
-    let text: String = (1..=13).map(|n| format!("Attempt {n} does not fit either. ")).collect();
+    let text: String = (1..=11).map(|n| format!("Attempt {n} does not fit either. ")).collect();
     assert_eq!(scan(&[], &text).code, 1);
     assert_eq!(scan(&["--channel", "reasoning"], &text).code, 0);
 }

@@ -48,7 +48,7 @@ impl Serialize for Plan {
             "backends": self.backends.as_deref(),
             "guard": {
                 "on_loop": guard.on_loop,
-                "max_hold": values::time_text(guard.max_hold),
+                "max_hold": guard.max_hold.map(values::time_text),
                 "nudge": guard.nudge,
                 "stream_upstream": guard.stream_upstream,
                 "first_token_timeout": guard.first_token_timeout.map(values::time_text),
@@ -219,7 +219,7 @@ impl Rule {
     fn apply(&self, plan: &mut Plan) {
         let (guard, set) = (&mut plan.guard, &self.guard);
         guard.on_loop = set.on_loop.unwrap_or(guard.on_loop);
-        guard.max_hold = set.max_hold.unwrap_or(guard.max_hold);
+        guard.max_hold = set.max_hold.or(guard.max_hold);
         guard.nudge = set.nudge.unwrap_or(guard.nudge);
         guard.stream_upstream = set.stream_upstream.unwrap_or(guard.stream_upstream);
         guard.first_token_timeout = set.first_token_timeout.or(guard.first_token_timeout);

@@ -142,11 +142,11 @@ pub struct Model {
 pub struct Guard {
     /// What a loop leads to.
     pub on_loop: OnLoop,
-    /// The longest that repeating text waits before it goes out anyway.
-    #[serde(deserialize_with = "values::duration")]
-    #[schemars(with = "values::Time")]
-    pub max_hold: Duration,
-    /// Whether a certain loop is continued once more, with a repetition penalty.
+    /// The longest that repeating text waits before it goes out anyway. Without it, the hold is measured in text.
+    #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<values::Time>")]
+    pub max_hold: Option<Duration>,
+    /// Whether a proven loop is steered onto other words, before it is ended.
     pub nudge: bool,
     /// Whether non-streaming requests are streamed from the backend, so that loops stop early.
     pub stream_upstream: bool,
@@ -168,7 +168,7 @@ impl Default for Guard {
     fn default() -> Self {
         Self {
             on_loop: OnLoop::Failover,
-            max_hold: Duration::from_secs(2),
+            max_hold: None,
             nudge: true,
             stream_upstream: false,
             first_token_timeout: None,
@@ -183,9 +183,9 @@ impl Default for Guard {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnLoop {
-    /// Move the answer on suspicion; nudge or end it on certainty.
+    /// Ask another backend on suspicion; steer or end the answer on proof.
     Failover,
-    /// End the answer on certainty.
+    /// End the answer on proof.
     Stop,
     /// Count it.
     Observe,

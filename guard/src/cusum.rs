@@ -23,6 +23,6 @@ impl Cusum {
     /// What the score amounts to, given the thresholds for the two levels.
     pub fn judge(self, kind: LoopKind, suspect: i32, certain: i32) -> Option<Finding> {
         let level = if self.score >= certain { Level::Certain } else { Level::Suspect };
-        (self.score >= suspect).then_some(Finding { level, kind, onset: self.onset, period: None })
+        (self.score >= suspect).then_some(Finding::new(level, kind, self.onset))
     }
 }

@@ -1,20 +1,19 @@
 //! Feeds the detectors, and turns their findings into one alarm and one hold.
 
-use crate::alarm::{Alarm, Finding, Level, LoopKind};
+use crate::alarm::{Alarm, Finding, Level};
 use crate::clause::Clause;
 use crate::noise::Noise;
 use crate::novelty::{Novelty, PhraseTable};
 use crate::prompt::Prompt;
-use crate::reuse::PhraseReuse;
+use crate::reuse::{PhraseReuse, Place};
+use crate::standing::Standing;
 use crate::stutter::Stutter;
 use crate::symbol::Unescaper;
 use crate::verbatim::Verbatim;
 use crate::words::{Word, Words};
 
-/// A suspicion outlasts its last finding by this many code points, to bridge a loop's variations.
-const LINGER: usize = 64;
-/// The same for stutter and soup, whose signs are scattered.
-const LINGER_SCATTERED: usize = 400;
+/// Text that is only suspect lags by at most this many code points.
+pub const MAX_LAG: usize = 1000;
 
 /// The part of an answer that a guard reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +30,8 @@ pub enum Channel {
 pub struct Guard {
     prompt: Prompt,
     position: usize,
+    /// The same in UTF-8, which proofs are measured in.
+    bytes: usize,
     /// Whether the answer has had anything but punctuation, whitespace and U+FFFD.
     opened: bool,
     unescaper: Unescaper,
@@ -41,9 +42,10 @@ pub struct Guard {
     reuse: PhraseReuse,
     stutter: Stutter,
     noise: Noise,
-    /// A suspicion stands at least up to this position.
-    stands_until: usize,
-    alarm: Option<Alarm>,
+    standing: Standing,
+    worst: Option<Alarm>,
+    /// Whether the series that is under way has been let go.
+    series_flows: bool,
 }
 
 impl Guard {
@@ -52,6 +54,7 @@ impl Guard {
         Self {
             prompt,
             position: 0,
+            bytes: 0,
             opened: false,
             unescaper: Unescaper::default(),
             words: Words::default(),
@@ -61,8 +64,9 @@ impl Guard {
             reuse: PhraseReuse::new(channel),
             stutter: Stutter::default(),
             noise: Noise::default(),
-            stands_until: 0,
-            alarm: None,
+            standing: Standing::default(),
+            worst: None,
+            series_flows: false,
         }
     }
 
@@ -80,12 +84,53 @@ impl Guard {
 
     /// Text from this position on has begun to repeat and should wait. With `None`, everything
     /// read may go out. The position may lie in text that has gone out already.
+    ///
+    /// What looks endless waits for its proof, unless it is a series. The rest lags by [`MAX_LAG`]
+    /// at most.
     pub fn hold_from(&self) -> Option<usize> {
+        let lagging = self.repeats_from()?.max(self.position.saturating_sub(MAX_LAG));
+        let endless = self.standing.at(Level::Certain).filter(|alarm| !alarm.kind.is_series());
+        Some(endless.map_or(lagging, |alarm| alarm.onset.min(lagging)))
+    }
+
+    /// Stops holding the series that is under way, for when no other backend is going to replace it.
+    pub fn let_series_flow(&mut self) {
+        self.series_flows = self.alarm().is_some();
+    }
+
+    /// The alarm that stands now. It falls again when new text follows.
+    pub fn alarm(&self) -> Option<Alarm> {
+        self.standing.highest()
+    }
+
+    /// The gravest alarm so far, whether or not it still stands.
+    pub fn worst(&self) -> Option<Alarm> {
+        self.worst
+    }
+
+    /// Whether it repeats now, or has looked endless anywhere.
+    pub fn has_looped(&self) -> bool {
+        self.alarm().is_some() || self.worst.is_some_and(|alarm| alarm.level >= Level::Certain)
+    }
+
+    /// Says that the token limit has cut the text here. That proves a loop that looked endless, but
+    /// not a series, which is of use as far as it got.
+    pub fn reach_limit(&mut self) {
+        let Some(alarm) = self.standing.at(Level::Certain) else { return };
+        let Alarm { kind, onset, period, is_senseless, .. } = alarm;
+        if !kind.is_series() {
+            self.raise(Some(Finding { level: Level::Proven, kind, onset, period, is_senseless }));
+        }
+    }
+
+    fn repeats_from(&self) -> Option<usize> {
         if !self.opened {
             return Some(0);
         }
-        if let Some(alarm) = self.alarm {
-            return Some(alarm.onset);
+        if let Some(suspicion) = self.standing.at(Level::Suspect) {
+            let flows = self.series_flows && self.alarm().is_some_and(|it| it.kind.is_series());
+            let own = earliest(self.noise.hold_from(), self.verbatim.hold_from(self.position));
+            return if flows { own } else { Some(suspicion.onset) };
         }
         if self.verbatim.is_explained(self.position) {
             return None;
@@ -100,18 +145,10 @@ impl Guard {
         from
     }
 
-    /// The alarm that stands now. Certainty stays. A suspicion stands until the repetition has
-    /// clearly ended, and a later loop raises a new one.
-    pub fn alarm(&self) -> Option<Alarm> {
-        self.alarm
-    }
-
     fn read(&mut self, char: char) {
         let at = self.position;
         self.position += 1;
-        if self.alarm.is_some_and(|alarm| alarm.level == Level::Certain) {
-            return;
-        }
+        self.bytes += char.len_utf8();
         let symbol = self.unescaper.read(char);
         self.opened |= symbol.says_something();
 
@@ -124,18 +161,21 @@ impl Guard {
             self.read_word(word);
         }
 
-        if self.alarm.is_some()
-            && self.position > self.stands_until
-            && self.reuse.hold_from().is_none()
-        {
-            self.alarm = None;
+        if self.standing.at(Level::Suspect).is_some() {
+            self.standing.lapse(self.position, self.reuse.hold_from().is_some());
+            self.series_flows &= self.alarm().is_some();
         }
     }
 
     fn read_word(&mut self, word: Word) {
         let occurrence = self.phrases.observe(word);
         let in_explained_run = self.verbatim.is_explained(self.position);
-        let finding = self.reuse.read(word, occurrence, in_explained_run, &self.prompt);
+        let place = Place {
+            bytes: self.bytes,
+            in_explained_run,
+            period: self.verbatim.period(self.position),
+        };
+        let finding = self.reuse.read(word, occurrence, place, &self.prompt);
         self.raise(finding);
         let stutter = self.stutter.read(word);
         self.raise(stutter.filter(|_| !in_explained_run && !self.reuse.is_explained()));
@@ -143,22 +183,16 @@ impl Guard {
         self.raise(salad);
     }
 
+    #[inline]
     fn raise(&mut self, finding: Option<Finding>) {
-        let Some(Finding { level, mut kind, onset, mut period }) = finding else { return };
-        let is_scattered =
-            matches!(kind, LoopKind::Stutter | LoopKind::Garbage) && period.is_none();
-        let linger = if is_scattered { LINGER_SCATTERED } else { LINGER };
-        self.stands_until = self.stands_until.max(self.position + linger);
-        if self.alarm.is_some_and(|alarm| alarm.level >= level) {
-            return;
+        let Some(finding) = finding else { return };
+        self.standing.raise(finding, self.position);
+        let gravity = |alarm: Option<Alarm>| {
+            alarm.map(|it| (it.is_senseless && it.level >= Level::Certain, it.level))
+        };
+        if gravity(self.alarm()) > gravity(self.worst) {
+            self.worst = self.alarm();
         }
-        // The score of reused phrases can be the first to see a verbatim loop.
-        if kind == LoopKind::Drift {
-            period = self.verbatim.period(self.position);
-            kind = period.map_or(kind, |_| LoopKind::Exact);
-        }
-        let onset = self.alarm.map_or(onset, |suspicion| suspicion.onset.min(onset));
-        self.alarm = Some(Alarm { level, kind, at: self.position, onset, period });
     }
 }
 

@@ -33,11 +33,14 @@ mod prompt;
 mod requested;
 mod reuse;
 mod score;
+mod standing;
 mod stutter;
 mod symbol;
+mod variation;
 mod verbatim;
 mod words;
 
 pub use alarm::{Alarm, Level, LoopKind};
-pub use guard::{Channel, Guard};
+pub use guard::{Channel, Guard, MAX_LAG};
 pub use prompt::Prompt;
+pub use reuse::RECYCLED_PROOF;

@@ -31,7 +31,7 @@ const MARKS_SUSPECT: i32 = 100;
 // space adds 1, and these take away.
 const KNOWN_WORD: i32 = 3;
 const PUNCTUATION: i32 = 1;
-const SALAD_SUSPECT: i32 = 50;
+const SALAD_SUSPECT: i32 = 70;
 const SALAD_CERTAIN: i32 = 300;
 
 #[derive(Default)]

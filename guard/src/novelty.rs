@@ -13,6 +13,9 @@ const MAX_PHRASES: usize = 4096;
 /// Numbers that keep rising by no more than this are counting, even if the step varies.
 const MAX_UNEVEN_STEP: u16 = 20;
 
+/// So many words make a phrase as old as one new word does.
+const WORDS_PER_NEWS: usize = 64;
+
 /// What a word adds to the answer, from most to least.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Novelty {
@@ -40,6 +43,8 @@ pub struct Occurrence {
     pub start: usize,
     /// How often it has come before, numbers aside.
     pub copies: u16,
+    /// How many new words and pairs the answer has brought since it last came.
+    pub news_since: u8,
     /// Whether the word is a number that counts on.
     pub counts: bool,
 }
@@ -52,6 +57,8 @@ pub struct PhraseTable {
     /// For each passage of 16 words, a byte of its hash and a byte of what followed it.
     passages: Vec<(u8, u8)>,
     words: usize,
+    /// How many words and pairs were new. It wraps, so now and then an old phrase seems recent.
+    news: u8,
     phrase: Phrase,
     passage: u64,
     last_word: u64,
@@ -66,7 +73,9 @@ struct Slot {
     /// What followed the phrase last time: a word's hash or a number's value.
     next: u16,
     /// How that differed from the time before, as in a processor's stride predictor.
-    step: u16,
+    step: u8,
+    /// The table's `news` when it last came.
+    news: u8,
 }
 
 impl PhraseTable {
@@ -86,6 +95,10 @@ impl PhraseTable {
         }
         let copies = slot.copies;
         slot.copies = copies.saturating_add(1);
+        let is_news = copies == 0 && !(knows_word && knows_pair);
+        let ages = self.words.is_multiple_of(WORDS_PER_NEWS);
+        self.news = self.news.wrapping_add(u8::from(is_news) + u8::from(ages));
+        let news_since = self.news.wrapping_sub(replace(&mut slot.news, self.news));
 
         let novelty = match copies {
             0 if !knows_word => Novelty::Word,
@@ -100,6 +113,7 @@ impl PhraseTable {
             phrase,
             start: self.phrase.start(),
             copies,
+            news_since,
             counts: counts && copies > 0,
         }
     }
@@ -115,9 +129,9 @@ impl PhraseTable {
         };
         let slot = entry(&mut self.phrases, self.phrase.hash());
         let step = value.wrapping_sub(replace(&mut slot.next, value));
-        let last_step = replace(&mut slot.step, step);
+        let last_step = replace(&mut slot.step, step as u8);
         let rises = |step| (1..=MAX_UNEVEN_STEP).contains(&step);
-        let is_steady = step == last_step || rises(step) && rises(last_step);
+        let is_steady = step as u8 == last_step || rises(step) && rises(last_step.into());
         let counts = word.is_number() && step != 0 && (is_steady || follows);
 
         let passage = mix(self.passage);

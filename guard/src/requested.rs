@@ -107,7 +107,8 @@ impl RequestedCounts {
             let mut alphabet: Vec<_> = chars().collect();
             alphabet.sort_unstable();
             alphabet.dedup();
-            let items = if alphabet.len() <= GRID_ALPHABET { self.items } else { 0 };
+            let has_values = alphabet.iter().any(|char| ('2'..='9').contains(char));
+            let items = if alphabet.len() <= GRID_ALPHABET && !has_values { self.items } else { 0 };
             self.copies.max(items.min(MAX_GRID / unit.period))
         }
     }

@@ -1,126 +1,108 @@
 //! Judges text that keeps reusing its own phrases, in any order and with any numbers.
 
 use crate::alarm::{Finding, Level, LoopKind};
+use crate::cusum::Cusum;
 use crate::guard::Channel;
-use crate::novelty::{Novelty, Occurrence};
+use crate::novelty::Occurrence;
 use crate::prompt::Prompt;
-use crate::score::{CERTAINTY, SUSPICION, Score};
-use crate::words::{Gap, Word};
+use crate::score::Scorer;
+use crate::variation::Variation;
+use crate::words::Word;
 
-// Thresholds in letters, for suspicion and for certainty.
-const ANSWER: (i32, i32) = (140, 440);
-const REASONING: (i32, i32) = (280, 700);
+// The scores for suspicion and for certainty, in hundredths of a letter.
+const ANSWER: (i32, i32) = (14_000, 46_000);
+const REASONING: (i32, i32) = (28_000, 70_000);
 /// The percentage of the threshold of suspicion from which text waits.
 const HOLD_PERCENT: i32 = 20;
-/// The percentage of a threshold from which the prompt is read. Most answers never get there.
+/// The percentage of it from which the prompt is read. Most answers never get there.
 const CONSULT_PERCENT: i32 = 50;
+/// How far the score may rise past certainty, which bounds how much new text withdraws that.
+const HEADROOM: i32 = 16_000;
 
-/// Prose that brings nothing new for this many letters, list numbers aside, is as good as a
-/// verbatim loop, and from then on counts several times towards certainty.
-const UNBROKEN: i32 = 150;
-const UNBROKEN_TIMES: i32 = 3;
-/// The text is counting if a number has counted on within this many letters.
-const COUNTING_REACH: i32 = 200;
+/// The bytes of recycled phrases, with nothing new, that prove a loop.
+pub const RECYCLED_PROOF: usize = 16 << 10;
+/// The same where a count goes on.
+const COUNTING_PROOF: usize = 64 << 10;
+/// A series looks endless only after so many bytes in which nothing but its count has changed.
+const ONLY_COUNTS: usize = 400;
+
+/// What a letter is worth at most in a word that the prompt explains.
+const EXPLAINED_POINTS: i32 = -10;
 /// So many explained words in a row are a passage that need not wait.
 const EXPLAINED_PASSAGE: usize = 8;
 
 pub struct PhraseReuse {
-    suspicion: Score,
-    certainty: Score,
-    /// Letters since anything was new.
-    since_novelty: i32,
-    /// Letters since a number counted on, and since one did that was more than a list's number.
-    since_count: i32,
-    since_count_in_line: i32,
+    suspect: i32,
+    certain: i32,
+    scorer: Scorer,
+    cusum: Cusum,
+    variation: Variation,
     consults_prompt: bool,
     explained_words: usize,
 }
 
-/// What the prompt says about a reused word.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Justification {
-    None,
-    /// "60 stub handlers" doesn't ask for 60 copies, but makes them too plausible to end.
-    Plausible,
-    Explained,
+/// Where a word stands.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The bytes that have been read.
+    pub bytes: usize,
+    /// It is in a verbatim run that the prompt explains.
+    pub in_explained_run: bool,
+    /// The period of the verbatim run that it is in.
+    pub period: Option<usize>,
 }
 
 impl PhraseReuse {
     pub fn new(channel: Channel) -> Self {
         let (suspect, certain) = if channel == Channel::Reasoning { REASONING } else { ANSWER };
         Self {
-            suspicion: Score::new(&SUSPICION, suspect),
-            certainty: Score::new(&CERTAINTY, certain),
-            since_novelty: 0,
-            since_count: COUNTING_REACH,
-            since_count_in_line: COUNTING_REACH,
+            suspect,
+            certain,
+            scorer: Scorer::default(),
+            cusum: Cusum::default(),
+            variation: Variation::default(),
             consults_prompt: false,
             explained_words: 0,
         }
     }
 
-    /// Reads the next word, which may be part of a verbatim run that the prompt explains.
     pub fn read(
         &mut self,
         word: Word,
         occurrence: Occurrence,
-        in_explained_run: bool,
+        place: Place,
         prompt: &Prompt,
     ) -> Option<Finding> {
-        let advance = |since: &mut i32, happened| {
-            *since = if happened { 0 } else { since.saturating_add(word.weight) };
-        };
-        advance(&mut self.since_novelty, occurrence.novelty != Novelty::Nothing);
-        // A number that begins a line and is followed by words only marks a list's item.
-        let is_content =
-            if word.gap == Gap::LineBreak { self.since_count == 0 } else { occurrence.counts };
-        advance(&mut self.since_count_in_line, is_content);
-        advance(&mut self.since_count, occurrence.counts);
-
-        let justification = if in_explained_run {
-            Justification::Explained
-        } else {
-            self.justification(word, occurrence, prompt)
-        };
-        let is_explained = justification == Justification::Explained;
+        self.consults_prompt |= self.has_reached(CONSULT_PERCENT);
+        let is_explained =
+            place.in_explained_run || self.consults_prompt && explains(prompt, word, occurrence);
         self.explained_words = if is_explained { self.explained_words + 1 } else { 0 };
 
-        let is_unbroken = self.since_novelty.min(self.since_count_in_line) >= UNBROKEN;
-        let times = if is_unbroken && word.is_prose() { UNBROKEN_TIMES } else { 1 };
-        self.suspicion.add(word, occurrence, 1, is_explained);
-        self.certainty.add(word, occurrence, times, justification != Justification::None);
-
-        let certain = self.certainty.reached(100).map(|onset| (Level::Certain, onset));
-        let (level, onset) =
-            certain.or(self.suspicion.reached(100).map(|onset| (Level::Suspect, onset)))?;
-        let is_counting = self.since_count < COUNTING_REACH;
-        let kind = if is_counting { LoopKind::Counting } else { LoopKind::Drift };
-        Some(Finding { level, kind, onset, period: None })
-    }
-
-    fn justification(
-        &mut self,
-        word: Word,
-        occurrence: Occurrence,
-        prompt: &Prompt,
-    ) -> Justification {
-        let scores = [&self.suspicion, &self.certainty];
-        self.consults_prompt |= scores.iter().any(|score| score.reached(CONSULT_PERCENT).is_some());
-        let is_series = self.since_count_in_line < COUNTING_REACH;
-        if !self.consults_prompt || occurrence.copies == 0 {
-            return Justification::None;
+        let points = self.scorer.points(word, occurrence);
+        let points = if is_explained { points.min(EXPLAINED_POINTS) } else { points };
+        self.cusum.add(points * word.weight, occurrence.start, self.certain + HEADROOM);
+        if self.cusum.score == 0 {
+            self.variation.restart(place.bytes);
+            return None;
         }
-        let (digest, copies) = (prompt.digest(), usize::from(occurrence.copies));
-        let is_item = copies < digest.items();
-        if copies < digest.copies_of_phrase(occurrence.phrase, word) || is_item && occurrence.counts
-        {
-            Justification::Explained
-        } else if is_item && is_series {
-            Justification::Plausible
-        } else {
-            // That includes "15 ideas" that differ only in their list numbers.
-            Justification::None
-        }
+        self.variation.read(occurrence, place.bytes, place.period.is_some());
+        let finding = self.cusum.judge(LoopKind::Drift, self.suspect, self.certain);
+        let Finding { level, onset, .. } = finding.filter(|_| points > 0)?;
+        let (kind, stale) = (self.variation.kind(), self.variation.stale_bytes());
+        // "60 stub handlers" doesn't ask for 60 copies, but gives their count an end.
+        let is_finite = || usize::from(occurrence.copies) < prompt.digest().items();
+        let level = match kind {
+            _ if level == Level::Suspect => level,
+            LoopKind::Counting if stale < ONLY_COUNTS || is_finite() => Level::Suspect,
+            _ if stale >= if kind.is_series() { COUNTING_PROOF } else { RECYCLED_PROOF } => {
+                Level::Proven
+            }
+            _ => level,
+        };
+        // This score can be the first to see a verbatim loop.
+        let period = place.period.filter(|_| kind == LoopKind::Drift);
+        let kind = period.map_or(kind, |_| LoopKind::Exact);
+        Some(Finding { period, ..Finding::new(level, kind, onset) })
     }
 
     /// Whether the text is in a passage that the prompt explains.
@@ -129,6 +111,18 @@ impl PhraseReuse {
     }
 
     pub fn hold_from(&self) -> Option<usize> {
-        self.suspicion.reached(HOLD_PERCENT)
+        self.has_reached(HOLD_PERCENT).then_some(self.cusum.onset)
     }
+
+    fn has_reached(&self, percent: i32) -> bool {
+        self.cusum.score * 100 >= self.suspect * percent
+    }
+}
+
+/// Whether the prompt asks for or contains so many copies of the phrase, or so many numbers.
+fn explains(prompt: &Prompt, word: Word, occurrence: Occurrence) -> bool {
+    let (digest, copies) = (prompt.digest(), usize::from(occurrence.copies));
+    copies > 0
+        && (copies < digest.copies_of_phrase(occurrence.phrase, word)
+            || occurrence.counts && copies < digest.items())
 }

@@ -1,93 +1,84 @@
-//! Scores each word by its novelty, for suspicion and for certainty.
+//! Says how much each word speaks for a loop, or against one.
 //!
-//! Lists, code and data reuse phrases too, but as a frame around something new. So a phrase counts
-//! for more each time it returns, and a word that the answer has never used undoes a lot.
+//! Files reuse phrases all the time, but from far back, with much that is new in between. A loop
+//! copies itself. So a phrase counts only if the answer has said next to nothing since it last came,
+//! and for more each time it returns.
 
-use crate::cusum::Cusum;
 use crate::novelty::{Novelty, Occurrence};
 use crate::words::Word;
 
 /// What a letter is worth, in hundredths, in a word with each kind of [`Novelty`].
-pub struct PointTable {
+struct PointTable {
     word: i32,
     pair: i32,
     datum: i32,
-    /// In prose, and after punctuation, where code and data keep their values.
-    choice: [i32; 2],
+    choice: i32,
     /// Nothing new, in a phrase that has come once, twice, up to seven times, and more often.
     nothing: [i32; 4],
-    /// The percentage of those that a word after punctuation gets.
-    structured: i32,
 }
 
-/// Any reuse adds up, as long as no new words come.
-pub const SUSPICION: PointTable = PointTable {
-    word: -1000,
-    pair: -100,
-    datum: -100,
-    choice: [40, 25],
-    nothing: [10, 60, 70, 100],
-    structured: 60,
-};
+const PROSE: PointTable =
+    PointTable { word: -300, pair: -50, datum: 0, choice: 100, nothing: [30, 60, 100, 200] };
 
-/// A second copy proves nothing, since drafts get restated. Changing values are information.
-pub const CERTAINTY: PointTable = PointTable {
-    word: -600,
-    pair: -40,
-    datum: -1200,
-    choice: [0, -150],
-    nothing: [0, 30, 80, 100],
-    structured: 40,
-};
+/// Code and data say much with few words, so any change in them is news.
+const CODE: PointTable =
+    PointTable { word: -2000, pair: -1000, datum: -600, choice: -100, nothing: [10, 10, 20, 30] };
 
-/// What a word that the prompt explains is worth at most.
-const JUSTIFIED_POINTS: i32 = -10;
+/// With more new words and pairs since a phrase last came, it counts half, and then no more.
+const RECENT: (u8, u8) = (2, 8);
+/// What an older one is worth, so that text which says neither yes nor no wears a score down.
+const OLD_PHRASE: i32 = -5;
+/// A phrase that has come this often in prose is a frame, and the word that fills it is no news.
+const FRAME_COPIES: u16 = 7;
 
-pub struct Score {
-    table: &'static PointTable,
-    threshold: i32,
-    cusum: Cusum,
+/// The share of words after syntax is averaged over about so many, and kept in these units.
+const MEMORY: i32 = 32;
+const ALL: i32 = 1024;
+
+#[derive(Default)]
+pub struct Scorer {
+    /// Text in which over a third of the words follow syntax is code or data.
+    after_syntax: i32,
+    /// Words since the last of a frame, while it may go on.
+    since_frame: Option<u8>,
 }
 
-impl Score {
-    /// Starts a score whose threshold is so many `letters` at full points.
-    pub fn new(table: &'static PointTable, letters: i32) -> Self {
-        Self { table, threshold: letters * 100, cusum: Cusum::default() }
-    }
-
-    /// Adds a word as many `times`.
-    pub fn add(&mut self, word: Word, occurrence: Occurrence, times: i32, is_justified: bool) {
-        let points = self.table.of(word, occurrence);
-        let points = if is_justified { points.min(JUSTIFIED_POINTS) } else { points };
-        self.cusum.add(points * word.weight * times, occurrence.start, 2 * self.threshold);
-    }
-
-    /// Where the evidence began, if it has reached `percent` of the threshold.
-    pub fn reached(&self, percent: i32) -> Option<usize> {
-        (self.cusum.score * 100 >= self.threshold * percent).then_some(self.cusum.onset)
-    }
-}
-
-impl PointTable {
-    fn of(&self, word: Word, occurrence: Occurrence) -> i32 {
-        let is_structured = !word.is_prose() && !word.is_number();
-        match occurrence.novelty {
-            Novelty::Word => self.word,
-            Novelty::Pair => self.pair,
+impl Scorer {
+    /// Reads the next word, and gives the points for each of its letters.
+    pub fn points(&mut self, word: Word, occurrence: Occurrence) -> i32 {
+        if !word.is_number() {
+            let target = if word.follows_syntax { ALL } else { 0 };
+            self.after_syntax += (target - self.after_syntax) / MEMORY;
+        }
+        let is_code = self.after_syntax > ALL / 3;
+        let table = if is_code { &CODE } else { &PROSE };
+        let since_frame = self.since_frame.filter(|_| !is_code);
+        self.since_frame = match occurrence {
+            Occurrence { copies: FRAME_COPIES.., news_since, .. } if news_since <= RECENT.0 => {
+                Some(0)
+            }
+            _ => since_frame.filter(|&words| words == 0).map(|words| words + 1),
+        };
+        let points = match occurrence.novelty {
+            Novelty::Word | Novelty::Pair if since_frame.is_some() => 0,
+            Novelty::Word => table.word,
+            Novelty::Pair => table.pair,
             Novelty::Phrase => 0,
-            Novelty::Datum => self.datum,
-            Novelty::Choice => self.choice[usize::from(is_structured)],
+            Novelty::Datum => table.datum,
+            Novelty::Choice => table.choice,
             // Grids and tables are full of numbers that stay the same.
             Novelty::Nothing if word.is_number() && !occurrence.counts => 0,
-            Novelty::Nothing => {
-                let points = match occurrence.copies {
-                    ..=1 => self.nothing[0],
-                    2 => self.nothing[1],
-                    3..8 => self.nothing[2],
-                    8.. => self.nothing[3],
-                };
-                if is_structured { points * self.structured / 100 } else { points }
-            }
+            Novelty::Nothing => match occurrence.copies {
+                ..=1 => table.nothing[0],
+                2 => table.nothing[1],
+                3..8 => table.nothing[2],
+                8.. => table.nothing[3],
+            },
+        };
+        match occurrence.news_since {
+            news if points < 0 || news <= RECENT.0 => points,
+            news if news <= RECENT.1 => points / 2,
+            _ => OLD_PHRASE,
         }
     }
 }

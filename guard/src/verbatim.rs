@@ -6,9 +6,14 @@ use crate::prompt::Prompt;
 use crate::symbol::{Class, Symbol};
 use crate::words::IDEOGRAPH_WEIGHT;
 
-// How much redundant text makes each level: so many whole copies, and then so many letters.
-const SUSPECT: (usize, usize) = (1, 36);
-const CERTAIN: (usize, usize) = (2, 190);
+// How much redundant text makes each level. Suspicion takes so many whole copies, and then so many
+// letters. Certainty takes both so many copies and so many letters.
+const PROSE: ((usize, usize), (usize, usize)) = ((1, 36), (2, 160));
+const DATA: ((usize, usize), (usize, usize)) = ((2, 36), (4, 120));
+/// The bytes of redundant text that prove a loop.
+const PROOF: usize = 4 << 10;
+/// The same in a table of numbers, of which generated files have pages that are all alike.
+const TABLE_PROOF: usize = 16 << 10;
 /// This many code points of layout or data weigh as much as one letter of prose.
 const LETTER: usize = 6;
 
@@ -18,6 +23,8 @@ const OPENING: usize = 16;
 /// letters, or this many code points that aren't whitespace.
 const SHORT_PERIOD: usize = 5;
 const SHORT_HOLD: (usize, usize) = (12, 24);
+/// A long unit's second copy waits once it has this many code points, and an eighth of the unit.
+const LONG_HOLD: usize = 24;
 /// A run of this length is more than indentation or a rule inside some other repetition.
 const DOMINANT_RUN: usize = 64;
 
@@ -35,10 +42,12 @@ struct Cycle {
     run: (usize, usize),
     period: usize,
     kind: LoopKind,
-    /// The run's lengths at which it is held, suspect and certain.
+    /// The run's lengths at which it is held, suspect, certain and proven.
     hold: usize,
     suspect: usize,
     certain: usize,
+    proven: usize,
+    is_senseless: bool,
     /// How much of the run the prompt explains. `None` until that matters.
     explained: Option<usize>,
 }
@@ -76,13 +85,15 @@ impl Verbatim {
                 prompt.digest().copies_of(&self.periods.unit(run)) * cycle.period
             });
             let level = match run.length.saturating_sub(explained) {
+                length if length >= cycle.proven => Level::Proven,
                 length if length >= cycle.certain => Level::Certain,
                 length if length >= cycle.suspect => Level::Suspect,
                 _ => continue,
             };
             if strongest.is_none_or(|other| other.level < level) {
-                let (kind, period) = (cycle.kind, Some(cycle.period));
-                strongest = Some(Finding { level, kind, onset: onset + explained, period });
+                let Cycle { kind, period, is_senseless, .. } = *cycle;
+                let (onset, period) = (onset + explained, Some(period));
+                strongest = Some(Finding { level, kind, onset, period, is_senseless });
             }
         }
         strongest
@@ -118,7 +129,7 @@ impl Verbatim {
 /// How much of a second copy shows that it may become a whole one. Healthy text shares a word or
 /// two with what came just before all the time, so a short unit needs a larger part.
 fn hold_length(period: usize) -> usize {
-    (period * 45 / 100).max((period * 70 / 100).clamp(4, 12))
+    (period * 45 / 100).min(LONG_HOLD + period / 8).max((period * 70 / 100).clamp(4, 12))
 }
 
 impl Cycle {
@@ -138,8 +149,17 @@ impl Cycle {
             LoopKind::Whitespace => length((0, SHORT_HOLD.0)),
             _ => length((0, SHORT_HOLD.0)).min(SHORT_HOLD.1),
         };
-        let (suspect, certain) = (length(SUSPECT), length(CERTAIN));
-        Self { run: (onset, distance), period, kind, hold, suspect, certain, explained: None }
+        let is_senseless = weight >= period * LETTER / 2;
+        let (suspect, certain) = if is_senseless { PROSE } else { DATA };
+        let suspect = length(suspect);
+        let certain = length((0, certain.1)).max(certain.0 * period).max(suspect);
+        let is_flood = period <= 2 && is_senseless && !unit.has_words();
+        let bytes: usize = unit.symbols.iter().map(|symbol| symbol.char.len_utf8()).sum();
+        let proof = if is_table(unit) { TABLE_PROOF } else { PROOF };
+        let proven =
+            if is_flood { certain } else { certain.max(proof * period / bytes.max(period)) };
+        let run = (onset, distance);
+        Self { run, period, kind, hold, suspect, certain, proven, is_senseless, explained: None }
     }
 }
 
@@ -149,11 +169,10 @@ impl Cycle {
 /// Still, few answers have a reason to open with a flood of one or two such code points,
 /// other than a banner.
 fn weight(unit: &Unit, opens_answer: bool) -> usize {
-    let at = |index: usize| unit.symbols[index % unit.symbols.len()];
-    let is_prose = (0..unit.symbols.len()).any(|index| {
-        let around = [index, index + 1, index + 3];
-        at(index + 2).char == ' ' && around.iter().all(|&index| at(index).class == Class::Letter)
-    });
+    let count = |class| unit.symbols.iter().filter(|symbol| symbol.class == class).count();
+    let (letters, spaces) = (count(Class::Letter), count(Class::Space));
+    let is_mostly_letters = letters > spaces && letters * 4 >= (unit.symbols.len() - spaces) * 3;
+    let is_prose = spaces > 0 && is_mostly_letters && !is_table(unit);
     let is_opening_flood = opens_answer && unit.period <= 2;
     let is_rule = |char| "-=_*#~/+—".contains(char) || char >= '\u{2500}';
     let weigh = |symbol: &Symbol| match symbol.class {
@@ -167,4 +186,15 @@ fn weight(unit: &Unit, opens_answer: bool) -> usize {
         _ => 1,
     };
     unit.symbols.iter().map(weigh).sum()
+}
+
+/// Whether it is numbers, decimal or hexadecimal, with something between them.
+fn is_table(unit: &Unit) -> bool {
+    let is_hex = unit.symbols.iter().any(|symbol| symbol.char == '0');
+    let fits = |symbol: &Symbol| match symbol.class {
+        Class::Letter => is_hex && (symbol.char.is_ascii_hexdigit() || symbol.char == 'x'),
+        class => class != Class::Ideograph,
+    };
+    let has_separator = unit.has(Class::Layout) || unit.has(Class::Space);
+    unit.has(Class::Digit) && has_separator && unit.period > 2 && unit.symbols.iter().all(fits)
 }

@@ -25,6 +25,8 @@ pub struct Word {
     pub shape: Shape,
     pub gap: Gap,
     pub is_capitalized: bool,
+    /// What stands before it is not how sentences are punctuated: brackets, operators, indentation.
+    pub follows_syntax: bool,
 }
 
 impl Word {
@@ -65,6 +67,9 @@ pub enum Shape {
 pub struct Words {
     open: Word,
     gap: Gap,
+    /// The gap's last code point, and whether it has had syntax.
+    last: char,
+    has_syntax: bool,
     /// Whether the open word is long enough to be cut.
     ripe: bool,
     /// The open word's value as a spreadsheet's column, while it is one or two capitals.
@@ -87,6 +92,12 @@ impl Words {
                 ' ' | '\u{a0}' if self.gap == Gap::None => Gap::Space,
                 _ => Gap::Punctuation,
             });
+            let last = std::mem::replace(&mut self.last, symbol.char);
+            self.has_syntax |= match symbol.char {
+                ' ' => last == ' ',
+                '\n' | '.' | ',' | ':' | '!' | '?' | '\'' | '-' | '*' => false,
+                char => char.is_ascii(),
+            };
             return ended;
         }
         let word = &mut self.open;
@@ -95,6 +106,9 @@ impl Words {
             if word.gap == Gap::None && symbol.char.is_ascii_alphabetic() {
                 word.gap = Gap::Punctuation; // A piece of an identifier or of encoded data.
             }
+            let is_glued = symbol.char.is_ascii() && matches!(self.last, '\0' | '.' | ':' | ',');
+            word.follows_syntax = std::mem::take(&mut self.has_syntax) || is_glued;
+            self.last = '\0';
             word.is_capitalized = symbol.char.is_uppercase();
             (self.ripe, self.label) = (false, Some(0));
         }

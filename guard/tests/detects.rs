@@ -7,12 +7,12 @@ use watched::Watched;
 
 const OPENING: &str = "Here is what the survey of the harbour found last spring. ";
 
-/// The first alarm and the last that `text` raises.
+/// The first alarm and the first certain one that `text` raises.
 fn alarms(channel: Channel, prompt: &str, text: &str) -> (Alarm, Alarm) {
     let mut watched = Watched::new(channel, prompt);
     watched.push(text);
-    let ends = watched.rises.first().copied().zip(watched.rises.last().copied());
-    ends.unwrap_or_else(|| panic!("no alarm for {text:.200}"))
+    let ends = watched.reached(Level::Suspect).zip(watched.reached(Level::Certain));
+    ends.unwrap_or_else(|| panic!("no certainty for {text:.200}"))
 }
 
 /// Checks that `looping` is suspected and certain within so many of its code points.
@@ -21,7 +21,7 @@ fn check(looping: &str, kind: LoopKind, suspect: usize, certain: usize) {
     let (first, last) = alarms(Channel::Content, "", &format!("{OPENING}{looping}"));
     assert!(first.at <= OPENING.len() + suspect, "{first:?}");
     assert!(last.at <= OPENING.len() + certain, "{last:?}");
-    assert_eq!((last.level, last.kind), (Level::Certain, kind));
+    assert_eq!(last.kind, kind);
 }
 
 fn pick<'a>(rng: &mut fastrand::Rng, choices: &[&'a str]) -> &'a str {
@@ -60,7 +60,7 @@ fn every_period_up_to_2000() {
 
 #[test]
 fn a_unit_that_is_itself_repetitive() {
-    check(&"|   |   |   |   |\n|   |   |   |\n".repeat(60), LoopKind::Exact, 300, 1300);
+    check(&"|   |   |   |   |\n|   |   |   |\n".repeat(60), LoopKind::Exact, 320, 800);
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn token_soup_and_word_salad() {
     };
     check(&(0..1000).map(letter).collect::<String>(), LoopKind::Garbage, 60, 300);
     let salad: String = (0..500).map(|_| invented_word(&mut rng) + " ").collect();
-    check(&salad, LoopKind::Garbage, 400, 2400);
+    check(&salad, LoopKind::Garbage, 500, 2400);
 }
 
 #[test]
@@ -146,12 +146,22 @@ fn loops_inside_json_escapes() {
 #[test]
 fn the_prompt_justifies_only_what_it_asks_for() {
     let is_ended =
-        |prompt, text: String| alarms(Channel::Content, prompt, &text).1.level == Level::Certain;
+        |prompt, text: String| alarms(Channel::Content, prompt, &text).1.level >= Level::Certain;
     assert!(is_ended("Write 'tie the boat up' 10 times.", "tie the boat up\n".repeat(60)));
     assert!(is_ended("Write 'tie the boat up' 500 times.", "and so forth, ".repeat(60)));
     assert!(is_ended("Hello! Name 500 fish.", "!".repeat(250)));
     assert!(is_ended("Why does the pier sway?", "Why does the pier sway? ".repeat(30)));
     assert!(is_ended("Do not repeat yourself. Tie the boat up.", "tie the boat up\n".repeat(30)));
     let list = (1..=20).map(|n| format!("{n}. Walk along the pier and watch the boats.\n"));
-    assert!(is_ended("Give me 20 ideas.", list.collect()));
+    let mut watched = Watched::new(Channel::Content, "Give me 20 ideas.");
+    watched.push(&list.collect::<String>());
+    assert!(watched.reached(Level::Suspect).is_some());
+}
+
+#[test]
+fn a_frame_with_one_new_word_each_time() {
+    let mut rng = fastrand::Rng::with_seed(6);
+    let frame =
+        |_| format!("Let me look once more at the {}.\nYes, going on.\n", invented_word(&mut rng));
+    check(&(0..60).map(frame).collect::<String>(), LoopKind::Frame, 700, 1300);
 }

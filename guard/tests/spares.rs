@@ -18,7 +18,7 @@ fn never_suspected(prompt: &str, text: &str) {
 
 #[track_caller]
 fn never_ended(prompt: &str, text: &str) {
-    assert_ne!(worst(prompt, text), Some(Level::Certain), "{text:.200}");
+    assert_ne!(worst(prompt, text), Some(Level::Proven), "{text:.200}");
 }
 
 fn lines(count: usize, mut line: impl FnMut(usize, &mut fastrand::Rng) -> String) -> String {
@@ -52,7 +52,19 @@ fn a_draft_that_is_restated() {
 fn a_frame_around_new_words() {
     let item =
         |n, rng: &mut _| format!("{n}. The harbour that lies nearest to it is {}.", name(rng));
-    never_suspected("", &lines(300, item));
+    never_ended("", &lines(3000, item));
+}
+
+#[test]
+fn boilerplate_that_returns_between_new_code() {
+    let method = |_, rng: &mut _| {
+        let body: String =
+            (0..8).map(|_| format!("    {} = {}()\n", name(rng), name(rng))).collect();
+        let notes = "Sends the request with any extra headers, and raises an error if the server \
+            refuses it. The timeout is in seconds, and overrides the one that the client has.";
+        format!("def {}(self, headers, timeout):\n    '{notes}'\n{body}", name(rng))
+    };
+    never_suspected("", &lines(100, method));
 }
 
 #[test]

@@ -60,7 +60,7 @@ fn healthy_text_goes_out() {
 }
 
 #[test]
-fn suspicion_clears_and_returns_but_certainty_stays() {
+fn every_alarm_clears_when_new_text_follows() {
     let mut guard = guard();
     guard.push(&"and then it sank, ".repeat(6));
     let first = guard.alarm().unwrap();
@@ -73,8 +73,8 @@ fn suspicion_clears_and_returns_but_certainty_stays() {
     assert!(guard.alarm().unwrap().onset > PROSE.len());
 
     guard.push(&"over the side it went, ".repeat(20));
-    guard.push(include_str!("streams.rs"));
-    assert_eq!(guard.alarm().unwrap().level, Level::Certain);
+    guard.push(include_str!("../src/lib.rs").get(..400).unwrap());
+    assert_eq!((guard.alarm(), guard.worst().unwrap().level), (None, Level::Certain));
 }
 
 #[test]

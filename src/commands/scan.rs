@@ -21,8 +21,8 @@ use simulation::Simulation;
 pub struct Args {
     /// The answer as plain text, or `-` for standard input
     file: PathBuf,
-    /// Read rows of {id, text, prompt?, channel?}, and print a row of
-    /// {id, suspect_at, certain_at, delivered, held} for each
+    /// Read rows of {id, text, prompt?, channel?, finish_reason?}, and print a row of
+    /// {id, suspect_at, certain_at, delivered, held, waits_at, proven_at, action} for each
     #[arg(long)]
     jsonl: bool,
     /// What the model was asked. Repetition that it asks for or contains is not a loop
@@ -34,6 +34,9 @@ pub struct Args {
     /// Which part of an answer the text is
     #[arg(long, value_enum, default_value_t)]
     channel: Channel,
+    /// How the answer ended. `length` says that the token limit cut it
+    #[arg(long, value_name = "REASON", default_value = "stop")]
+    finish_reason: String,
 }
 
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -65,13 +68,14 @@ pub fn run(args: Args) -> Result<Outcome> {
         None => args.prompt.unwrap_or_default(),
     });
     let is_suspected = if args.jsonl {
-        rows::scan(&args.file, args.channel, &prompt)?
+        rows::scan(&args.file, args.channel, &prompt, &args.finish_reason)?
     } else {
         let text = plain_text(&args.file)?;
         if looks_like_rows(&text) {
             eprintln!("note: read as one text; to scan each row's text, add --jsonl");
         }
-        let simulation = Simulation::of(&text, args.channel.into(), prompt);
+        let simulation =
+            Simulation::of(&text, args.channel.into(), prompt, args.finish_reason == "length");
         io::stdout().write_all(view::describe(&text, &simulation).as_bytes())?;
         simulation.suspect_at().is_some()
     };

@@ -162,7 +162,7 @@ def test_a_cut_that_nobody_can_finish_raises_in_the_client(serve, stack, rope_vl
 def test_a_real_loop_is_finished_on_the_fallback(serve, rope_vllm, llama, ask, stream):
     backends = backend("vllm", rope_vllm), backend("llama", llama, role="fallback")
     # A busy CPU writes a few tokens a second, and a repeat would outlast the usual hold.
-    proxy = serve(table("guard", max_hold="30s"), *backends)
+    proxy = serve(*backends)
     max_tokens = 160
 
     for question in QUESTIONS:

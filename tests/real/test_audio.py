@@ -22,7 +22,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors.numpy import load_file, save_file
 
 import servers
-from servers import backend, table
+from servers import backend
 
 pytestmark = [
     pytest.mark.real,
@@ -277,7 +277,7 @@ def test_a_transcript_that_really_loops_is_redone(whispers, serve, recording):
     healthy, spoilt = whispers
     fallback = backend("old", healthy, role="fallback", model="old")
     # So that a busy machine can't make held text go out.
-    proxy = serve(table("guard", max_hold="10m"), backend("new", spoilt), fallback, model=None)
+    proxy = serve(backend("new", spoilt), fallback, model=None)
     request = {"file": recording(SENTENCE), "language": "en"}
     request["extra_body"] = {"max_completion_tokens": 120}
     heard = client(healthy).audio.transcriptions.create(model="old", **request).text

@@ -2,8 +2,8 @@
 
 import pytest
 
-from answers import ask, ends_in_loop, has_loop, tokens
-from servers import MODEL, backend, table
+from answers import ask, has_loop, tokens
+from servers import MODEL, backend
 
 pytestmark = pytest.mark.real
 
@@ -15,18 +15,16 @@ QUESTIONS = [
 ]
 OPEN_QUESTIONS = ["Write a poem about autumn.", "How do I bake bread?", "Tell me a story."]
 MAX_TOKENS = 160
-# A busy CPU writes a few tokens a second, and a repeat would outlast the usual hold.
-GUARD = table("guard", max_hold="30s")
 
 streamed_and_not = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
 
 
-def rescued_answer(proxy, stream, max_tokens=MAX_TOKENS, loops=has_loop):
+def rescued_answer(proxy, stream, max_tokens=MAX_TOKENS):
     """The first question whose answer was rescued from its loop, and that answer."""
     for question in QUESTIONS:
         answer = ask(proxy, question, stream=stream, max_tokens=max_tokens)
         print(question, answer.finish_reason, answer.rescued, answer.usage, repr(answer.text))
-        if answer.rescued == "loop" and not answer.ended and not loops(answer.text):
+        if answer.rescued == "loop" and not answer.ended and not has_loop(answer.text):
             return question, answer
     pytest.fail("no answer was rescued from a loop")
 
@@ -46,7 +44,7 @@ def test_a_loop_is_finished_on_the_fallback_and_the_logits_name_the_culprit(
     serve, rope_vllm, llama, stream
 ):
     backends = backend("vllm", rope_vllm), backend("llama", llama, role="fallback")
-    proxy = serve(GUARD, *backends, sample=1)
+    proxy = serve(*backends, sample=1)
     proxy.wait_for(lambda: proxy.status()["reference"] == "up")
 
     question, answer = rescued_answer(proxy, stream)
@@ -75,11 +73,10 @@ def test_a_loop_is_finished_on_the_fallback_and_the_logits_name_the_culprit(
 
 @streamed_and_not
 def test_a_lone_backend_is_nudged_out_of_its_loop(serve, rope_vllm, stream):
-    # A nudge waits for certainty, so a stream's client sees a few copies before it.
-    max_tokens, loops = 260, ends_in_loop if stream else has_loop
-    proxy = serve(GUARD, backend("vllm", rope_vllm))
+    max_tokens = 200
+    proxy = serve(backend("vllm", rope_vllm))
 
-    question, answer = rescued_answer(proxy, stream, max_tokens, loops)
+    question, answer = rescued_answer(proxy, stream, max_tokens)
 
     assert_usage_covers_the_whole_answer(answer, question, rope_vllm, max_tokens)
     assert proxy.metrics().total("plumbline_failovers_total", to="vllm", method="nudge") >= 1

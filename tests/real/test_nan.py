@@ -4,7 +4,7 @@ import pytest
 
 import servers
 from answers import ask
-from servers import backend, table
+from servers import backend
 
 pytestmark = [
     pytest.mark.real,
@@ -14,8 +14,6 @@ pytestmark = [
 
 QUESTION = "What is the capital of France?"
 MAX_TOKENS = 300
-# A busy CPU writes a few tokens a second, and the empty ones would outlast the usual hold.
-GUARD = table("guard", max_hold="60s")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +37,7 @@ def test_the_fault_is_real(vllm, stream):
 
 
 def test_the_client_gets_the_healthy_answer_and_nothing_else(serve, vllm, llama, stream):
-    proxy = serve(GUARD, backend("vllm", vllm), backend("llama", llama, role="fallback"), sample=1)
+    proxy = serve(backend("vllm", vllm), backend("llama", llama, role="fallback"), sample=1)
     proxy.wait_for(lambda: proxy.status()["reference"] == "up")
     healthy = ask(llama, QUESTION, stream=stream, max_tokens=MAX_TOKENS)
 
@@ -53,7 +51,7 @@ def test_the_client_gets_the_healthy_answer_and_nothing_else(serve, vllm, llama,
 
 
 def test_without_a_fallback_the_answer_is_ended_and_says_so(serve, vllm, stream):
-    proxy = serve(GUARD, backend("vllm", vllm))
+    proxy = serve(backend("vllm", vllm))
 
     answer = ask(proxy, QUESTION, stream=stream, max_tokens=MAX_TOKENS)
 

@@ -1,4 +1,4 @@
-"""At least 90% of a real server's loops end as loop-free answers, with a fallback and without."""
+"""At least 95% of a real server's loops leave no loop in the answer, with a fallback and without."""
 
 import pytest
 
@@ -7,5 +7,5 @@ import rescue
 pytestmark = [pytest.mark.real, pytest.mark.slow, pytest.mark.usefixtures("test_data")]
 
 
-def test_nine_in_ten_loops_are_rescued(plumbline):
+def test_nineteen_in_twenty_loops_are_rescued(plumbline):
     assert rescue.main([str(plumbline)]) == 0

@@ -39,7 +39,7 @@ fn each_default_in_the_schema_is_what_an_empty_file_gets() {
             text.extend(key.get("default").map(|default| format!("{name} = {default}\n")));
         }
     }
-    assert!(text.contains("guard.max_hold = \"2s\"") && text.contains("gpu_memory = \"3GiB\""));
+    assert!(text.contains("guard.nudge = true") && text.contains("gpu_memory = \"3GiB\""));
     let (stated, empty) = (syntax_only(&(text + BACKEND)), syntax_only(BACKEND));
     assert_eq!(format!("{stated:?}"), format!("{empty:?}"));
 }

@@ -1,6 +1,6 @@
 //! A guard that is looked at after every code point, so that an alarm that lapses is seen too.
 
-use plumbline_guard::{Alarm, Channel, Guard, Prompt};
+use plumbline_guard::{Alarm, Channel, Guard, Level, Prompt};
 
 pub struct Watched {
     pub guard: Guard,
@@ -11,6 +11,12 @@ pub struct Watched {
 impl Watched {
     pub fn new(channel: Channel, prompt: &str) -> Self {
         Self { guard: Guard::new(channel, Prompt::new(prompt.into())), rises: Vec::new() }
+    }
+
+    /// Where `level` was first reached.
+    #[allow(dead_code, reason = "not every test file needs it")]
+    pub fn reached(&self, level: Level) -> Option<Alarm> {
+        self.rises.iter().copied().find(|alarm| alarm.level >= level)
     }
 
     pub fn push(&mut self, text: &str) {

@@ -109,8 +109,8 @@ impl Observer for AnswerAudit {
         self.audit.counts(backend).failures += 1;
     }
 
-    fn backend_looped(&self, backend: &Backend, is_new: bool) {
-        self.audit.counts(backend).loops += u64::from(is_new);
+    fn backend_looped(&self, backend: &Backend) {
+        self.audit.counts(backend).loops += 1;
         ejection::suspect(&self.audit, backend);
     }
 

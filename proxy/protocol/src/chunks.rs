@@ -117,8 +117,12 @@ impl<C: Choices> Writer for Chunks<C> {
         let mut chunk = self.envelope(piece.source);
         let mut choice = self.choices.write(piece, chunk.get("id") != piece.source.get("id"));
         let reason = choice.entry("finish_reason").or_insert(Value::Null);
-        if let Some(finish) = piece.delta.finish.filter(|_| reason.is_null()) {
-            *reason = json!(if finish == Finish::Length { "length" } else { "stop" });
+        match piece.delta.finish {
+            // Its own request may have finished, and another goes on.
+            None => *reason = Value::Null,
+            Some(Finish::Length) if reason.is_null() => *reason = json!("length"),
+            Some(_) if reason.is_null() => *reason = json!("stop"),
+            Some(_) => {}
         }
         if piece.marker == Some(Marker::Ended) {
             mark_loop(&mut choice);
@@ -128,6 +132,15 @@ impl<C: Choices> Writer for Chunks<C> {
             chunk.insert("plumbline".into(), marker.to_json());
         }
         write_data(out, &chunk.into());
+    }
+
+    fn empty_event(&mut self, choice: usize) -> Option<Vec<u8>> {
+        if self.first_chunk.is_none() && self.envelope.is_none() {
+            return None;
+        }
+        let mut out = Vec::new();
+        self.write(&mut out, &Piece::ours(&Delta { choice, ..Delta::default() }));
+        Some(out)
     }
 
     fn needs_usage(&self) -> bool {

@@ -88,6 +88,8 @@ pub struct Delta {
     pub calls: Vec<CallDelta>,
     pub extras: Extras,
     pub finish: Option<Finish>,
+    /// It ends a stretch of a recording. Speech servers don't say if their token limit did that.
+    pub ends_window: bool,
     /// The stop string that it finished on, if the server said.
     pub stop_string: Option<String>,
     /// Exact if the chunk lists ids or logprobs; otherwise a chunk is taken for one token.
@@ -152,7 +154,7 @@ pub enum ReasoningField {
     Both,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {
     /// The answer is complete.
     Stop,

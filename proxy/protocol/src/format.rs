@@ -36,7 +36,7 @@ pub trait Format: Sync {
         None
     }
 
-    /// What keeps a client's connection alive while a rescue waits.
+    /// What keeps a client's connection alive at any point of a stream.
     fn keep_alive(&self) -> &'static str {
         ": plumbline is waiting for a backend\n\n"
     }
@@ -51,6 +51,12 @@ pub trait Writer: Send + Sync {
     fn id(&mut self) -> Option<String>;
 
     fn write(&mut self, out: &mut Vec<u8>, piece: &Piece);
+
+    /// An event that adds nothing to `choice`, but that clients take for progress, as they don't a
+    /// comment. `None` if there is no such event at this point.
+    fn empty_event(&mut self, _choice: usize) -> Option<Vec<u8>> {
+        None
+    }
 
     /// Whether it was given something that its API has no way to say at this point.
     fn has_gaps(&self) -> bool {
@@ -87,6 +93,20 @@ pub struct Piece<'a> {
     pub marker: Option<Marker>,
 }
 
+impl<'a> Piece<'a> {
+    /// For a delta that no backend sent as it is.
+    pub fn ours(delta: &'a Delta) -> Self {
+        Self {
+            delta,
+            source: &Value::Null,
+            is_first: false,
+            reasoning_field: delta.reasoning_field,
+            known_calls: &[],
+            marker: None,
+        }
+    }
+}
+
 /// What a client is told of Plumbline's part in an answer.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Marker {
@@ -120,6 +140,9 @@ pub trait Whole: Send + Sync {
     /// Returns the text that is left, and how many bytes there were.
     fn end_loop(&mut self, choice: usize, channel: Channel, length: usize) -> (String, usize);
 
+    /// Gives a choice that [`Whole::end_loop`] has cut its rest, and its finish.
+    fn go_on(&mut self, _rest: &Piece) {}
+
     fn set_usage(&mut self, usage: Usage);
 
     fn id(&self) -> Option<String>;
@@ -152,14 +175,8 @@ pub fn write_named(out: &mut Vec<u8>, event: &Value) {
 pub fn retell(mut empty: impl Writer + Whole, answer: &Chunk) -> Option<Vec<u8>> {
     let delta = answer.deltas.first().filter(|delta| delta.finish != Some(Finish::Abort))?;
     let is_ended = delta.stop_string.as_deref() == Some(LOOP_STOP_REASON);
-    let piece = Piece {
-        delta,
-        source: &Value::Null,
-        is_first: true,
-        reasoning_field: delta.reasoning_field,
-        known_calls: &[],
-        marker: is_ended.then_some(Marker::Ended),
-    };
+    let marker = is_ended.then_some(Marker::Ended);
+    let piece = Piece { is_first: true, marker, ..Piece::ours(delta) };
     empty.write(&mut Vec::new(), &piece);
     empty.set_usage(answer.usage.unwrap_or_default());
     (!Whole::has_gaps(&empty)).then(|| Box::new(empty).into_bytes())

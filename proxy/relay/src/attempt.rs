@@ -19,6 +19,9 @@ pub const SHORT_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a rescue's backend may take when there is nothing to go back to.
 pub const LONG_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// A long file may be suspected again and again, and each time costs a prefill.
+const MAX_EARLY_ASKS: usize = 3;
+
 /// One sink's way of having another backend take over.
 pub trait Attempt: Send {
     type Answer: Send;
@@ -42,11 +45,11 @@ pub trait Attempt: Send {
     }
 
     /// For each backend, from its request until it is accepted.
-    fn timeout(&self) -> Option<Duration>;
+    fn timeout(&self, steers: bool) -> Option<Duration>;
 
     fn request(
         &mut self,
-        exchange: &Arc<Exchange>,
+        log: &mut AnswerLog,
         backend: &Arc<Backend>,
         steers: bool,
     ) -> impl Future<Output = Result<Outgoing, Miss>> + Send;
@@ -79,6 +82,8 @@ pub enum Miss {
     Diverged,
     /// It loops too, so the model is at fault and no other backend is asked.
     Repeats,
+    /// The first response has finished, brought news, or waited for as long as it may.
+    NotNeeded,
     TimedOut,
     Fault(Fault),
 }
@@ -86,8 +91,15 @@ pub enum Miss {
 /// What has been done about one choice's loops, and what can be.
 #[derive(Clone, Copy, Default)]
 pub struct ChoiceState {
+    /// It moves once for a loop.
     pub has_moved_for_loop: bool,
-    pub has_steered: bool,
+    /// The last stretch of repetition that another backend was asked about, and how many were.
+    pub asked_about: Option<usize>,
+    pub times_asked: usize,
+    /// That backend repeated too.
+    pub has_second_repeated: bool,
+    pub cannot_steer: bool,
+    pub is_whole: bool,
     pub is_rigid: bool,
     pub doubts_refusal: bool,
 }
@@ -126,7 +138,7 @@ pub async fn recover<A: Attempt>(
     attempt: &mut A,
     resumed: impl Future<Output = ()>,
 ) -> Recovery<A::Answer> {
-    let mut situation = situation(&log.exchange, choice);
+    let mut situation = situation(&log.exchange, choice, fault);
     let (mut resumed, earlier) = (std::pin::pin!(resumed), log.unpaid_attempts());
     loop {
         let steers = match decide(fault, &situation) {
@@ -137,13 +149,18 @@ pub async fn recover<A: Attempt>(
                 return conclude(log, fault, action);
             }
         };
-        choice.has_steered |= steers;
+        choice.cannot_steer |= steers;
         *(if steers { &mut situation.can_steer } else { &mut situation.can_move }) = false;
         let tried = tokio::select! {
             biased;
             () = &mut resumed, if fault == Fault::Frozen => return Recovery::GoOn,
             tried = try_each(log, current, fault, steers, attempt) => tried,
         };
+        if let Fault::Loop(alarm) = fault {
+            (choice.asked_about, choice.times_asked) =
+                (Some(alarm.stretch), choice.times_asked + 1);
+            choice.has_second_repeated = matches!(tried, Err(Some(Miss::Repeats)));
+        }
         match tried {
             Ok(answer) => {
                 choice.has_moved_for_loop |= matches!(fault, Fault::Loop(_) | Fault::EndedAsLoop);
@@ -168,20 +185,25 @@ pub async fn recover<A: Attempt>(
 
 /// The same for a response that nothing can take over from any more.
 pub fn without_rescue(log: &mut AnswerLog, fault: Fault) -> Recovery<()> {
-    let usual = situation(&log.exchange, &ChoiceState::default());
+    let usual = situation(&log.exchange, &ChoiceState::default(), fault);
     conclude(log, fault, decide(fault, &Situation { can_move: false, can_steer: false, ..usual }))
 }
 
-fn situation(exchange: &Exchange, choice: &ChoiceState) -> Situation {
+fn situation(exchange: &Exchange, choice: &ChoiceState, fault: Fault) -> Situation {
     let (info, guard) = (&exchange.request.info, &exchange.plan.guard);
     let retries = exchange.generation.config.mode == Mode::Guard;
+    let has_asked =
+        matches!(fault, Fault::Loop(alarm) if choice.asked_about == Some(alarm.stretch));
+    let may_ask = !choice.has_moved_for_loop;
     Situation {
         medium: info.medium,
         on_loop: guard.on_loop,
         can_move: retries,
-        can_steer: retries && guard.nudge && exchange.can_be_nudged() && !choice.has_steered,
+        can_steer: retries && guard.nudge && exchange.can_be_nudged() && !choice.cannot_steer,
         has_side_effects: info.has_side_effects,
-        has_moved_for_loop: choice.has_moved_for_loop,
+        is_whole: choice.is_whole,
+        may_ask_early: may_ask && !has_asked && choice.times_asked < MAX_EARLY_ASKS,
+        may_ask_on_proof: may_ask && !(has_asked && choice.has_second_repeated),
         is_rigid: choice.is_rigid,
         doubts_refusal: choice.doubts_refusal,
     }
@@ -193,6 +215,10 @@ fn conclude<T>(log: &mut AnswerLog, fault: Fault, action: Action) -> Recovery<T>
         (Action::End, _) => (Outcome::Ended, Recovery::End),
         (_, Fault::Refused) => (Outcome::Refused, Recovery::GoOn),
         (_, Fault::Aborted) => (Outcome::Failed, Recovery::GoOn),
+        (_, Fault::Loop(alarm)) => {
+            log.kept_to(alarm);
+            return Recovery::GoOn;
+        }
         _ => return Recovery::GoOn,
     };
     if log.outcome != Outcome::Failed {
@@ -226,9 +252,9 @@ async fn try_each<A: Attempt>(
         let is_last_hope = !has_way_back && place + 1 == candidates.len();
         let frozen_after = if is_last_hope { SHORT_TIMEOUT } else { FROZEN_AFTER };
         loop {
-            let timeout = attempt.timeout();
+            let timeout = attempt.timeout(steers);
             let trying = async {
-                let request = attempt.request(&exchange, backend, steers).await.map_err(Some)?;
+                let request = attempt.request(log, backend, steers).await.map_err(Some)?;
                 if !log.begin_attempt(current, fault).await {
                     return Err(None);
                 }
@@ -255,6 +281,7 @@ async fn try_each<A: Attempt>(
                 Miss::NoTokensLeft
                     | Miss::NoMemory
                     | Miss::Repeats
+                    | Miss::NotNeeded
                     | Miss::Fault(Fault::Shutdown | Fault::Exhausted(_))
             ) {
                 return Err(Some(miss));
@@ -275,6 +302,7 @@ fn record_miss(log: &mut AnswerLog, backend: &Backend, miss: Miss) {
         Miss::Rejected | Miss::Fault(Fault::Refused) => "refused",
         Miss::Diverged => "diverged",
         Miss::Repeats => "repeats",
+        Miss::NotNeeded => "not_needed",
         Miss::TimedOut => "timeout",
         Miss::Fault(Fault::Exhausted(_)) => {
             log.waive_attempt();

@@ -1,9 +1,10 @@
 //! What a fault leads to. This is the only place that says so, and it reads no clock and no socket.
 
 use plumbline_config::OnLoop;
-use plumbline_guard::Level;
+use plumbline_guard::{Level, LoopKind};
+use plumbline_protocol::event::Finish;
 use plumbline_protocol::request::Medium;
-use plumbline_request::fault::Fault;
+use plumbline_request::fault::{Fault, LoopAlarm};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -11,7 +12,7 @@ pub enum Action {
     GoOn,
     /// Ask another backend, with the same settings.
     Move,
-    /// Ask any backend, with a setting against repetition.
+    /// Ask any backend to go on from the onset, and keep the repeat from starting again.
     Steer,
     /// Finish the choice where it loops.
     End,
@@ -30,8 +31,11 @@ pub struct Situation {
     pub can_steer: bool,
     /// The server may have acted on the request.
     pub has_side_effects: bool,
-    /// The choice has been moved for a loop, which happens once.
-    pub has_moved_for_loop: bool,
+    /// The client gets none of the answer before all of it is there.
+    pub is_whole: bool,
+    /// Whether another backend may be asked about this loop on suspicion, and on proof.
+    pub may_ask_early: bool,
+    pub may_ask_on_proof: bool,
     /// The client has part of something that no server can continue, such as a tool call.
     pub is_rigid: bool,
     /// The backend is a canary, whose refusal may be its own fault, as with a wrong model name.
@@ -52,86 +56,113 @@ pub fn decide(fault: Fault, situation: &Situation) -> Action {
         Fault::Frozen | Fault::Aborted => move_or(Action::GoOn),
         Fault::Refused if situation.doubts_refusal => move_or(Action::GoOn),
         Fault::Refused => Action::GoOn,
-        Fault::Loop(alarm) => decide_loop(alarm.level, alarm.is_new, &situation),
-        Fault::EndedAsLoop => match decide_loop(Level::Certain, true, &situation) {
-            Action::Fail => Action::End,
-            action => action,
-        },
+        Fault::Loop(alarm) => decide_loop(alarm, &situation),
+        Fault::EndedAsLoop => {
+            let proof = LoopAlarm::on_the_wire(0, Level::Proven, LoopKind::Exact);
+            decide_loop(LoopAlarm { finish: Some(Finish::Repetition), ..proof }, &situation)
+        }
     }
 }
 
-fn decide_loop(level: Level, is_new: bool, situation: &Situation) -> Action {
-    let &Situation { medium, can_move, can_steer, has_moved_for_loop, is_rigid, .. } = situation;
-    let is_certain = level == Level::Certain;
-    // An alarm that only rose has had its chance to move, unless moving had to wait for certainty.
-    let is_time_to_move = if is_rigid { is_certain } else { is_new };
+fn decide_loop(alarm: LoopAlarm, situation: &Situation) -> Action {
+    let &Situation { medium, can_move, can_steer, is_rigid, .. } = situation;
     match situation.on_loop {
         OnLoop::Observe | OnLoop::Off => Action::GoOn,
-        OnLoop::Stop if is_certain => Action::End,
-        OnLoop::Stop => Action::GoOn,
-        OnLoop::Failover if can_move && is_time_to_move && !has_moved_for_loop => Action::Move,
+        OnLoop::Failover if can_move && is_worth_asking(alarm, situation) => Action::Move,
+        _ if !alarm.is_proven() => Action::GoOn,
+        OnLoop::Stop => Action::End,
         // People repeat themselves and sing choruses, and no prompt warns of it.
-        OnLoop::Failover if !is_certain || medium == Medium::Transcript => Action::GoOn,
-        // Half a tool call that claims to be finished would be worse than an error.
-        OnLoop::Failover if is_rigid => Action::Fail,
-        OnLoop::Failover if can_steer => Action::Steer,
+        OnLoop::Failover if medium == Medium::Transcript => Action::GoOn,
+        // Half a tool call that claims to be finished would be worse than an error. At its token
+        // limit, the server would have ended it in the same way.
+        OnLoop::Failover if is_rigid && alarm.finish.is_none() => Action::Fail,
+        OnLoop::Failover if can_steer && !is_rigid => Action::Steer,
         OnLoop::Failover => Action::End,
+    }
+}
+
+fn is_worth_asking(alarm: LoopAlarm, situation: &Situation) -> bool {
+    let &Situation { is_whole, is_rigid, may_ask_early, .. } = situation;
+    match alarm.finish {
+        _ if alarm.is_proven() => situation.may_ask_on_proof,
+        _ if !may_ask_early => false,
+        // An answer that the model finished stands.
+        Some(Finish::Stop) => is_whole && alarm.is_replaceable(),
+        // Its client is waiting anyway, so it may as well show whether it finishes.
+        None if is_whole && situation.medium == Medium::Text => alarm.is_replaceable(),
+        // The next backend has to write all of it again, and the same.
+        _ if is_rigid => alarm.level >= Level::Certain,
+        _ => true,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use plumbline_guard::{Channel, LoopKind};
-    use plumbline_request::fault::LoopAlarm;
-
     use super::Action::{End, Fail, GoOn, Move, Steer};
     use super::*;
 
-    fn looping(level: Level, is_new: bool) -> Fault {
-        let (kind, channel) = (LoopKind::Exact, Channel::Content);
-        Fault::Loop(LoopAlarm { choice: 0, level, kind, channel, onset: 0, is_new })
+    const USUAL: Situation = Situation {
+        medium: Medium::Text,
+        on_loop: OnLoop::Failover,
+        can_move: true,
+        can_steer: true,
+        has_side_effects: false,
+        is_whole: false,
+        may_ask_early: true,
+        may_ask_on_proof: true,
+        is_rigid: false,
+        doubts_refusal: false,
+    };
+    const STUCK: Situation = Situation { can_move: false, can_steer: false, ..USUAL };
+
+    fn check<const N: usize>(faults: [Fault; N], table: &[(Situation, [Action; N])]) {
+        for (row, (situation, actions)) in table.iter().enumerate() {
+            assert_eq!(&faults.map(|fault| decide(fault, situation)), actions, "row {row}");
+        }
     }
 
     #[test]
-    fn every_fault_in_every_situation() {
-        use Fault::{
-            Aborted, Cut, EndedAsLoop, Error, Frozen, Refused, Shutdown, Stall, Unreachable,
+    #[rustfmt::skip]
+    fn every_break_in_every_situation() {
+        use Fault::{Aborted, Cut, Error, Frozen, Refused, Shutdown, Stall, Unreachable};
+        check([Unreachable, Cut, Error, Stall, Frozen, Aborted, Refused, Shutdown], &[
+            (USUAL,                                             [Move, Move, Move, Move, Move, Move, GoOn, Fail]),
+            (STUCK,                                             [Fail, Fail, Fail, Fail, GoOn, GoOn, GoOn, Fail]),
+            (Situation { has_side_effects: true, ..USUAL },     [Move, Fail, Fail, Fail, GoOn, GoOn, GoOn, Fail]),
+            (Situation { is_rigid: true, ..USUAL },             [Move, Move, Move, Move, Move, Move, GoOn, Fail]),
+            (Situation { doubts_refusal: true, ..USUAL },       [Move, Move, Move, Move, Move, Move, Move, Fail]),
+            (Situation { on_loop: OnLoop::Observe, ..USUAL },   [Move, Move, Move, Move, Move, Move, GoOn, Fail]),
+        ]);
+    }
+
+    #[test]
+    #[rustfmt::skip]
+    fn every_loop_in_every_situation() {
+        use Finish::{Length, Stop};
+        use Level::{Certain, Proven, Suspect};
+        let alarm = |level, is_senseless, finish| {
+            Fault::Loop(LoopAlarm { is_senseless, finish, ..LoopAlarm::on_the_wire(0, level, LoopKind::Exact) })
         };
-        let usual = Situation {
-            medium: Medium::Text,
-            on_loop: OnLoop::Failover,
-            can_move: true,
-            can_steer: true,
-            has_side_effects: false,
-            has_moved_for_loop: false,
-            is_rigid: false,
-            doubts_refusal: false,
-        };
-        let stuck = Situation { can_move: false, can_steer: false, ..usual };
-        let (suspect, certain, risen) = (
-            looping(Level::Suspect, true),
-            looping(Level::Certain, true),
-            looping(Level::Certain, false),
-        );
-        #[rustfmt::skip]
-        let (faults, table) = (
-            [Unreachable, Cut, Error, Stall, Frozen, Aborted, Refused, Shutdown, suspect, certain, risen, EndedAsLoop],
-            [
-                (usual,                                             [Move, Move, Move, Move, Move, Move, GoOn, Fail, Move, Move,  Steer, Move]),
-                (Situation { can_move: false, ..usual },            [Fail, Fail, Fail, Fail, GoOn, GoOn, GoOn, Fail, GoOn, Steer, Steer, Steer]),
-                (stuck,                                             [Fail, Fail, Fail, Fail, GoOn, GoOn, GoOn, Fail, GoOn, End,   End,   End]),
-                (Situation { has_moved_for_loop: true, ..usual },   [Move, Move, Move, Move, Move, Move, GoOn, Fail, GoOn, Steer, Steer, Steer]),
-                (Situation { has_side_effects: true, ..usual },     [Move, Fail, Fail, Fail, GoOn, GoOn, GoOn, Fail, GoOn, End,   End,   End]),
-                (Situation { is_rigid: true, ..usual },             [Move, Move, Move, Move, Move, Move, GoOn, Fail, GoOn, Move,  Move,  Move]),
-                (Situation { is_rigid: true, ..stuck },             [Fail, Fail, Fail, Fail, GoOn, GoOn, GoOn, Fail, GoOn, Fail,  Fail,  End]),
-                (Situation { doubts_refusal: true, ..usual },       [Move, Move, Move, Move, Move, Move, Move, Fail, Move, Move,  Steer, Move]),
-                (Situation { on_loop: OnLoop::Stop, ..usual },      [Move, Move, Move, Move, Move, Move, GoOn, Fail, GoOn, End,   End,   End]),
-                (Situation { on_loop: OnLoop::Observe, ..usual },   [Move, Move, Move, Move, Move, Move, GoOn, Fail, GoOn, GoOn,  GoOn,  GoOn]),
-                (Situation { medium: Medium::Transcript, ..usual }, [Move, Move, Move, Move, Move, Move, GoOn, Fail, Move, Move,  GoOn,  Move]),
-            ],
-        );
-        for (row, (situation, actions)) in table.into_iter().enumerate() {
-            assert_eq!(faults.map(|fault| decide(fault, &situation)), actions, "row {row}");
-        }
+        let faults = [
+            alarm(Suspect, true, None), alarm(Certain, false, None), alarm(Certain, true, None),
+            alarm(Certain, false, Some(Length)),
+            alarm(Proven, false, Some(Stop)), alarm(Proven, true, Some(Stop)),
+            alarm(Proven, false, None), alarm(Proven, false, Some(Length)), Fault::EndedAsLoop,
+        ];
+        let asked = Situation { may_ask_early: false, ..USUAL };
+        check(faults, &[
+            (USUAL,                                             [Move, Move, Move, Move, GoOn, GoOn, Move,  Move,  Move]),
+            (Situation { is_whole: true, ..USUAL },             [GoOn, GoOn, Move, Move, GoOn, Move, Move,  Move,  Move]),
+            (asked,                                             [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, Move,  Move,  Move]),
+            (Situation { may_ask_on_proof: false, ..asked },    [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, Steer, Steer, Steer]),
+            (Situation { can_move: false, ..USUAL },            [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, Steer, Steer, Steer]),
+            (Situation { is_whole: true, ..STUCK },             [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, End,   End,   End]),
+            (Situation { has_side_effects: true, ..USUAL },     [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, End,   End,   End]),
+            (Situation { is_rigid: true, ..USUAL },             [GoOn, Move, Move, Move, GoOn, GoOn, Move,  Move,  Move]),
+            (Situation { is_rigid: true, ..STUCK },             [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, Fail,  End,   End]),
+            (Situation { on_loop: OnLoop::Stop, ..USUAL },      [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, End,   End,   End]),
+            (Situation { on_loop: OnLoop::Observe, ..USUAL },   [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, GoOn,  GoOn,  GoOn]),
+            (Situation { medium: Medium::Transcript, ..STUCK }, [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, GoOn,  GoOn,  GoOn]),
+        ]);
     }
 }

@@ -10,7 +10,7 @@ const MAX_BYTES: usize = 8 << 20;
 /// The same for tool calls, each piece of which is looked up among them.
 const MAX_CALLS: usize = 4096;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Delivered {
     pub reasoning: String,
     pub content: String,
@@ -22,6 +22,7 @@ pub struct Delivered {
     pub reasoning_field: Option<ReasoningField>,
     /// The client has had the event that opens it.
     pub has_role: bool,
+    pub is_finished: bool,
     /// As the chunks suggest.
     pub tokens: u64,
     /// As the backend that finished it counted.
@@ -36,8 +37,9 @@ pub struct Delivered {
 impl Delivered {
     pub fn record(&mut self, delta: &Delta) {
         self.has_role |= delta.has_role;
+        self.is_finished |= delta.finish.is_some();
         if delta.has_text() || !self.is_empty() {
-            self.tokens += delta.tokens;
+            self.tokens = self.tokens.saturating_add(delta.tokens);
         }
         let call_bytes: usize = delta.calls.iter().map(CallDelta::size).sum();
         self.bytes +=
@@ -80,6 +82,29 @@ impl Delivered {
         } else {
             (Channel::Content, &self.content)
         }
+    }
+
+    /// Its reasoning or its content.
+    pub fn prose(&self, channel: Channel) -> &str {
+        match channel {
+            Channel::Reasoning => &self.reasoning,
+            Channel::Content => &self.content,
+            Channel::ToolArguments => "",
+        }
+    }
+
+    /// The answer as it stood after so many bytes of its reasoning or its content.
+    pub fn up_to(&self, channel: Channel, end: usize) -> Self {
+        let kept = self.prose(channel)[..end].to_owned();
+        let (reasoning, content) = match channel {
+            Channel::Reasoning => (kept, String::new()),
+            _ => (self.reasoning.clone(), kept),
+        };
+        let bytes = reasoning.len() + content.len();
+        let tokens = self.tokens.saturating_mul(bytes as u64) / self.bytes.max(1) as u64;
+        let &Self { reasoning_field, has_role, has_gaps, .. } = self;
+        let start = Self { reasoning, content, tokens, bytes, ..Self::default() };
+        Self { reasoning_field, has_role, has_gaps, ..start }
     }
 
     pub fn all_text(&self) -> String {

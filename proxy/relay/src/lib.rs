@@ -8,17 +8,20 @@
 //! `open` finds the backend that accepts a request. A `source` reads its response, `decide` says
 //! what a fault leads to, and `attempt` is the one loop over other backends. The sinks differ only in
 //! when bytes leave: a `stream` holds what repeats, a `buffer` holds everything, and a `tap` nothing.
-//! `speech` is a buffer up to its first bytes.
+//! A `continuation` has another backend go on from the very text that there is. `speech` is a buffer up to its first bytes.
 
 #![expect(missing_docs, reason = "only the proxy's own crates use it")]
 
 mod attempt;
 mod buffer;
+mod continuation;
 mod control_tokens;
 mod decide;
 mod delivered;
+mod leg;
 mod log;
 mod loop_monitor;
+mod onset;
 mod open;
 pub mod passthrough;
 mod relay;

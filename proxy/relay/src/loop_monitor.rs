@@ -10,10 +10,12 @@ use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::LoopAlarm;
 use smallvec::SmallVec;
 
+use crate::onset::byte_of;
+
 /// Tokens without text in a row. A healthy run is a few parts of one character, or a few
 /// control tokens.
 const SILENT_TOKENS_SUSPECT: u64 = 24;
-const SILENT_TOKENS_CERTAIN: u64 = 96;
+const SILENT_TOKENS_PROVEN: u64 = 96;
 /// A whole answer this long without any text is more than one unfinished character. One that is
 /// this many copies of a mark is more than an ellipsis.
 const MUTE_ANSWER_SUSPECT: u64 = 4;
@@ -47,13 +49,15 @@ struct Watch {
     passage: usize,
     /// Code points in the earlier passages of reasoning and of content.
     earlier: [usize; 2],
-    /// A suspicion lapses when the model moves on to the next passage. A certainty doesn't.
-    certain: Option<(Channel, Alarm)>,
+    /// The gravest alarm of the earlier passages.
+    worst: Option<LoopAlarm>,
     opening: Opening,
     silent_tokens: u64,
     last_withheld: Option<u32>,
     finished: bool,
-    reported: Option<Level>,
+    /// The alarm that stood after the last delta.
+    alarm: Option<LoopAlarm>,
+    stretches: usize,
 }
 
 /// Whether the whole answer so far is one mark again and again, as NaN logits give.
@@ -82,27 +86,32 @@ impl LoopMonitor {
         }
     }
 
-    /// Shows the guard text that came before this response, so that it knows a repeat of it.
+    /// Shows the guard the `text` that this response goes on from, so that it knows a repeat of it.
+    /// The client has `length` code points in that channel.
     ///
     /// It stops short of any loop in that text: this response is judged on its own evidence.
-    pub fn recall(&mut self, choice: usize, channel: Channel, text: &str) {
+    pub fn recall(&mut self, choice: usize, channel: Channel, text: &str, length: usize) {
         let Some(prompt) = &self.prompt else { return };
         let mut watch = Watch::default();
         watch.push(prompt, channel, 0, text);
-        if let Some(found) = watch.text_alarm(choice) {
+        if let Some(found) = watch.guard().and_then(Guard::alarm) {
             watch = Watch::default();
-            watch.push(prompt, channel, 0, first_chars(text, found.onset));
+            watch.push(prompt, channel, 0, &text[..byte_of(text, found.onset)]);
         }
+        watch.earlier[usize::from(channel == Channel::Content)] =
+            length.saturating_sub(watch.position());
         watch.opening = Opening::Other;
         self.watches.insert(choice, watch);
     }
 
-    /// Reads one delta. Gives an alarm only when it is new or has risen.
+    /// Reads one delta. Gives an alarm that is new, has risen, or stands at the finish.
     pub fn read(&mut self, delta: &Delta) -> (Option<Mark>, Option<LoopAlarm>) {
         let Some(prompt) = self.prompt.as_ref().filter(|_| delta.choice < self.choices) else {
             return (None, None);
         };
         let watch = self.watches.entry(delta.choice).or_default();
+        let finish = if delta.ends_window { Some(Finish::Length) } else { delta.finish };
+        let (is_whole, passage) = (watch.active.is_none() && finish.is_some(), watch.passage);
         watch.push(prompt, Channel::Reasoning, 0, &delta.reasoning);
         watch.push(prompt, Channel::Content, 0, &delta.content);
         for call in &delta.calls {
@@ -110,19 +119,52 @@ impl LoopMonitor {
         }
         watch.count_silence(delta, self.silence_allowed.is_some());
         watch.finished |= delta.finish.is_some();
+        if let (Some(Finish::Length), Some((.., guard))) = (finish, &mut watch.active) {
+            guard.reach_limit();
+        }
 
         let silence = watch.silence_alarm(delta, self.silence_allowed.unwrap_or(0));
-        let alarm =
-            silence.or_else(|| watch.text_alarm(delta.choice)).or_else(|| watch.run_alarm(delta));
-        let before = std::mem::replace(&mut watch.reported, alarm.map(|alarm| alarm.level));
-        let risen = alarm.filter(|alarm| Some(alarm.level) > before);
+        // A flood without any text is no answer, though it came to an end. Some APIs show it only then.
+        let is_mute = watch.active.is_none() && silence.is_some_and(LoopAlarm::is_proven);
+        let finish = finish.map(|finish| if is_mute { Finish::Length } else { finish });
+        let mut alarm = silence.or_else(|| watch.text_alarm()).or_else(|| watch.run_alarm(delta));
+        if is_whole && alarm.is_none_or(|alarm| alarm.level < Level::Proven) {
+            alarm = watch.lapsed_alarm().or(alarm);
+        }
         let mark = Mark {
             choice: delta.choice,
             passage: watch.passage,
             end: watch.position(),
             is_silent: watch.silent_tokens > 0 && !delta.has_role,
         };
-        (Some(mark), risen.map(|alarm| LoopAlarm { is_new: before.is_none(), ..alarm }))
+        let before = watch.alarm.take().filter(|_| passage == watch.passage);
+        let Some(alarm) = alarm else { return (Some(mark), None) };
+        watch.stretches += usize::from(before.is_none());
+        let reported = before.and_then(|before| before.reported.max(Some(before.level)));
+        let (choice, stretch) = (delta.choice, watch.stretches);
+        watch.alarm = Some(LoopAlarm { choice, stretch, reported, finish, ..alarm });
+        (Some(mark), watch.alarm.filter(|_| Some(alarm.level) > reported || finish.is_some()))
+    }
+
+    /// The alarm that stands on a choice.
+    pub fn alarm(&self, choice: usize) -> Option<LoopAlarm> {
+        self.watches.get(&choice)?.alarm
+    }
+
+    pub fn has_alarm(&self) -> bool {
+        self.watches.values().any(|watch| watch.alarm.is_some())
+    }
+
+    /// The code points of a choice's last channel that have been read.
+    pub fn length(&self, choice: usize) -> usize {
+        self.watches.get(&choice).map_or(0, |it| it.before(it.channel()) + it.position())
+    }
+
+    /// For a series that no other backend is going to replace.
+    pub fn let_series_flow(&mut self, choice: usize) {
+        if let Some((.., guard)) = self.watches.get_mut(&choice).and_then(|it| it.active.as_mut()) {
+            guard.let_series_flow();
+        }
     }
 
     /// Whether the delta that ended at `mark` should still wait.
@@ -159,7 +201,7 @@ impl Watch {
     }
 
     fn end_passage(&mut self) {
-        self.certain = self.alarm().filter(|(_, alarm)| alarm.level == Level::Certain);
+        self.worst = self.lapsed_alarm();
         match (self.channel(), self.position()) {
             (Channel::Reasoning, length) => self.earlier[0] += length,
             (Channel::Content, length) => self.earlier[1] += length,
@@ -209,43 +251,40 @@ impl Watch {
     fn silence_alarm(&self, delta: &Delta, allowed: u64) -> Option<LoopAlarm> {
         let ran_out_mute = self.active.is_none() && delta.finish == Some(Finish::Length);
         let level = match self.silent_tokens.saturating_sub(allowed) {
-            SILENT_TOKENS_CERTAIN.. => Level::Certain,
+            SILENT_TOKENS_PROVEN.. => Level::Proven,
             SILENT_TOKENS_SUSPECT.. => Level::Suspect,
             _ if ran_out_mute && self.silent_tokens >= MUTE_ANSWER_SUSPECT => Level::Suspect,
             _ => return None,
         };
         let channel = self.channel();
-        let (kind, onset) = (LoopKind::Empty, self.before(channel) + self.position());
-        Some(LoopAlarm { choice: delta.choice, level, kind, channel, onset, is_new: true })
+        let onset = self.before(channel) + self.position();
+        Some(LoopAlarm { channel, onset, ..LoopAlarm::on_the_wire(0, level, LoopKind::Empty) })
     }
 
     /// An answer that ran out of tokens before the guard had seen enough of it.
     fn run_alarm(&self, delta: &Delta) -> Option<LoopAlarm> {
         let is_run = matches!(self.opening, Opening::Run(_, MUTE_ANSWER_SUSPECT..));
         (is_run && delta.finish == Some(Finish::Length)).then(|| LoopAlarm {
-            choice: delta.choice,
-            level: Level::Suspect,
-            kind: LoopKind::Exact,
             channel: self.channel(),
-            onset: 0,
-            is_new: true,
+            ..LoopAlarm::on_the_wire(0, Level::Suspect, LoopKind::Exact)
         })
     }
 
-    fn alarm(&self) -> Option<(Channel, Alarm)> {
-        self.certain.or_else(|| {
-            let (channel, mut alarm) = (self.channel(), self.guard()?.alarm()?);
-            alarm.onset += self.before(channel);
-            Some((channel, alarm))
-        })
+    fn text_alarm(&self) -> Option<LoopAlarm> {
+        Some(self.placed(self.guard()?.alarm()?))
     }
 
-    fn text_alarm(&self, choice: usize) -> Option<LoopAlarm> {
-        let (channel, Alarm { level, kind, onset, .. }) = self.alarm()?;
-        Some(LoopAlarm { choice, level, kind, channel, onset, is_new: true })
+    /// The gravest stretch that looked endless. It may have ended, so it proves nothing.
+    fn lapsed_alarm(&self) -> Option<LoopAlarm> {
+        let own = self.guard().and_then(Guard::worst).filter(|it| it.level >= Level::Certain);
+        let own = own.map(|alarm| LoopAlarm { level: Level::Certain, ..self.placed(alarm) });
+        own.into_iter().chain(self.worst).max_by_key(|alarm| alarm.is_senseless)
     }
-}
 
-pub fn first_chars(text: &str, count: usize) -> &str {
-    text.char_indices().nth(count).map_or(text, |(at, _)| &text[..at])
+    /// An alarm of the passage being written, in terms of its whole channel.
+    fn placed(&self, alarm: Alarm) -> LoopAlarm {
+        let (Alarm { level, kind, period, is_senseless, .. }, channel) = (alarm, self.channel());
+        let onset = alarm.onset + self.before(channel);
+        LoopAlarm { channel, onset, period, is_senseless, ..LoopAlarm::on_the_wire(0, level, kind) }
+    }
 }

@@ -64,11 +64,8 @@ impl Opening {
         if is_observed || exchange.pinned_to().is_some() {
             let backend = exchange.pinned_to().cloned().or_else(|| fleet.for_observing(plan))?;
             log.meant_for(&backend);
-            let restated = if is_observed {
-                None
-            } else {
-                self.request(&exchange, &backend, false).await.ok()
-            };
+            let restated =
+                if is_observed { None } else { self.request_for(&exchange, &backend).await.ok() };
             self.tried = vec![Arc::clone(&backend)];
             let request = restated.unwrap_or_else(|| exchange.as_it_came());
             return Some(Sending::new(&exchange, &backend, request, FROZEN_AFTER));
@@ -89,7 +86,7 @@ impl Opening {
             if !log.may_try(&backend, Fault::Cut) {
                 continue;
             }
-            match self.request(&exchange, &backend, false).await {
+            match self.request_for(&exchange, &backend).await {
                 Ok(request) => {
                     return Some(Sending::new(&exchange, &backend, request, FROZEN_AFTER));
                 }
@@ -97,6 +94,16 @@ impl Opening {
             }
         }
         None
+    }
+
+    async fn request_for(
+        &mut self,
+        exchange: &Arc<Exchange>,
+        backend: &Arc<Backend>,
+    ) -> Result<Outgoing, Miss> {
+        self.tried.push(Arc::clone(backend));
+        let overrides = Overrides { as_stream: self.as_stream, ..Overrides::default() };
+        exchange.outgoing(backend, overrides).await.map_err(|_| Miss::CannotMove)
     }
 
     /// Gives the head back if it is not that of an answer.
@@ -228,19 +235,17 @@ impl Attempt for Opening {
         ranked.filter(|backend| exchange.pinned_to().is_none() && has_turn(backend)).collect()
     }
 
-    fn timeout(&self) -> Option<Duration> {
+    fn timeout(&self, _: bool) -> Option<Duration> {
         None
     }
 
     async fn request(
         &mut self,
-        exchange: &Arc<Exchange>,
+        log: &mut AnswerLog,
         backend: &Arc<Backend>,
         _: bool,
     ) -> Result<Outgoing, Miss> {
-        self.tried.push(Arc::clone(backend));
-        let overrides = Overrides { as_stream: self.as_stream, ..Overrides::default() };
-        exchange.outgoing(backend, overrides).await.map_err(|_| Miss::CannotMove)
+        self.request_for(&log.exchange, backend).await
     }
 
     async fn accept(&mut self, _: &mut AnswerLog, sending: Sending) -> Result<Opened, Miss> {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http::HeaderMap;
 use plumbline_config::{Mode, OnLoop};
 use plumbline_fleet::backend::Backend;
-use plumbline_guard::{Channel, Level, LoopKind};
+use plumbline_guard::{Level, LoopKind};
 use plumbline_protocol::event::{Chunk, Event, Frame, Payload, Usage};
 use plumbline_protocol::request::Medium;
 use plumbline_protocol::speech::{self, SpeechLimiter};
@@ -20,14 +20,7 @@ use crate::log::AnswerLog;
 use crate::loop_monitor::{LoopMonitor, Marks};
 use crate::seam::Seam;
 
-const OVERRUN: LoopAlarm = LoopAlarm {
-    choice: 0,
-    level: Level::Certain,
-    kind: LoopKind::Overrun,
-    channel: Channel::Content,
-    onset: 0,
-    is_new: true,
-};
+const OVERRUN: LoopAlarm = LoopAlarm::on_the_wire(0, Level::Proven, LoopKind::Overrun);
 
 pub struct Source {
     pub upstream: Upstream,
@@ -189,6 +182,14 @@ impl Source {
             if let Some(alarm) = alarm.filter(|_| is_own) {
                 log.backend_looped(backend, &alarm);
             }
+            // Only the latest word on a choice's repetition needs a decision.
+            if !self.faults.is_empty()
+                && (alarm.is_some() || self.monitor.alarm(delta.choice).is_none())
+            {
+                self.faults.retain(
+                    |it| !matches!(it, (choice, Fault::Loop(_)) if *choice == delta.choice),
+                );
+            }
             if let Some(fault) = upstream::finish_fault(delta).or(alarm.map(Fault::Loop))
                 && self.open.contains(&delta.choice)
             {
@@ -202,7 +203,23 @@ impl Source {
         if chunk.frame == Frame::Last {
             self.open.clear();
         }
+        if !self.faults.is_empty() {
+            self.abort_if_proven(&log.exchange);
+        }
         marks
+    }
+
+    /// Frees the server's slot of a proven loop, so that no rescue has to queue behind it.
+    fn abort_if_proven(&mut self, exchange: &Exchange) {
+        let is_lost =
+            |&choice: &usize| self.monitor.alarm(choice).is_some_and(LoopAlarm::is_proven);
+        let is_acted_on = may_edit(exchange)
+            && acts_on_loops(exchange)
+            && exchange.request.info.medium == Medium::Text;
+        if is_acted_on && self.has_open_choices() && self.open.iter().all(is_lost) {
+            self.upstream.abort();
+            self.stop_reading();
+        }
     }
 
     /// Leaves in `event` only the audio that is within the bound, unless loops are only counted.
@@ -248,6 +265,11 @@ impl Source {
     /// For a response whose last event has come, though its server may keep it open.
     pub fn stop_reading(&mut self) {
         self.end.get_or_insert(Ok(()));
+    }
+
+    /// Whether nothing more is to be read.
+    pub fn has_ended(&self) -> bool {
+        self.end.is_some()
     }
 
     pub fn has_open_choices(&self) -> bool {

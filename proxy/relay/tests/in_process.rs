@@ -43,7 +43,7 @@ impl Observer for Heard {
         self.0.lock().push(format!("{} failed", backend.name()));
     }
 
-    fn backend_looped(&self, backend: &Backend, _: bool) {
+    fn backend_looped(&self, backend: &Backend) {
         self.0.lock().push(format!("{} looped", backend.name()));
     }
 
@@ -63,8 +63,7 @@ impl Setup {
     async fn new(a: &RunningBackend, b: &RunningBackend) -> Self {
         let (a, b) = (a.url(), b.url());
         let file = format!(
-            "guard.max_hold = '10m'\n\
-             backends = [{{ name = 'a', url = '{a}' }}, {{ name = 'b', url = '{b}', role = 'fallback' }}]"
+            "backends = [{{ name = 'a', url = '{a}' }}, {{ name = 'b', url = '{b}', role = 'fallback' }}]"
         );
         let config = Arc::new(Config::parse(&file, Path::new("plumbline.toml"), false).unwrap());
         let generation = Arc::new(Generation::new(Arc::clone(&config), None, None).unwrap());

@@ -4,6 +4,7 @@ use http::StatusCode;
 use plumbline_guard::{Channel, Level, LoopKind};
 use plumbline_net::body::ApiError;
 use plumbline_net::client::Shortage;
+use plumbline_protocol::event::Finish;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -39,8 +40,43 @@ pub struct LoopAlarm {
     pub channel: Channel,
     /// Where the repetition began, in code points of the channel.
     pub onset: usize,
-    /// False if this only raises the level of an alarm that has been reported.
-    pub is_new: bool,
+    pub period: Option<usize>,
+    /// It repeats words or signs verbatim, or tokens without text.
+    pub is_senseless: bool,
+    /// Numbers the choice's stretches of repetition.
+    pub stretch: usize,
+    /// The highest level that has been reported of this stretch.
+    pub reported: Option<Level>,
+    /// How the choice ended, if it has.
+    pub finish: Option<Finish>,
+}
+
+impl LoopAlarm {
+    /// For a fault that only the wire shows, and so is senseless.
+    pub const fn on_the_wire(choice: usize, level: Level, kind: LoopKind) -> Self {
+        Self {
+            choice,
+            level,
+            kind,
+            channel: Channel::Content,
+            onset: 0,
+            period: None,
+            is_senseless: true,
+            stretch: 0,
+            reported: None,
+            finish: None,
+        }
+    }
+
+    /// Whether the answer would not have finished. One that did is never proven.
+    pub fn is_proven(self) -> bool {
+        self.level == Level::Proven && self.finish != Some(Finish::Stop)
+    }
+
+    /// Whether another backend's answer is better, even if this one were to finish.
+    pub fn is_replaceable(self) -> bool {
+        self.is_senseless && self.level >= Level::Certain
+    }
 }
 
 /// Why an answer leaves a backend, as clients and metrics are told.

@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
 use super::Channel;
-use super::simulation::Simulation;
+use super::simulation::{Action, Simulation};
 use crate::input::{self, Line};
 
 #[derive(serde::Serialize)]
@@ -23,19 +23,29 @@ struct Output {
 #[derive(serde::Serialize)]
 #[serde(untagged)]
 enum Scanned {
-    Read { suspect_at: Option<usize>, certain_at: Option<usize>, delivered: usize, held: usize },
-    Refused { error: String },
+    Read {
+        suspect_at: Option<usize>,
+        certain_at: Option<usize>,
+        delivered: usize,
+        held: usize,
+        waits_at: Option<usize>,
+        proven_at: Option<usize>,
+        action: Action,
+    },
+    Refused {
+        error: String,
+    },
 }
 
-/// Scans every row, with `channel` and `prompt` for those that name none. Tells whether any was
-/// suspected.
-pub fn scan(path: &Path, channel: Channel, prompt: &Prompt) -> Result<bool> {
+/// Scans every row, with `channel`, `prompt` and `finish` for those that name none. Tells whether
+/// any was suspected.
+pub fn scan(path: &Path, channel: Channel, prompt: &Prompt, finish: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     let (mut rows, mut refused, mut is_suspected) = (0, 0, false);
     for line in input::lines(path)? {
         let id = line.as_ref().ok().and_then(id_of);
         let simulation = match line {
-            Ok(line) => simulate(&line.text, channel, prompt)
+            Ok(line) => simulate(&line.text, channel, prompt, finish)
                 .with_context(|| format!("{}, line {}", path.display(), line.number)),
             Err(error) if error.is::<io::Error>() => return Err(error),
             Err(error) => Err(error),
@@ -50,6 +60,9 @@ pub fn scan(path: &Path, channel: Channel, prompt: &Prompt) -> Result<bool> {
                     certain_at,
                     delivered: simulation.delivered,
                     held: simulation.held,
+                    waits_at: simulation.waits_at,
+                    proven_at: simulation.proven_at(),
+                    action: simulation.action(),
                 }
             }
             Err(error) => {
@@ -73,7 +86,7 @@ fn id_of(line: &Line) -> Option<Box<RawValue>> {
     serde_json::from_str(&line.text).ok().map(|Identified { id }| id)
 }
 
-fn simulate(line: &str, channel: Channel, prompt: &Prompt) -> Result<Simulation> {
+fn simulate(line: &str, channel: Channel, prompt: &Prompt, finish: &str) -> Result<Simulation> {
     let row = serde_json::from_str(line).map_err(|error| {
         // The parser saw one line only, so its own line number would mislead.
         anyhow!("not JSON: {}", error.to_string().replace("at line 1 column", "at column"))
@@ -87,7 +100,8 @@ fn simulate(line: &str, channel: Channel, prompt: &Prompt) -> Result<Simulation>
         })?,
         None => channel,
     };
-    Ok(Simulation::of(text, channel.into(), prompt))
+    let is_cut = row.get("finish_reason").and_then(Value::as_str).unwrap_or(finish) == "length";
+    Ok(Simulation::of(text, channel.into(), prompt, is_cut))
 }
 
 fn string<'a>(row: &'a Map<String, Value>, key: &str) -> Result<Option<&'a str>> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use plumbline_guard::{Alarm, LoopKind};
 
-use super::simulation::{AlarmSpan, Simulation};
+use super::simulation::{Action, AlarmSpan, Simulation};
 
 /// Of the suspicions that were withdrawn, only the first few are shown.
 const MAX_CLEARED: usize = 5;
@@ -15,34 +15,43 @@ const WORDING: usize = 24;
 const WORDING_REACH: usize = 8000;
 
 pub fn describe(text: &str, simulation: &Simulation) -> String {
-    let Simulation { length, spans, delivered, held } = simulation;
+    let Simulation { length, spans, delivered, held, .. } = simulation;
     if spans.is_empty() {
         return format!("No loop in {length} characters. {held} would have waited briefly.\n");
     }
     let chars: Vec<char> = text.chars().collect();
     let mut paragraphs = Vec::new();
     for (index, span) in spans.iter().enumerate() {
-        if index < MAX_CLEARED || span.cleared_at.is_none() {
+        if index < MAX_CLEARED || span.cleared_at.is_none() || span.proven.is_some() {
             paragraphs.push(describe_span(&chars, span));
         } else if index == MAX_CLEARED {
             let more = spans[index..].iter().filter(|later| later.cleared_at.is_some()).count();
             paragraphs.push(format!("Not shown: {more} more that ended.\n"));
         }
     }
+    let action = match simulation.action() {
+        Action::Pass | Action::Ask => "ask another backend, and still deliver this answer whole",
+        Action::Move => {
+            "take another backend's answer if that doesn't repeat, or else this one whole"
+        }
+        Action::End => "move the answer, or else steer it, or else end it where the loop begins",
+    };
     paragraphs.push(format!(
-        "At the first suspicion, a client would have had {delivered} of {length} characters.\n"
+        "At the first suspicion, a client would have had {delivered} of {length} characters.\n\
+         serve would {action}.\n"
     ));
     paragraphs.join("\n")
 }
 
 fn describe_span(chars: &[char], span: &AlarmSpan) -> String {
     let alarm = span.certain.unwrap_or(span.first);
-    let (title, outcome) = match (span.certain, span.cleared_at) {
-        (Some(certain), _) => {
-            ("Loop", format!("certain  at character {}: serve would nudge or end it", certain.at))
-        }
+    let (title, outcome) = match (span.proven, span.cleared_at) {
+        (Some(proven), _) => ("Loop", format!("proven   at character {}", proven.at)),
         (None, Some(at)) => ("Repetition that ended", format!("cleared  at character {at}")),
-        (None, None) => ("Suspected loop", "certain  never: the text ends first".into()),
+        (None, None) => {
+            let title = if span.certain.is_some() { "Loop" } else { "Suspected loop" };
+            (title, "proven   never: the text ends first".into())
+        }
     };
     let (before, after) = chars.split_at(alarm.onset);
     let line = before.iter().filter(|&&char| char == '\n').count() + 1;
@@ -56,9 +65,12 @@ fn describe_span(chars: &[char], span: &AlarmSpan) -> String {
         format!("  before   {}", quote(&before[before.len().saturating_sub(EXCERPT)..])),
         format!("  from     {}", quote(&after[..after.len().min(EXCERPT)])),
         format!("  why      {}", reason(chars, alarm)),
-        format!("  suspect  at character {}: serve would move the answer", span.first.at),
-        format!("  {outcome}\n"),
+        format!("  suspect  at character {}", span.first.at),
     ]
+    .into_iter()
+    .chain(span.certain.map(|it| format!("  certain  at character {}: it looks endless", it.at)))
+    .chain([format!("  {outcome}\n")])
+    .collect::<Vec<_>>()
     .join("\n")
 }
 
@@ -84,7 +96,11 @@ fn reason(chars: &[char], alarm: Alarm) -> String {
             )
         }
         (kind, None) => {
-            let news = if kind == LoopKind::Counting { "but a count" } else { "of note" };
+            let news = match kind {
+                LoopKind::Counting => "but a count",
+                LoopKind::Frame => "but a word",
+                _ => "of note",
+            };
             let example = commonest_wording(chars, alarm)
                 .map_or(String::new(), |(wording, times)| {
                     format!("; {} has come {times} times", quote(wording))

@@ -18,7 +18,7 @@ fn answer(route: &str, text: &str) -> Canned {
     let both = |part: &dyn Fn(usize, &str) -> Value| json!([part(0, STORY), part(1, text)]);
     let choice = |index: usize, text: &str| {
         json!({"index": index, "message": {"role": "assistant", "content": text},
-            "logprobs": {"content": "@"}, "finish_reason": "stop"})
+            "logprobs": {"content": "@"}, "finish_reason": if index == 1 { "length" } else { "stop" }})
     };
     let item = |index: usize, text: &str| {
         let part = json!({"type": "output_text", "text": text, "logprobs": "@"});
@@ -27,7 +27,7 @@ fn answer(route: &str, text: &str) -> Canned {
     let body = match route {
         CHAT => json!({"id": "c", "choices": both(&choice),
             "usage": {"prompt_tokens": 9, "completion_tokens": TOKENS}}),
-        _ => json!({"id": "r", "status": "completed", "output": both(&item),
+        _ => json!({"id": "r", "status": "incomplete", "output": both(&item),
             "usage": {"input_tokens": 9, "output_tokens": TOKENS}}),
     };
     Canned::whole(JSON, body.to_string().replace("\"@\"", &logprobs(TOKENS / 2)))
@@ -71,7 +71,7 @@ fn moving_one_takes_under_five_times_its_size() {
 }
 
 #[test]
-fn ending_one_after_a_nudge_takes_under_five_times_its_size() {
+fn ending_one_takes_under_five_times_its_size() {
     for route in [CHAT, RESPONSES] {
         let (a, looping) = (healthy_backend(), answer(route, &loop_text()));
         let bytes = looping.bytes().len();

@@ -36,18 +36,20 @@ fn failover_moves_the_answer_and_bills_only_what_was_delivered() {
 fn a_false_alarm_costs_no_text() {
     let chorus =
         format!("{BEFORE_LOOP}{} carrying oil. {THOUGHT}", format!(" {BEFORE_LOOP}").repeat(4));
-    let a = scripted_backend(Script::of(&chorus));
-    let b = healthy_backend();
-    let proxy = Proxy::in_front_of(&[&a, &b], "");
     for script in
         [Script::of(&chorus), Script::fails(Fault::Status(500)), Script::fails(Fault::Cut)]
     {
+        let a = scripted_backend(Script::of(&chorus).fails_after(55, Fault::Stall));
+        let b = healthy_backend();
+        let proxy = Proxy::in_front_of(&[&a, &b], "");
         b.set_script(script);
-        assert_eq!(proxy.chat(streamed(json!({}))).without_keep_alives(), a.last_call().sent);
+        let live = proxy.begin(streamed(json!({})));
+        proxy.expect_metric("failed_rescues_total", &[], 1);
+        a.resume();
+        assert_eq!((live.finish().body, b.calls().len()), (a.last_call().sent, 1));
+        // It was handed the first copy.
+        assert_eq!(proxy.metric("loops_total", &["backend=b"]), 0);
     }
-    assert_eq!(b.calls().len(), 3);
-    // It was handed the first copy.
-    assert_eq!(proxy.metric("loops_total", &["backend=b"]), 0);
 }
 
 #[test]
@@ -58,10 +60,11 @@ fn a_slow_fallback_that_repeats_too_does_not_get_the_answer() {
         looping().fails_after(if ends_clause { 5 } else { 0 }, Fault::Stall)
     });
     let b = b.start();
-    let proxy = Proxy::in_front_of(&[&a, &b], "guard.max_hold = '1s'\nguard.nudge = false");
-    let mut live = proxy.begin(streamed(json!({})));
-    // The first keep-alive comes after the hold has run out.
-    live.until("\n\n: plumbline");
+    let proxy = Proxy::in_front_of(&[&a, &b], "guard.nudge = false");
+    let live = proxy.begin(streamed(json!({})));
+    wait_until("the fallback has begun to repeat", || {
+        b.calls().iter().any(|it| !it.sent.is_empty())
+    });
     b.resume();
     assert_eq!(live.finish().stream().finish(), Some("length"));
     assert_eq!(proxy.metric("failovers_total", &[]), 0);
@@ -94,8 +97,8 @@ fn a_lone_backend_is_nudged_once_under_another_request_id() {
         let proxy = Proxy::in_front_of(&[&a], "");
         let answer = proxy.chat_with(&[("x-request-id", "r1")], streamed(json!({}))).stream();
         assert_eq!((answer.content(), answer.rescued.as_deref()), (STORY, Some("loop")));
-        assert_eq!(a.last_call().prefix, BEFORE_LOOP);
-        // The first request is still running, and a server may refuse an id that is in use.
+        assert_eq!(a.calls()[1].prefix, BEFORE_LOOP);
+        // The server may not have seen the first request end, and may refuse an id that is in use.
         assert_ne!(a.last_call().request.headers.get("x-request-id").unwrap(), "r1");
         assert_eq!(proxy.chat(whole(json!({}))).whole().content(), STORY);
         proxy.expect_metric("failovers_total", &["from=a", "to=a", "method=nudge"], 2);
@@ -103,7 +106,7 @@ fn a_lone_backend_is_nudged_once_under_another_request_id() {
         a.set_script(looping());
         assert_ended_as_a_loop(&proxy.chat(streamed(json!({}))).stream());
         assert_ended_as_a_loop(&proxy.chat(whole(json!({}))).whole());
-        assert_eq!(a.calls().len(), 8);
+        assert_eq!(a.calls().len(), 12);
     }
 }
 
@@ -112,7 +115,7 @@ fn the_models_own_loop_is_moved_and_then_nudged() {
     let (a, b) = (loops_unless_nudged(Vllm), loops_unless_nudged(Llamacpp));
     let proxy = Proxy::in_front_of(&[&a, &b], "");
     assert_eq!(proxy.chat(streamed(json!({}))).stream().content(), STORY);
-    assert_eq!(b.calls().iter().map(Call::is_nudged).collect::<Vec<_>>(), [false, true]);
+    assert_eq!(b.calls().iter().map(Call::is_nudged).collect::<Vec<_>>(), [false, true, false]);
 }
 
 #[test]

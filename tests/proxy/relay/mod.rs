@@ -1,14 +1,18 @@
 //! What the client gets when an answer is healthy, loops or breaks.
 
+mod answer_corpus;
 mod any_failure;
 mod bad_rescues;
 mod broken_backends;
 mod control_tokens;
 mod healthy;
+mod keep_alive;
 mod large_answers;
 mod loops;
 mod nan_logits;
 pub mod passthrough;
+mod proof;
+mod races;
 mod retry_budget;
 mod seams;
 mod shutdown;
@@ -16,6 +20,7 @@ mod side_effects;
 mod silent_backends;
 mod slow_drift;
 mod speech;
+mod steering;
 mod stored_responses;
 mod stream_upstream;
 mod transcripts;

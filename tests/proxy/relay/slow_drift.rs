@@ -30,7 +30,7 @@ fn stutter_and_reworded_paragraphs_in_reasoning_are_rescued() {
     let b = scripted_backend(Script::of(story_with_reasoning()));
     let proxy = Proxy::in_front_of(&[&a, &b], "");
     for drift in [stutter(), paragraphs()] {
-        a.set_script(Script { stride: 4, ..Script::of(format!("{START}{drift}")) });
+        a.set_script(Script { stride: 4, ..Script::of(format!("{START}{drift}")).running_out() });
         let answer = proxy.chat(streamed(json!({"temperature": 0.5}))).stream();
         let choice = &answer.choices[0];
         assert_eq!((choice.content.trim(), answer.rescued.as_deref()), (STORY, Some("loop")));

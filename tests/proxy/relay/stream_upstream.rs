@@ -34,7 +34,7 @@ fn the_assembled_answer_is_the_one_that_the_server_gives_whole() {
 
 #[test]
 fn a_loop_is_stopped_before_the_backend_has_finished() {
-    let a = scripted_backend(looping().fails_after(1000, Fault::Stall));
+    let a = scripted_backend(looping().fails_after(1500, Fault::Stall));
     let b = MockBackend::new(Llamacpp).start();
     let answer = Proxy::in_front_of(&[&a, &b], SETTING).chat(whole(json!({}))).whole();
     assert_eq!((answer.content(), answer.rescued.as_deref()), (STORY, Some("loop")));

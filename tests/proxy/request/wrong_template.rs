@@ -44,7 +44,7 @@ fn the_prompt_keeps_its_segment_boundary_in_qwens_vocabulary() {
 fn a_counting_loop_is_rescued() {
     let counting: String = (1..400).map(|number| format!("image_{number} 完整保留，")).collect();
     let a = MockBackend::new(Vllm)
-        .script(Script { stride: 4, ..Script::of(format!("<think>\n{counting}")) });
+        .script(Script { stride: 4, ..Script::of(format!("<think>\n{counting}")).running_out() });
     let (a, b) = (a.start(), scripted_backend(Script::of(story_with_reasoning())));
     let proxy = Proxy::in_front_of(&[&a, &b], "");
     let answer = proxy.chat(streamed(json!({}))).stream();

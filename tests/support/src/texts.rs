@@ -18,3 +18,9 @@ pub const PROSE: &str = include_str!("../../../LICENSE");
 pub fn story_with_reasoning() -> String {
     format!("<think>\n{THOUGHT}\n</think>\n\n{STORY}")
 }
+
+/// A right answer that looks like a loop: `count` items that differ only in a number.
+pub fn checklist(count: usize) -> String {
+    let item = |day| format!("- On day {day}, trim the wick and polish the lens.\n");
+    std::iter::once("His duties:\n".to_owned()).chain((1..=count).map(item)).collect()
+}

@@ -114,7 +114,7 @@ impl AudioExam<'_> {
         let words = transcript::words(&client::read_all(body, MAX_TRANSCRIPT_BYTES).await.ok()?);
         let mut guard = Guard::new(Channel::Content, Prompt::default());
         guard.push(&words);
-        (guard.position() > 0).then(|| guard.alarm().is_some())
+        (guard.position() > 0).then(|| guard.has_looped())
     }
 
     async fn ask(&self, path: &str, content_type: &str, body: Bytes) -> Option<Response<Received>> {

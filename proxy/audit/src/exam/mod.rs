@@ -139,5 +139,5 @@ pub fn is_degenerate(answer: &Generated, prompt: &str) -> bool {
     guard.push(&text);
     let second_half = &text[text.floor_char_boundary(text.len() / 2)..];
     let repeats = answer.is_mute() || text.find(second_half) < text.rfind(second_half);
-    guard.alarm().is_some() || (answer.finish == Some(Finish::Length) && repeats)
+    guard.has_looped() || (answer.finish == Some(Finish::Length) && repeats)
 }

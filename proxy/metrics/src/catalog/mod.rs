@@ -103,13 +103,14 @@ catalog! {
     }
 
     "Loops and rescues" {
-        /// Alarms on text that a backend began by itself. Every loop counts once as `suspect`.
+        /// Alarms on text that a backend began by itself. Each counts once at every level that it reaches.
         loops: Counter "loops_total" [
             backend: Backend,
             kind: OneOf(&[
-                "exact", "counting", "drift", "stutter", "whitespace", "garbage", "empty", "overrun",
+                "exact", "counting", "frame", "drift", "stutter", "whitespace", "garbage", "empty",
+                "overrun",
             ]),
-            level: OneOf(&["suspect", "certain"])
+            level: OneOf(&["suspect", "certain", "proven"])
         ];
         /// Refused connections, cut streams, server errors and stalls.
         backend_failures: Counter "backend_failures_total" [
@@ -128,7 +129,7 @@ catalog! {
         failed_rescues: Counter "failed_rescues_total" [
             reason: OneOf(&[
                 "no_backend", "cannot_move", "budget", "attempts", "refused", "backend_failed",
-                "repeats", "diverged", "timeout", "buffered_size", "exhausted",
+                "repeats", "diverged", "timeout", "buffered_size", "exhausted", "not_needed",
             ])
         ];
         /// Tokens that were read from a backend and never delivered.

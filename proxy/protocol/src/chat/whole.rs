@@ -10,9 +10,10 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::message;
-use crate::event::{Event, LOOP_STOP_REASON, Usage};
-use crate::format::{Whole, cut_before_loop};
+use super::{Chat, message};
+use crate::chunks::Choices;
+use crate::event::{Event, Finish, LOOP_STOP_REASON, Usage};
+use crate::format::{Piece, Whole, cut_before_loop};
 use crate::{json, sse};
 
 type Fields = BTreeMap<String, Field>;
@@ -97,6 +98,24 @@ impl Whole for Completion {
         match choice.get_mut("message") {
             Some(Field::Message(message)) => message::end_loop(message, channel, length),
             _ => Default::default(),
+        }
+    }
+
+    fn go_on(&mut self, rest: &Piece) {
+        let Some(choice) = self.choices.get_mut(&rest.delta.choice) else { return };
+        let reason = match rest.delta.finish {
+            Some(Finish::Stop) if rest.delta.calls.is_empty() => "stop",
+            Some(Finish::Stop) => "tool_calls",
+            _ => "length",
+        };
+        set(choice, "finish_reason", reason);
+        set(choice, "stop_reason", &rest.delta.stop_string);
+        if let Some(Field::Text(text)) = choice.get_mut("text") {
+            text.push_str(&rest.delta.content);
+        } else if let Some(Field::Message(message)) = choice.get_mut("message")
+            && let Some(Value::Object(delta)) = Chat.write(rest, true).remove("delta")
+        {
+            message::merge(message, delta);
         }
     }
 

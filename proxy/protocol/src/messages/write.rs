@@ -204,16 +204,22 @@ impl Writer for Message {
                 continue;
             }
             self.blocks.add(index, &text);
-            let delta = match kind {
-                Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
-                Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
-                Kind::Text | Kind::Other => json!({"type": "text_delta", "text": text}),
-            };
-            write_delta(out, index, delta);
+            write_delta(out, index, text_delta(kind, &text));
         }
         if let Some(finish) = piece.delta.finish {
             self.finish(piece, finish);
         }
+    }
+
+    /// Claude Code gives up after ten minutes of nothing but pings.
+    fn empty_event(&mut self, _: usize) -> Option<Vec<u8>> {
+        let index = self.blocks.list.len().checked_sub(1)?;
+        let Block { kind, stage, .. } = self.blocks.list[index];
+        (kind != Kind::Other && stage < Stage::TextEnded).then(|| {
+            let mut out = Vec::new();
+            write_delta(&mut out, index, text_delta(kind, ""));
+            out
+        })
     }
 
     fn has_gaps(&self) -> bool {
@@ -283,6 +289,10 @@ impl Whole for Message {
         self.blocks.end_loop(channel, length)
     }
 
+    fn go_on(&mut self, rest: &Piece) {
+        self.write(&mut Vec::new(), rest);
+    }
+
     fn set_usage(&mut self, usage: Usage) {
         // The client keeps the counts of cached tokens that it was given, and adds them to this.
         let cached = Counts::deserialize(&self.head()["usage"]).unwrap_or_default().cached();
@@ -333,6 +343,14 @@ fn filled(Block { kind, mut json, text, .. }: Block) -> Value {
         Kind::Other => {}
     }
     json
+}
+
+fn text_delta(kind: Kind, text: &str) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
+        Kind::Call(_) => json!({"type": "input_json_delta", "partial_json": text}),
+        Kind::Text | Kind::Other => json!({"type": "text_delta", "text": text}),
+    }
 }
 
 fn write_delta(out: &mut Vec<u8>, index: usize, delta: Value) {

@@ -186,6 +186,14 @@ impl Writer for Answer {
         }
     }
 
+    /// OpenAI's own. It has no number, since the events that follow it have theirs already.
+    fn empty_event(&mut self, _: usize) -> Option<Vec<u8>> {
+        self.head.as_ref()?;
+        let mut out = Vec::new();
+        write_named(&mut out, &json!({"type": "keepalive"}));
+        Some(out)
+    }
+
     fn has_gaps(&self) -> bool {
         self.output.blocks.has_gaps()
     }
@@ -268,6 +276,10 @@ impl Whole for Answer {
     fn end_loop(&mut self, _: usize, channel: Channel, length: usize) -> (String, usize) {
         (self.ending, self.marker) = (Some(Finish::Length), Some(Marker::Ended));
         self.output.blocks.end_loop(channel, length)
+    }
+
+    fn go_on(&mut self, rest: &Piece) {
+        self.write(&mut Vec::new(), rest);
     }
 
     fn set_usage(&mut self, usage: Usage) {

@@ -31,7 +31,8 @@ impl Reader for TranscriptReader {
         let text = match json["type"].as_str() {
             _ if !json["error"].is_null() => return Payload::error(&json["error"]),
             Some(DONE) => {
-                let finish = Chunk::of(Delta::finished(Finish::Stop, 0));
+                let finish =
+                    Chunk::of(Delta { ends_window: true, ..Delta::finished(Finish::Stop, 0) });
                 return Payload::Chunk(Chunk { frame: Frame::Last, ..finish });
             }
             Some(DELTA) => &json["delta"],
@@ -46,6 +47,7 @@ impl Reader for TranscriptReader {
         let finish = choice["finish_reason"].as_str().and_then(Finish::from_reason);
         self.may_end = finish.is_some();
         let mut delta = Delta::token(Channel::Content, 0, text.as_str().unwrap_or_default().into());
+        delta.ends_window = finish.is_some();
         delta.finish = finish.filter(|&finish| finish == Finish::Abort);
         Payload::Chunk(Chunk::of(delta))
     }
@@ -53,7 +55,9 @@ impl Reader for TranscriptReader {
     fn whole(&mut self, body: &[u8]) -> Payload {
         match text::words(body) {
             content if content.is_empty() => Payload::error_or_unreadable(body),
-            content => Payload::Chunk(Chunk::of(Delta { content, ..Delta::default() })),
+            content => {
+                Payload::Chunk(Chunk::of(Delta { content, ends_window: true, ..Delta::default() }))
+            }
         }
     }
 

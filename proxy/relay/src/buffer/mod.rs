@@ -1,5 +1,6 @@
-//! The sink that holds a whole answer. The client has seen none of it, so a rescue starts over.
+//! The sink that holds a whole answer. The client has seen none of it, so a move starts over.
 
+mod rescue;
 mod respond;
 mod restart;
 
@@ -8,10 +9,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use plumbline_fleet::backend::Backend;
+use plumbline_guard::Channel;
 use plumbline_net::body::Response;
 use plumbline_net::memory::Reservation;
 use plumbline_net::offload::offload;
-use plumbline_protocol::event::{Event, Payload};
+use plumbline_protocol::dialect;
+use plumbline_protocol::event::{Delta, Event, Payload};
 use plumbline_protocol::format::Whole;
 use plumbline_protocol::json::RequestJson;
 use plumbline_protocol::request::Medium;
@@ -20,10 +23,14 @@ use plumbline_request::fault::{Fault, LoopAlarm};
 use plumbline_request::observer::Outcome;
 use plumbline_request::upstream::{MAX_RESPONSE_BYTES, Upstream, WholeBody};
 
+use rescue::{Rescue, Rescued};
 pub use restart::Restart;
 
 use crate::attempt::{self, ChoiceState, Recovery};
+use crate::continuation::{ExactJoin, Means, ResumePoint};
+use crate::delivered::Delivered;
 use crate::log::AnswerLog;
+use crate::onset;
 use crate::source::{Read, Source};
 
 /// `None` if the stream that we asked for in place of a whole answer can't be made into one.
@@ -47,8 +54,10 @@ pub struct Buffer {
     size: usize,
     /// The tokens that have been read of each choice.
     tokens: BTreeMap<usize, u64>,
-    /// The choices that are to be ended as loops.
-    ended: Vec<LoopAlarm>,
+    /// The text of each choice, where a loop may have to be cut out of it.
+    texts: BTreeMap<usize, Delivered>,
+    /// The choices that are cut where they loop, each with the rest that steering gave it.
+    cuts: Vec<(LoopAlarm, Option<Box<Delta>>)>,
     /// Its stream has data that we can't read, and so can't put into a whole answer.
     is_unreadable: bool,
 }
@@ -81,14 +90,15 @@ impl Buffer {
             body,
             size: 0,
             tokens: BTreeMap::new(),
-            ended: Vec::new(),
+            texts: BTreeMap::new(),
+            cuts: Vec::new(),
             is_unreadable: false,
         }
     }
 
     /// Reads it, and puts other answers in its place for as long as they are needed and may be had.
     pub async fn fill(&mut self, log: &mut AnswerLog) -> Result<(), Fault> {
-        let mut choice = ChoiceState::default();
+        let mut choice = ChoiceState { is_whole: true, ..ChoiceState::default() };
         while let Some(fault) = self.read_until_fault(log).await {
             if self.is_unreadable && self.source.upstream.overrides.as_stream {
                 break;
@@ -110,45 +120,84 @@ impl Buffer {
         if fault.is_final() {
             self.body = Body::Whole(Bytes::new());
         }
-        let (from, mut restart) =
+        let (from, restart) =
             (Arc::clone(self.source.backend()), Restart::after(&self.source, fault, self.size));
-        let resumed = self.source.upstream.resumed();
-        let recovery = attempt::recover(log, &from, fault, choice, &mut restart, resumed).await;
+        let (alarm, kept) = match fault {
+            Fault::Loop(alarm) => self.cut(&log.exchange, alarm),
+            _ => (None, None),
+        };
+        let join = alarm.zip(kept.as_ref()).map(|(LoopAlarm { choice, .. }, delivered)| {
+            let means = Means::WholeWords;
+            ExactJoin::new(
+                fault,
+                ResumePoint { choice, delivered, ahead: "", left_out: "", means },
+                None,
+            )
+        });
+        choice.cannot_steer = join.is_none();
+        let (mut rescue, resumed) =
+            (Rescue { restart, join, steers: false }, self.source.upstream.resumed());
+        let recovery = attempt::recover(log, &from, fault, choice, &mut rescue, resumed).await;
         // All of its choices start over together, so that is tried once for all of their loops.
-        choice.has_moved_for_loop |= matches!(fault, Fault::Loop(_) | Fault::EndedAsLoop);
-        match recovery {
-            Recovery::TakenOver(next) => {
+        choice.has_moved_for_loop |= choice.times_asked > 0 || fault == Fault::EndedAsLoop;
+        let rest = match recovery {
+            Recovery::TakenOver(Rescued::Anew(next)) => {
                 log.discarded(&from, self.tokens_read());
                 *self = *next;
                 self.take_over(log, &from, fault).await;
                 log.outcome = Outcome::Complete;
+                return Ok(());
             }
-            Recovery::End => {
-                if let Fault::Loop(alarm) = fault {
-                    self.source.mute(alarm.choice);
-                    self.ended.push(alarm);
-                }
+            Recovery::TakenOver(Rescued::Steered(rest, backend)) => {
+                log.took_over(&from, &backend, fault.cause(), "nudge", self.id().await.as_deref());
+                Some(rest)
             }
-            Recovery::GoOn | Recovery::OutOfTokens => {}
+            Recovery::End => None,
+            Recovery::GoOn | Recovery::OutOfTokens => return Ok(()),
             Recovery::Fail(fault) => return Err(fault),
+        };
+        if let Some(alarm) = alarm {
+            self.source.mute(alarm.choice);
+            self.cuts.push((alarm, rest));
         }
         Ok(())
     }
 
+    /// Moves a loop's onset to a clean end. Gives the text before it too, if that can be continued.
+    fn cut(&self, exchange: &Exchange, alarm: LoopAlarm) -> (Option<LoopAlarm>, Option<Delivered>) {
+        let (request, channel) = (&exchange.request, alarm.channel);
+        let is_prose = request.info.medium == Medium::Text && channel != Channel::ToolArguments;
+        let Some(whole) = self.texts.get(&alarm.choice).filter(|it| is_prose && !it.has_gaps)
+        else {
+            return (Some(alarm), None);
+        };
+        let text = whole.prose(channel);
+        let kept = text[..onset::clean_end(text, 0, alarm)].trim_end_matches(' ');
+        // These would describe only a part of the answer.
+        let has_lists = ["logprobs", "return_token_ids"].iter().any(|it| request.chat.uses(it));
+        let can_go_on =
+            !has_lists && !request.info.constrained && dialect::can_stream(&request.chat);
+        let alarm = LoopAlarm { onset: kept.chars().count(), ..alarm };
+        (Some(alarm), can_go_on.then(|| whole.up_to(channel, kept.len())))
+    }
+
     /// Enters in the log that it replaces the answer of `from`.
     pub async fn take_over(&self, log: &mut AnswerLog, from: &Backend, fault: Fault) {
-        let overrides = self.source.upstream.overrides;
-        let id = match &self.body {
-            _ if overrides.as_chat => None,
+        let id = self.id().await;
+        log.took_over(from, self.source.backend(), fault.cause(), "restart", id.as_deref());
+    }
+
+    /// The id under which the client will know it.
+    async fn id(&self) -> Option<String> {
+        match &self.body {
+            _ if self.source.upstream.overrides.as_chat => None,
             Body::Whole(bytes) => {
                 let bytes = bytes.clone();
                 offload(bytes.len(), move || RequestJson::parse(bytes)?.get("id")).await
             }
             Body::Assembled(whole, _) => whole.id(),
             Body::Refusal(_) | Body::Audio(_) => None,
-        };
-        let method = if overrides.is_nudged { "nudge" } else { "restart" };
-        log.took_over(from, self.source.backend(), fault.cause(), method, id.as_deref());
+        }
     }
 
     /// `None` once there is enough to answer with. The fault is left for the caller to take.
@@ -178,7 +227,11 @@ impl Buffer {
         if !matches!((&self.body, &event.payload), (Body::Audio(_), Payload::Comment)) {
             self.size += event.raw.len();
         }
+        let may_be_cut = matches!(self.body, Body::Assembled(..)) || self.source.fault().is_some();
         for delta in event.deltas() {
+            if may_be_cut {
+                self.texts.entry(delta.choice).or_default().record(delta);
+            }
             let tokens = self.tokens.entry(delta.choice).or_default();
             // Capped so that no reported count can overflow a sum.
             *tokens = tokens.saturating_add(delta.tokens).min(u32::MAX.into());
@@ -199,7 +252,7 @@ impl Buffer {
                 self.is_unreadable = self.source.has_open_choices()
             }
             (Body::Assembled(whole, _), Payload::Done) => {
-                self.is_unreadable |= self.ended.is_empty() && whole.has_gaps();
+                self.is_unreadable |= self.cuts.is_empty() && whole.has_gaps();
                 self.source.stop_reading();
             }
             (Body::Assembled(..) | Body::Refusal(_), _) => {}

@@ -9,7 +9,7 @@ use plumbline_net::body::{self, Response};
 use plumbline_net::offload::{is_large, offload};
 use plumbline_protocol::chat::Chat;
 use plumbline_protocol::event::{Payload, Reader, Usage};
-use plumbline_protocol::format::Whole;
+use plumbline_protocol::format::{Piece, Whole};
 use plumbline_protocol::request::Medium;
 use plumbline_protocol::responses::Outline;
 use plumbline_protocol::sse;
@@ -31,7 +31,7 @@ impl Buffer {
         );
         let is_foreign = self.source.upstream.overrides.as_chat && log.outcome != Outcome::Refused;
         let bytes = match &self.body {
-            Body::Whole(bytes) if !is_foreign && self.ended.is_empty() => bytes.clone(),
+            Body::Whole(bytes) if !is_foreign && self.cuts.is_empty() => bytes.clone(),
             Body::Refusal(event) => {
                 let error = event.to_json();
                 let code = error["error"]["code"].as_u64().and_then(|code| code.try_into().ok());
@@ -93,10 +93,10 @@ impl Buffer {
         let lost_usage = overrides.as_stream
             && self.source.usage.is_none()
             && matches!(self.source.upstream.closed(), Some(Err(_)));
-        if lost_usage || !self.ended.is_empty() {
+        if lost_usage || !self.cuts.is_empty() {
             self.end_loops(log, &mut *whole).await;
         }
-        let is_unknown_to_backends = overrides.as_chat || !self.ended.is_empty();
+        let is_unknown_to_backends = overrides.as_chat || !self.cuts.is_empty();
         let store = Arc::clone(&log.store);
         let writing = offload(size, move || {
             if whole.has_gaps() {
@@ -117,7 +117,7 @@ impl Buffer {
     async fn end_loops(&mut self, log: &AnswerLog, whole: &mut dyn Whole) {
         let (exchange, backend) = (&log.exchange, self.source.backend());
         let has_usage = exchange.request.info.medium == Medium::Text;
-        for alarm in &self.ended {
+        for (alarm, rest) in &mut self.cuts {
             let (kept, before) = whole.end_loop(alarm.choice, alarm.channel, alarm.onset);
             if has_usage {
                 let read = self.tokens.entry(alarm.choice).or_default();
@@ -126,6 +126,16 @@ impl Buffer {
                     usage::tokens_in(exchange, backend, &kept).await.unwrap_or(in_proportion);
                 log.discarded(backend, read.saturating_sub(delivered));
                 *read = delivered;
+                if let Some(rest) = rest {
+                    let text = self.texts.get(&alarm.choice);
+                    rest.reasoning_field =
+                        text.and_then(|it| it.reasoning_field).unwrap_or_default();
+                    whole.go_on(&Piece::ours(rest));
+                    let all = [&*kept, &rest.reasoning, &rest.content].concat();
+                    let counted = usage::tokens_in(exchange, backend, &all).await;
+                    let by_chunks = delivered.saturating_add(rest.tokens);
+                    *read = counted.filter(|_| rest.calls.is_empty()).unwrap_or(by_chunks);
+                }
             }
         }
         if has_usage {

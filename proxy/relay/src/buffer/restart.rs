@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
-use plumbline_guard::Level;
+use plumbline_protocol::event::Finish;
 use plumbline_protocol::request::Medium;
-use plumbline_request::exchange::{Exchange, Outgoing, Overrides};
-use plumbline_request::fault::{Cause, Fault};
+use plumbline_request::exchange::{Outgoing, Overrides};
+use plumbline_request::fault::{Cause, Fault, LoopAlarm};
 use plumbline_request::upstream::Sending;
 
 use super::Buffer;
@@ -34,7 +34,7 @@ impl Restart {
     /// `bytes` of the first answer have been read.
     pub fn after(first: &Source, fault: Fault, bytes: usize) -> Self {
         let is_for_loop = fault.cause() == Cause::Loop;
-        let is_suspect = matches!(fault, Fault::Loop(alarm) if alarm.level == Level::Suspect);
+        let is_suspect = matches!(fault, Fault::Loop(alarm) if !alarm.is_proven());
         let can_go_out = !first.upstream.overrides.as_stream;
         let usual = if is_suspect && can_go_out { SHORT_TIMEOUT } else { LONG_TIMEOUT };
         let as_stream = first.upstream.overrides.as_stream;
@@ -53,29 +53,28 @@ impl Restart {
 impl Attempt for Restart {
     type Answer = Box<Buffer>;
 
-    fn timeout(&self) -> Option<Duration> {
+    fn timeout(&self, _: bool) -> Option<Duration> {
         self.timeout
     }
 
     async fn request(
         &mut self,
-        exchange: &Arc<Exchange>,
+        log: &mut AnswerLog,
         backend: &Arc<Backend>,
-        steers: bool,
+        _: bool,
     ) -> Result<Outgoing, Miss> {
+        let exchange = &log.exchange;
         let limit = exchange.generation.config.limits.buffered_size;
         if self.kept_bytes > 0 && !exchange.process.memory.has_room(self.kept_bytes as u64, limit) {
             return Err(Miss::NoMemory);
         }
-        let overrides =
-            Overrides { as_stream: self.as_stream, is_nudged: steers, ..Overrides::default() };
+        let overrides = Overrides { as_stream: self.as_stream, ..Overrides::default() };
         exchange.outgoing(backend, overrides).await.map_err(|_| Miss::CannotMove)
     }
 
     async fn accept(&mut self, log: &mut AnswerLog, sending: Sending) -> Result<Box<Buffer>, Miss> {
         let upstream = attempt::success(sending).await?;
-        let is_nudged = upstream.overrides.is_nudged;
-        let part = log.begin_part(upstream.backend(), is_nudged, ("", ""));
+        let part = log.begin_part(upstream.backend(), false, ("", ""));
         let mut next = Box::new(Buffer::new(&log.exchange, upstream, part));
         // A recording may hold no words, but a text answer has choices.
         let needs_choices = self.has_way_back && log.exchange.request.info.medium == Medium::Text;
@@ -87,9 +86,7 @@ impl Attempt for Restart {
                 Some(fault) if fault.cause() != Cause::Loop => break Miss::Fault(fault),
                 // After a break, an answer that repeats is better than none. It is dealt with next.
                 Some(_) if !self.is_for_loop => return Ok(next),
-                Some(Fault::Loop(alarm)) if is_nudged && alarm.level == Level::Suspect => {
-                    _ = next.source.take_fault()
-                }
+                Some(Fault::Loop(alarm)) if may_be_sound(alarm) => _ = next.source.take_fault(),
                 Some(_) => break Miss::Repeats,
             }
         };
@@ -102,4 +99,9 @@ impl Attempt for Restart {
         self.as_stream = self.first_as_stream && !takes_back_stream;
         takes_back_stream
     }
+}
+
+/// Repetition that has ended, or may yet, is no reason to prefer the answer that looped.
+fn may_be_sound(alarm: LoopAlarm) -> bool {
+    !(alarm.is_proven() || alarm.is_replaceable() || alarm.finish == Some(Finish::Length))
 }

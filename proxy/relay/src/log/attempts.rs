@@ -70,7 +70,8 @@ impl AnswerLog {
         if fault == Fault::Frozen {
             return true;
         }
-        attempts.made += 1;
+        // The same goes for a loop that isn't proven, but it is paid for.
+        attempts.made += usize::from(!matches!(fault, Fault::Loop(alarm) if !alarm.is_proven()));
         if attempts.made > MAX_ATTEMPTS_PER_CHOICE * choices {
             self.missed("attempts");
             return false;

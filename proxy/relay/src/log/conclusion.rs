@@ -12,7 +12,8 @@ impl AnswerLog {
         if std::mem::replace(&mut self.concluded, true) {
             return;
         }
-        let (outcome, label) = (self.outcome, self.outcome.name(self.rescued.is_some()));
+        let (outcome, label) =
+            (self.outcome, self.outcome.name(self.successful_rescue().is_some()));
         if matches!(outcome, Outcome::Ended | Outcome::Failed) {
             self.pay_for_attempts(0);
             let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
@@ -55,7 +56,7 @@ impl AnswerLog {
 
     /// Names the cause in a response's head, if a rescue gave that response.
     pub fn mark(&self, head: &mut HeaderMap) {
-        if let Some(cause) = self.rescued.filter(|_| self.outcome != Outcome::Failed) {
+        if let Some(cause) = self.successful_rescue() {
             head.insert(headers::RESCUED, HeaderValue::from_static(cause.name()));
         }
     }

@@ -39,6 +39,8 @@ pub struct AnswerLog {
     /// The alarms and the hand-overs, for the incident file.
     events: Vec<Value>,
     rescued: Option<Cause>,
+    /// Whether the client is left with a loop at the answer's end.
+    ends_in_loop: bool,
     /// Whether another response than the origin's has taken over.
     handed_over: bool,
     concluded: bool,
@@ -69,6 +71,7 @@ impl AnswerLog {
             first_attempt: None,
             events: Vec::new(),
             rescued: None,
+            ends_in_loop: false,
             handed_over: false,
             concluded: false,
             parts: Vec::new(),
@@ -84,6 +87,18 @@ impl AnswerLog {
 
     pub fn is_rescued(&self) -> bool {
         self.rescued.is_some()
+    }
+
+    /// The cause to tell of, if a rescue has left the answer free of loops.
+    pub fn successful_rescue(&self) -> Option<Cause> {
+        let is_sound = !matches!(self.outcome, Outcome::Failed | Outcome::Ended);
+        self.rescued.filter(|_| is_sound && !self.ends_in_loop)
+    }
+
+    /// Notes an alarm that nothing is done about.
+    pub fn kept_to(&mut self, alarm: LoopAlarm) {
+        let ran_on = alarm.finish == Some(Finish::Length) && self.rescued == Some(Cause::Loop);
+        self.ends_in_loop |= ran_on || (alarm.finish.is_some() && alarm.is_replaceable());
     }
 
     /// Makes the backend that accepted the request the one that the answer is held against.
@@ -111,18 +126,20 @@ impl AnswerLog {
 
     /// Records a loop that `backend` began by itself. One that it was handed is not its fault.
     pub fn backend_looped(&mut self, backend: &Backend, alarm: &LoopAlarm) {
-        let level = if alarm.level == Level::Certain { "certain" } else { "suspect" };
-        let (name, kind, onset) = (backend.name(), alarm.kind.name(), alarm.onset);
-        let loops = &self.exchange.metrics().loops;
-        // So that the suspect count covers every loop, also one that was certain at first sight.
-        if alarm.is_new {
-            loops.count([name, kind, "suspect"]);
+        if alarm.reported >= Some(alarm.level) {
+            return;
         }
-        if alarm.level == Level::Certain {
-            loops.count([name, kind, level]);
+        let (name, kind, level) = (backend.name(), alarm.kind.name(), alarm.level.name());
+        // So that each level's count covers every loop that reached it, also in one step.
+        let passed = |&level: &Level| alarm.reported < Some(level) && level <= alarm.level;
+        for level in Level::ALL.into_iter().filter(passed) {
+            self.exchange.metrics().loops.count([name, kind, level.name()]);
         }
         self.mark_first(backend.id, |attempt| attempt.looped = true);
-        self.observer.backend_looped(backend, alarm.is_new);
+        if alarm.reported.is_none() {
+            self.observer.backend_looped(backend);
+        }
+        let onset = alarm.onset;
         self.note(json!({"loop": kind, "level": level, "backend": name, "choice": alarm.choice, "onset": onset}));
         let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
         tracing::info!(request_id, trace_id, backend = name, kind, level, onset, "loop");

@@ -68,8 +68,21 @@ impl ClientStream {
         self.rewriting = true;
     }
 
-    pub fn rescued(&mut self, cause: Cause) {
-        self.rescued = Some(cause);
+    /// Sets the marker of the next finish.
+    pub fn mark_rescued(&mut self, cause: Option<Cause>) {
+        self.rescued = cause;
+    }
+
+    /// Keeps the connection open, but most clients don't take it for a sign of life.
+    pub fn comment(&self) -> Bytes {
+        Bytes::from_static(self.exchange.api.format().keep_alive().as_bytes())
+    }
+
+    /// An event that resets a client's idle timer, if one fits here.
+    pub fn keep_alive(&mut self) -> Bytes {
+        let open = self.choices.iter().find(|(_, choice)| !choice.is_finished && !self.is_done);
+        let event = open.and_then(|(&choice, _)| self.writer.empty_event(choice));
+        event.map_or_else(|| self.comment(), Bytes::from)
     }
 
     pub fn completion_id(&mut self) -> Option<String> {

@@ -13,13 +13,8 @@
 //! several choices, the first leg waits while another finishes the one that was taken from it.
 
 mod client;
-mod continuation;
-mod exact_join;
-mod hold;
-mod leg;
 mod loose_join;
 mod recovery;
-mod resume_point;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -39,13 +34,17 @@ use plumbline_request::upstream::Upstream;
 use tokio::time::Instant;
 
 use crate::attempt::ChoiceState;
+use crate::leg::Leg;
 use crate::log::AnswerLog;
 use crate::source::Source;
 use crate::usage;
 use client::ClientStream;
-use leg::Leg;
 
-const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(2);
+/// How often a comment goes out while a broken answer waits for its rescue.
+const COMMENT_INTERVAL: Duration = Duration::from_secs(2);
+/// After so long without a byte, a client gets an event that resets its idle timer. An answer that
+/// may be healthy gets nothing sooner.
+const LONG_WAIT: Duration = Duration::from_secs(10);
 
 pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
     let mut head = Response::new(body::full("")).into_parts().0;
@@ -54,7 +53,6 @@ pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
     head.headers.remove(CONTENT_LENGTH);
     log.mark(&mut head.headers);
     let exchange = &log.exchange;
-    let keep_alive = Bytes::from_static(exchange.api.format().keep_alive().as_bytes());
     let mut client = ClientStream::new(exchange);
     if upstream.overrides.as_chat {
         client.start_rewriting();
@@ -66,21 +64,27 @@ pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
         log,
         choices: BTreeMap::new(),
         prompt_tokens: None,
+        last_sent: None,
     };
     let frame = |bytes| Ok::<_, Infallible>(Frame::data(bytes));
     // Runs only while hyper polls it: a slow client slows the backend, and one that leaves drops it.
     let frames = async_stream::stream! {
         loop {
-            let (mut work, is_last) = match stream.follow().await {
+            let (fault, is_last) = match stream.follow().await {
                 Step::Send(bytes) => {
+                    stream.last_sent = None;
                     yield frame(bytes);
                     continue;
                 }
-                Step::Recover => (stream.recover().boxed(), false),
-                Step::Finish => (stream.finish().boxed(), true),
+                Step::Recover(fault) => (Some(fault), false),
+                Step::Finish => (None, true),
             };
-            while tokio::time::timeout(KEEP_ALIVE_INTERVAL, &mut work).await.is_err() {
-                yield frame(keep_alive.clone());
+            let mut waiting = Waiting::new(&mut stream, fault);
+            let mut work = if is_last { stream.finish().boxed() } else { stream.recover().boxed() };
+            while tokio::time::timeout(COMMENT_INTERVAL, &mut work).await.is_err() {
+                if let Some(bytes) = waiting.keep_alive() {
+                    yield frame(bytes);
+                }
             }
             if is_last {
                 break;
@@ -103,22 +107,52 @@ struct Stream {
     choices: BTreeMap<usize, ChoiceState>,
     /// Of the client's own prompt, if a backend has said.
     prompt_tokens: Option<u64>,
+    /// When the client last got an event. `None` if that was just now.
+    last_sent: Option<Instant>,
 }
 
 enum Step {
     Send(Bytes),
-    Recover,
+    Recover(Fault),
     Finish,
+}
+
+/// What the client gets while a rescue or an ending is being worked out.
+struct Waiting {
+    /// `None` if the answer may be a healthy one.
+    comment: Option<Bytes>,
+    event: Bytes,
+    last_event: Instant,
+}
+
+impl Waiting {
+    fn new(stream: &mut Stream, fault: Option<Fault>) -> Self {
+        let may_be_healthy = matches!(fault, Some(Fault::Loop(alarm)) if !alarm.is_proven());
+        Self {
+            comment: (!may_be_healthy).then(|| stream.client.comment()),
+            event: stream.client.keep_alive(),
+            last_event: stream.last_sent.unwrap_or_else(Instant::now),
+        }
+    }
+
+    fn keep_alive(&mut self) -> Option<Bytes> {
+        if self.last_event.elapsed() < LONG_WAIT {
+            return self.comment.clone();
+        }
+        self.last_event = Instant::now();
+        Some(self.event.clone())
+    }
 }
 
 impl Stream {
     /// Reads the top leg until there is something to send or to decide.
     async fn follow(&mut self) -> Step {
         let mut now = Instant::now();
+        let long_wait = *self.last_sent.get_or_insert(now) + LONG_WAIT;
         while let Some(leg) = self.legs.last_mut() {
             // A fault comes first: the event that raised it must not get out.
-            if leg.source.fault().is_some() {
-                return self.client.take().map_or(Step::Recover, Step::Send);
+            if let Some((_, fault)) = leg.source.fault() {
+                return self.client.take().map_or(Step::Recover(fault), Step::Send);
             }
             while let Some(event) = leg.release(now) {
                 self.client.deliver(event);
@@ -134,11 +168,27 @@ impl Stream {
             if leg.is_spent() {
                 self.retire();
             } else if !leg.read_through(&mut self.log, now, |event| self.client.deliver(event)) {
-                match self.client.take() {
-                    Some(bytes) => return Step::Send(bytes),
-                    None => leg.wait(&mut self.log, now).await,
+                if let Some(bytes) = self.client.take() {
+                    return Step::Send(bytes);
                 }
-                now = Instant::now();
+                let Some(since) = leg.hold.since() else {
+                    leg.wait(None).await;
+                    now = Instant::now();
+                    continue;
+                };
+                let keep_alive = long_wait.max(since + LONG_WAIT);
+                // Text that nothing is suspected of doesn't wait for a backend that has gone quiet.
+                let is_quiet = leg.hold.last_arrival().is_some_and(|at| now - at > LONG_WAIT / 2);
+                if now >= keep_alive && is_quiet && !leg.source.monitor.has_alarm() {
+                    std::iter::from_fn(|| leg.hold.pop()).for_each(|it| self.client.deliver(it));
+                } else if now >= keep_alive {
+                    return Step::Send(self.client.keep_alive());
+                } else {
+                    leg.wait(Some(leg.deadline(now).map_or(keep_alive, |at| at.min(keep_alive))))
+                        .await;
+                    now = Instant::now();
+                    self.log.longest_hold = self.log.longest_hold.max(now - since);
+                }
             }
         }
         self.client.take().map_or(Step::Finish, Step::Send)

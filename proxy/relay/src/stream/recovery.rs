@@ -3,17 +3,22 @@
 use std::sync::Arc;
 
 use plumbline_config::OnLoop;
+use plumbline_guard::Channel;
 use plumbline_protocol::request::Medium;
 use plumbline_protocol::transcript;
-use plumbline_request::fault::{Cause, Fault};
+use plumbline_request::fault::{Cause, Fault, LoopAlarm};
 use plumbline_request::observer::Outcome;
 use serde_json::Value;
 
-use super::exact_join::ExactJoin;
-use super::resume_point::{Means, ResumePoint};
 use super::{Stream, loose_join};
 use crate::attempt::{self, Recovery};
 use crate::buffer::{Buffer, Restart};
+use crate::continuation::{ExactJoin, Means, Race, ResumePoint};
+use crate::onset;
+use crate::source;
+
+/// So many code points of held text show how a word that the client has half of goes on.
+const WORD_AHEAD: usize = 64;
 
 impl Stream {
     pub(super) async fn recover(&mut self) {
@@ -25,11 +30,20 @@ impl Stream {
             Medium::Transcript => self.join_loosely(fault).await,
             Medium::Text | Medium::Speech => self.join_exactly(choice, fault).await,
         };
+        self.client.mark_rescued(self.log.successful_rescue());
         match recovery {
-            Recovery::TakenOver(()) | Recovery::GoOn => {}
+            Recovery::TakenOver(()) => {}
+            Recovery::GoOn => {
+                if let (Fault::Loop(_), Some(leg)) = (fault, self.legs.last_mut()) {
+                    leg.source.monitor.let_series_flow(choice);
+                }
+            }
             // The server's own finish says so.
             Recovery::End if fault == Fault::EndedAsLoop => {}
             Recovery::End => {
+                if let Fault::Loop(alarm) = fault {
+                    self.deliver_up_to_loop(alarm, true);
+                }
                 self.give_up_choice(choice);
                 self.client.finish_as_loop(choice);
             }
@@ -47,27 +61,67 @@ impl Stream {
     }
 
     async fn join_exactly(&mut self, choice: usize, fault: Fault) -> Recovery<()> {
+        let alarm = if let Fault::Loop(alarm) = fault { Some(alarm) } else { None };
+        if let Some(alarm) = alarm.filter(|it| it.is_proven()) {
+            self.deliver_up_to_loop(alarm, false);
+        }
         let Some(leg) = self.legs.last_mut() else { return Recovery::GoOn };
         let (delivered, state) =
             (&*self.client.delivered(choice), self.choices.entry(choice).or_default());
         state.is_rigid = delivered.is_rigid(&self.log.exchange);
-        let (from, ahead) =
-            (Arc::clone(leg.source.backend()), leg.held_text(choice, delivered.last_passage().0));
-        let mut join = ExactJoin::new(
-            fault,
-            ResumePoint { choice, delivered, ahead: &ahead, means: Means::WholeWords },
-        );
-        let resumed = leg.source.upstream.resumed();
-        let recovery =
-            attempt::recover(&mut self.log, &from, fault, state, &mut join, resumed).await;
+        let (channel, text) = delivered.last_passage();
+        let copies = alarm.filter(|alarm| alarm.channel == channel && !state.is_rigid);
+        let end = copies.map_or(text.len(), |alarm| onset::before_copies(text, alarm));
+        let shortened = (end < text.len()).then(|| delivered.up_to(channel, end));
+        let (from, ahead) = (Arc::clone(leg.source.backend()), leg.held_prose(choice, channel));
+        let point = ResumePoint {
+            choice,
+            delivered: shortened.as_ref().unwrap_or(delivered),
+            ahead: &ahead[..onset::byte_of(&ahead, WORD_AHEAD)],
+            left_out: &text[end..],
+            means: Means::WholeWords,
+        };
+        let log = &mut self.log;
+        let recovery = match alarm {
+            Some(alarm) => {
+                let mut join = ExactJoin::new(fault, point, Some(Race::new(leg, alarm)));
+                attempt::recover(log, &from, fault, state, &mut join, std::future::pending()).await
+            }
+            None => {
+                let (mut join, resumed) =
+                    (ExactJoin::new(fault, point, None), leg.source.upstream.resumed());
+                attempt::recover(log, &from, fault, state, &mut join, resumed).await
+            }
+        };
         recovery.map(|(next, method)| {
-            self.client.rescued(fault.cause());
             self.latest = Arc::clone(next.source.backend());
             let id = self.client.completion_id();
             self.log.took_over(&from, &self.latest, fault.cause(), method, id.as_deref());
             self.give_up_choice(choice);
             self.legs.push(*next);
         })
+    }
+
+    /// Lets out what is held from before a proven loop, to the end of its sentence. If the client
+    /// has some of the loop already, that sentence is finished only where the answer `ends` with it.
+    fn deliver_up_to_loop(&mut self, alarm: LoopAlarm, ends: bool) {
+        let LoopAlarm { choice, channel, .. } = alarm;
+        let exchange = &self.log.exchange;
+        let is_cut =
+            source::acts_on_loops(exchange) && exchange.request.info.medium == Medium::Text;
+        let Some(leg) = self.legs.last_mut().filter(|_| is_cut) else { return };
+        let delivered = self.client.delivered(choice);
+        if channel == Channel::ToolArguments || delivered.has_gaps || delivered.is_rigid(exchange) {
+            return;
+        }
+        let text = [delivered.prose(channel), &leg.held_prose(choice, channel)].concat();
+        let had = delivered.prose(channel).len();
+        let end = onset::clean_end(&text, if ends { had } else { 0 }, alarm);
+        let more = text[..end].trim_end_matches(' ').len().saturating_sub(had);
+        self.client.start_rewriting();
+        for event in leg.hold.take_start(choice, channel, more) {
+            self.client.deliver(event);
+        }
     }
 
     /// No server can continue a transcript, so another hears the whole recording.
@@ -82,7 +136,7 @@ impl Stream {
         match attempt::recover(&mut self.log, &from, fault, state, &mut restart, resumed).await {
             Recovery::TakenOver(mut second) => {
                 second.take_over(&mut self.log, &from, fault).await;
-                self.client.rescued(fault.cause());
+                self.client.mark_rescued(Some(fault.cause()));
                 self.add_what_is_missing(&mut second)
                     .await
                     .map_or_else(Recovery::Fail, Recovery::TakenOver)

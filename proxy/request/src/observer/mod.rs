@@ -19,8 +19,8 @@ pub trait Observer: Send + Sync {
 
     fn backend_failed(&self, backend: &Backend);
 
-    /// For a loop that `backend` began by itself. Unless `is_new`, its alarm has only risen.
-    fn backend_looped(&self, backend: &Backend, is_new: bool);
+    /// For a loop that `backend` began by itself.
+    fn backend_looped(&self, backend: &Backend);
 
     fn took_over(&self, backend: &Backend);
 

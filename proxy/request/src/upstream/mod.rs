@@ -163,6 +163,11 @@ impl Upstream {
         self.body.as_ref().err().copied()
     }
 
+    /// Hangs up, so that the server stops work on it.
+    pub fn abort(&mut self) {
+        (self.body, self.framing) = (Err(Err(Fault::Cut)), Framing::Ended);
+    }
+
     /// The server's own word on a [`Fault::Error`]: an event, or a whole body.
     pub fn take_error(&mut self) -> Option<Bytes> {
         self.error_event.take()

@@ -120,6 +120,6 @@ fn events(text: &str) -> Vec<Value> {
     events
         .filter(|event| !event.starts_with(':'))
         .map(event)
-        .filter(|event| event["type"] != "ping")
+        .filter(|event| event["type"] != "ping" && event["type"] != "keepalive")
         .collect()
 }

@@ -23,7 +23,7 @@ pub fn cut_after(steps: usize) -> Script {
 
 /// What a server wrote after a bad upgrade, from its first token on.
 pub fn garbage() -> Script {
-    Script::of(format!("lec\n\n{}", "1.".repeat(400)))
+    Script::of(format!("lec\n\n{}", "1.".repeat(400))).running_out()
 }
 
 /// A vLLM that tells [`STORY`].
@@ -44,8 +44,12 @@ pub fn garbage_backend() -> RunningBackend {
         .start()
 }
 
+/// It tells [`STORY`] under a penalty, and once its text has left the loop.
 pub fn loops_unless_nudged(dialect: Dialect) -> RunningBackend {
-    let script_for = |call: &Call| if call.is_nudged() { Script::of(STORY) } else { looping() };
+    let script_for = |call: &Call| {
+        let has_left = !looping().texts[0].starts_with(&call.prefix);
+        if call.is_nudged() || has_left { Script::of(STORY) } else { looping() }
+    };
     MockBackend::new(dialect).script_by(script_for).start()
 }
 

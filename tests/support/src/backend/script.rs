@@ -21,6 +21,8 @@ pub struct Script {
     /// The fault waits for `resume`, so that many answers can meet it at once.
     pub fault_waits: bool,
     pub framing: Framing,
+    /// The text ends at the server's token limit, and not by the model's choice.
+    pub runs_out: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -91,12 +93,17 @@ impl Script {
             piece: usize::MAX,
             fault_waits: false,
             framing: Framing::Plain,
+            runs_out: false,
         }
     }
 
-    /// `start`, and then `unit` for longer than anyone would read.
+    /// `start`, and then `unit` up to the token limit.
     pub fn looping(start: &str, unit: &str) -> Self {
-        Self::of(start.to_owned() + &unit.repeat(6000 / unit.len()))
+        Self::of(start.to_owned() + &unit.repeat(6000 / unit.len())).running_out()
+    }
+
+    pub fn running_out(self) -> Self {
+        Self { runs_out: true, ..self }
     }
 
     pub fn fails(fault: Fault) -> Self {

@@ -25,9 +25,7 @@ pub fn backend_entry(name: &str, backend: &(impl Backend + ?Sized), more: &str) 
 
 /// `settings`, and then backends named `a`, `b`, …, each given with the rest of its entry.
 pub fn config_with_entries<B: Backend + ?Sized>(backends: &[(&B, &str)], settings: &str) -> String {
-    // So that a busy machine can't make held text go out.
-    let sets_hold = settings.contains("max_hold") || settings.contains("[guard]");
-    let mut config = [if sets_hold { "" } else { "guard.max_hold = '10m'\n" }, settings].concat();
+    let mut config = settings.to_owned();
     for ((backend, more), name) in backends.iter().zip('a'..) {
         config += &backend_entry(&name.to_string(), *backend, more);
     }

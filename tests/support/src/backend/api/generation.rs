@@ -23,7 +23,12 @@ impl<'a> Generation<'a> {
     ) -> Self {
         let choices = calls.iter().zip(scripts).flat_map(|(call, script)| {
             (0..call.body["n"].as_f64().unwrap_or(1.0) as usize).map(move |choice| {
-                backend.steps(call, &backend.write(call, script, choice), script.stride)
+                let mut steps =
+                    backend.steps(call, &backend.write(call, script, choice), script.stride);
+                if script.runs_out && choice + 1 >= script.texts.len() {
+                    steps.last_mut().unwrap().finish = Some("length");
+                }
+                steps
             })
         });
         let mut generation = Self { backend, request, calls, choices: choices.collect() };

@@ -1,15 +1,17 @@
 //! One source of a stream, with its events that are held while they repeat.
 
+mod hold;
+
 use std::time::Duration;
 
 use plumbline_guard::Channel;
-use plumbline_protocol::event::Event;
+use plumbline_protocol::event::{Delta, Event};
 use plumbline_request::exchange::Exchange;
 use tokio::time::Instant;
 
-use super::hold::Hold;
 use crate::log::AnswerLog;
 use crate::source::{self, Read, Source};
+use hold::Hold;
 
 pub struct Leg {
     pub source: Source,
@@ -21,7 +23,11 @@ impl Leg {
         let holds = source::acts_on_loops(exchange);
         Self {
             source,
-            hold: Hold::new(if holds { exchange.plan.guard.max_hold } else { Duration::ZERO }),
+            hold: Hold::new(if holds {
+                exchange.plan.guard.max_hold
+            } else {
+                Some(Duration::ZERO)
+            }),
         }
     }
 
@@ -57,13 +63,14 @@ impl Leg {
         true
     }
 
-    /// Returns when more has arrived, or when the time is up of an event that was held at `now`.
-    pub async fn wait(&mut self, log: &mut AnswerLog, now: Instant) {
-        let wake = self.hold.deadline(&self.source.monitor, now);
+    /// Returns when more has arrived, and at `wake` at the latest. Nothing is lost if it is cancelled.
+    pub async fn wait(&mut self, wake: Option<Instant>) {
         self.source.upstream.wait(wake).await;
-        if let Some(since) = self.hold.since().filter(|_| wake.is_some()) {
-            log.longest_hold = log.longest_hold.max(since.elapsed());
-        }
+    }
+
+    /// When the time is up of an event that is held at `now`.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        self.hold.deadline(&self.source.monitor, now)
     }
 
     /// The next event, if it may go out. With no choice left open, all may.
@@ -90,14 +97,25 @@ impl Leg {
         !self.source.has_open_choices() && self.hold.deltas().all(|delta| delta.finish.is_none())
     }
 
-    /// The start of a choice's text in one channel that the client hasn't seen.
-    pub fn held_text(&self, choice: usize, channel: Channel) -> String {
+    /// A choice's reasoning or content that the client hasn't seen.
+    pub fn held_prose(&self, choice: usize, channel: Channel) -> String {
         let deltas = self.hold.deltas().filter(|delta| delta.choice == choice);
         let texts = deltas.map(|delta| match channel {
-            Channel::Reasoning => &delta.reasoning,
-            _ => &delta.content,
+            Channel::Reasoning => &*delta.reasoning,
+            _ => &*delta.content,
         });
-        texts.flat_map(|text| text.chars()).take(64).collect()
+        texts.collect()
+    }
+
+    /// All of a choice's text that the client hasn't seen.
+    pub fn held_text(&self, choice: usize) -> impl Iterator<Item = char> {
+        self.hold.deltas().filter(move |delta| delta.choice == choice).flat_map(text_of)
+    }
+
+    /// Whether so many code points are ready to go out.
+    pub fn has_ready(&self, length: usize, now: Instant) -> bool {
+        let ready = self.hold.ready(&self.source.monitor, now).flat_map(Event::deltas);
+        ready.flat_map(text_of).nth(length - 1).is_some()
     }
 
     /// Takes a choice from this leg, with whatever of it is held.
@@ -127,4 +145,9 @@ impl Leg {
         let held = self.hold.deltas().map(|delta| delta.tokens).sum::<u64>();
         log.discarded(self.source.backend(), self.source.discarded + held);
     }
+}
+
+fn text_of(delta: &Delta) -> impl Iterator<Item = char> {
+    let arguments = delta.calls.iter().map(|call| &call.arguments);
+    [&delta.reasoning, &delta.content].into_iter().chain(arguments).flat_map(|text| text.chars())
 }

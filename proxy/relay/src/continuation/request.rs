@@ -31,10 +31,22 @@ use crate::delivered::Delivered;
 use crate::seam::Seam;
 use crate::{control_tokens, usage};
 
-pub struct Continuation {
-    pub request: Outgoing,
+/// How many tokens are written under a penalty.
+const BRIDGE_TOKENS: u64 = 4;
+
+/// How a request's response joins the answer.
+pub struct Plan {
     pub method: &'static str,
     pub seam: Seam,
+    /// The backend is handed some of the answer.
+    pub goes_on: bool,
+    /// It is asked for a few tokens only.
+    pub is_bridge: bool,
+}
+
+pub struct Continuation {
+    pub request: Outgoing,
+    pub plan: Plan,
     /// What to try on the same backend if it refuses this request, or writes something else.
     pub second_best: Option<Means>,
 }
@@ -57,16 +69,24 @@ impl Continuation {
         let may_go_on = !is_blank
             && point.means != Means::Nothing
             && can_continue(exchange, backend, point.delivered);
-        let mut resumed = None;
+        let left_out = usage::tokens_in(exchange, backend, point.left_out).await;
+        let left_out = left_out.unwrap_or(point.left_out.split_whitespace().count() as u64);
+        let (mut resumed, mut is_bridge) = (None, false);
         if let Content::Json(request) = &mut outgoing.content {
             if may_go_on {
                 resumed = Resumed::by_best_means(exchange, backend, request, point).await;
             }
             match &mut resumed {
-                Some(resumed) => *request = resumed.take_request()?,
+                Some(resumed) => *request = resumed.take_request(left_out)?,
                 None => force::enforce(exchange, backend, request).await,
             }
+            is_bridge = is_nudge && request.max_tokens().is_none_or(|left| left > BRIDGE_TOKENS);
+            if is_bridge {
+                request.set_max_tokens(BRIDGE_TOKENS);
+                request.remove("min_tokens");
+            }
         }
+        let goes_on = resumed.is_some();
         let (method, mut seam, mut second_best) = match resumed {
             // The backend may choose another word than the one that the client has half of.
             Some(Resumed { method, seam, .. }) => {
@@ -83,7 +103,7 @@ impl Continuation {
         seam.tokens_added_to_prompt.take_if(|_| exchange.request.info.has_many_prompts);
         second_best.take_if(|means| is_nudge && *means == Means::Nothing);
         let method = if is_nudge { "nudge" } else { method };
-        Ok(Self { request: outgoing, method, seam, second_best })
+        Ok(Self { request: outgoing, plan: Plan { method, seam, goes_on, is_bridge }, second_best })
     }
 }
 
@@ -238,7 +258,8 @@ impl Resumed {
     }
 
     /// The limits cover the whole answer, so what the client has comes off them.
-    fn take_request(&mut self) -> Result<RequestJson, Miss> {
+    fn take_request(&mut self, left_out: u64) -> Result<RequestJson, Miss> {
+        self.seam.tokens_before += left_out;
         let (mut request, tokens) = (std::mem::take(&mut self.request), self.seam.tokens_before);
         if let Some(most) = request.max_tokens().filter(|_| tokens > 0) {
             let left = most.checked_sub(tokens).filter(|&left| left > 0);

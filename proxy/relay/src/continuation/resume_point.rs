@@ -17,6 +17,8 @@ pub struct ResumePoint<'a> {
     pub delivered: &'a Delivered,
     /// The start of the text that came next in the same passage, and is held.
     pub ahead: &'a str,
+    /// Copies of a loop that the client has too, and that the backend is not to see.
+    pub left_out: &'a str,
     pub means: Means,
 }
 
