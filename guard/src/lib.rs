@@ -1,8 +1,8 @@
 //! Streaming loop detectors: text in, decisions out.
 //!
-//! Counting copies either misses loops or cuts tables and choruses. What tells them apart is that
-//! a loop persists and legitimate repetition ends, so every detector here accumulates evidence,
-//! and a [`Guard`] says which text should wait while the evidence comes in.
+//! No rule on text can tell a loop from a table or a chorus. But those end, and a loop doesn't. So
+//! text only raises suspicion, proof takes a stated length or the token limit, and a [`Guard`] says
+//! which text should wait meanwhile.
 //!
 //! There is no I/O and no clock, and all work is done per code point, so the result is the same
 //! however the text is chunked.
@@ -24,6 +24,7 @@
 mod alarm;
 mod clause;
 mod cusum;
+mod growth;
 mod guard;
 mod noise;
 mod novelty;

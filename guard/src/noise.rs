@@ -31,7 +31,7 @@ const MARKS_SUSPECT: i32 = 100;
 // space adds 1, and these take away.
 const KNOWN_WORD: i32 = 3;
 const PUNCTUATION: i32 = 1;
-const SALAD_SUSPECT: i32 = 70;
+const SALAD_SUSPECT: i32 = 100;
 const SALAD_CERTAIN: i32 = 300;
 
 #[derive(Default)]
@@ -110,7 +110,7 @@ impl Noise {
             (self.flood, FLOOD_HOLD),
             (self.soup, 2 * ODDITY),
             (self.marks, MARKS_SUSPECT / 8),
-            (self.salad, SALAD_SUSPECT / 2),
+            (self.salad, SALAD_SUSPECT / 3),
         ];
         let held = held.into_iter().filter(|(cusum, level)| cusum.score >= *level);
         held.map(|(cusum, _)| cusum.onset).min()

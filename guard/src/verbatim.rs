@@ -1,6 +1,7 @@
 //! Judges text that repeats one unit verbatim, with nothing in between.
 
 use crate::alarm::{Finding, Level, LoopKind};
+use crate::growth::Growth;
 use crate::period::{Periods, Run, Unit};
 use crate::prompt::Prompt;
 use crate::symbol::{Class, Symbol};
@@ -25,6 +26,8 @@ const SHORT_PERIOD: usize = 5;
 const SHORT_HOLD: (usize, usize) = (12, 24);
 /// A long unit's second copy waits once it has this many code points, and an eighth of the unit.
 const LONG_HOLD: usize = 24;
+/// Indentation, padding and rules grow for good reasons, up to this width.
+const WIDE: usize = 72;
 /// A run of this length is more than indentation or a rule inside some other repetition.
 const DOMINANT_RUN: usize = 64;
 
@@ -33,6 +36,7 @@ pub struct Verbatim {
     periods: Periods,
     /// One for each of the periods' runs, from when it has made a whole copy.
     cycles: [Option<Cycle>; 2],
+    growth: Growth,
 }
 
 /// What is known about a run that has come full circle.
@@ -48,6 +52,9 @@ struct Cycle {
     certain: usize,
     proven: usize,
     is_senseless: bool,
+    /// The length from which a run that outgrows earlier ones of its unit counts.
+    grows: usize,
+    signature: u64,
     /// How much of the run the prompt explains. `None` until that matters.
     explained: Option<usize>,
 }
@@ -78,6 +85,9 @@ impl Verbatim {
                 Some(cycle) if cycle.run == (onset, run.distance) => cycle,
                 _ => slot.insert(Cycle::new(&self.periods.unit(run), onset, run.distance)),
             };
+            if run.length >= cycle.grows {
+                strongest = strongest.or(self.growth.read(cycle.signature, position, run.length));
+            }
             if run.length < cycle.suspect {
                 continue;
             }
@@ -90,7 +100,7 @@ impl Verbatim {
                 length if length >= cycle.suspect => Level::Suspect,
                 _ => continue,
             };
-            if strongest.is_none_or(|other| other.level < level) {
+            if strongest.is_none_or(|other| other.level < level || other.period.is_none()) {
                 let Cycle { kind, period, is_senseless, .. } = *cycle;
                 let (onset, period) = (onset + explained, Some(period));
                 strongest = Some(Finding { level, kind, onset, period, is_senseless });
@@ -159,7 +169,25 @@ impl Cycle {
         let proven =
             if is_flood { certain } else { certain.max(proof * period / bytes.max(period)) };
         let run = (onset, distance);
-        Self { run, period, kind, hold, suspect, certain, proven, is_senseless, explained: None }
+        let grows = match period {
+            1 => WIDE,
+            _ if is_table(unit) => usize::MAX,
+            _ => 2 * period,
+        };
+        let signature = unit.signature();
+        Self {
+            run,
+            period,
+            kind,
+            hold,
+            suspect,
+            certain,
+            proven,
+            is_senseless,
+            grows,
+            signature,
+            explained: None,
+        }
     }
 }
 

@@ -131,7 +131,7 @@ fn token_soup_and_word_salad() {
     };
     check(&(0..1000).map(letter).collect::<String>(), LoopKind::Garbage, 60, 300);
     let salad: String = (0..500).map(|_| invented_word(&mut rng) + " ").collect();
-    check(&salad, LoopKind::Garbage, 500, 2400);
+    check(&salad, LoopKind::Garbage, 700, 2400);
 }
 
 #[test]
@@ -164,4 +164,12 @@ fn a_frame_with_one_new_word_each_time() {
     let frame =
         |_| format!("Let me look once more at the {}.\nYes, going on.\n", invented_word(&mut rng));
     check(&(0..60).map(frame).collect::<String>(), LoopKind::Frame, 700, 1300);
+}
+
+#[test]
+fn lines_that_grow_by_one_piece_each() {
+    let line = |depth| format!("#include <linux/page_stat{}.h>\n", "_t".repeat(depth));
+    let mut watched = Watched::new(Channel::Content, "");
+    watched.push(&(1..14).map(line).collect::<String>());
+    assert_eq!(watched.reached(Level::Suspect).map(|alarm| alarm.kind), Some(LoopKind::Stutter));
 }

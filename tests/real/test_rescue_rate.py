@@ -1,4 +1,4 @@
-"""At least 95% of a real server's loops leave no loop in the answer, with a fallback and without."""
+"""At least 95% of a real server's loops reach no client, with a fallback and without."""
 
 import pytest
 

@@ -51,7 +51,7 @@ fn loops_that_ran_into_their_limit_are_moved() {
         let answer = &row["answer"];
         row["kind"] == "loop"
             && answer["finish_reason"] == "length"
-            && answer["content"].is_string()
+            && answer["content"].as_str().is_some_and(|text| !text.is_empty())
     });
     for row in loops {
         a.set_script(Script::of(row["answer"]["content"].as_str().unwrap()).running_out());

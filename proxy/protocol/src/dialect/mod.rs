@@ -11,7 +11,7 @@ pub use translate::{REQUEST_ID_FIELDS, can_stream, translate};
 use crate::json::RequestJson;
 use crate::request::RequestInfo;
 
-/// At 1.2, one real loop in six went on. Much higher, and the text stops being fluent.
+/// Enough to change the next few tokens. `bench/steering.py` compares it with other ways.
 const NUDGE_PENALTY: f64 = 1.3;
 
 /// How a server is told to continue the last message.

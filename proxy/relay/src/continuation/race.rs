@@ -91,7 +91,7 @@ impl<'a> Race<'a> {
             [HEAD_START, SHORT_TIMEOUT, LONG_TIMEOUT].map(|limit| Some(self.asked + limit));
         let silence = self.first.hold.last_arrival().map(|at| at + SILENCE);
         let cap = self.first.hold.max_hold.map(|most| self.started + most);
-        // One that has only just passed may not have been looked at, so none is slept through.
+        // A time that has only just passed may not have been looked at, so no wait is long.
         let times = limits.into_iter().chain([silence, cap]).flatten().filter(|&at| at > now);
         let wake = times.fold(now + HEAD_START, Instant::min);
         if self.is_running() {

@@ -100,7 +100,7 @@ impl Hold {
             if let Payload::Chunk(chunk) = &mut held.event.payload
                 && let [delta] = &mut chunk.deltas[..]
                 && delta.choice == choice
-                && bytes > 0
+                && (bytes > 0 || (channel == Channel::Content && !delta.reasoning.is_empty()))
             {
                 let text = match channel {
                     Channel::Reasoning => &mut delta.reasoning,

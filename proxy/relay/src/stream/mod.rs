@@ -13,13 +13,13 @@
 //! several choices, the first leg waits while another finishes the one that was taken from it.
 
 mod client;
+mod keep_alive;
 mod loose_join;
 mod recovery;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -39,12 +39,7 @@ use crate::log::AnswerLog;
 use crate::source::Source;
 use crate::usage;
 use client::ClientStream;
-
-/// How often a comment goes out while a broken answer waits for its rescue.
-const COMMENT_INTERVAL: Duration = Duration::from_secs(2);
-/// After so long without a byte, a client gets an event that resets its idle timer. An answer that
-/// may be healthy gets nothing sooner.
-const LONG_WAIT: Duration = Duration::from_secs(10);
+use keep_alive::{COMMENT_INTERVAL, LONG_WAIT, Waiting};
 
 pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
     let mut head = Response::new(body::full("")).into_parts().0;
@@ -70,16 +65,17 @@ pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
     // Runs only while hyper polls it: a slow client slows the backend, and one that leaves drops it.
     let frames = async_stream::stream! {
         loop {
-            let (fault, is_last) = match stream.follow().await {
+            let fault = match stream.follow().await {
                 Step::Send(bytes) => {
                     stream.last_sent = None;
                     yield frame(bytes);
                     continue;
                 }
-                Step::Recover(fault) => (Some(fault), false),
-                Step::Finish => (None, true),
+                Step::Recover(fault) => Some(fault),
+                Step::Finish => None,
             };
-            let mut waiting = Waiting::new(&mut stream, fault);
+            let is_last = fault.is_none();
+            let mut waiting = Waiting::new(&mut stream.client, stream.last_sent, fault);
             let mut work = if is_last { stream.finish().boxed() } else { stream.recover().boxed() };
             while tokio::time::timeout(COMMENT_INTERVAL, &mut work).await.is_err() {
                 if let Some(bytes) = waiting.keep_alive() {
@@ -115,33 +111,6 @@ enum Step {
     Send(Bytes),
     Recover(Fault),
     Finish,
-}
-
-/// What the client gets while a rescue or an ending is being worked out.
-struct Waiting {
-    /// `None` if the answer may be a healthy one.
-    comment: Option<Bytes>,
-    event: Bytes,
-    last_event: Instant,
-}
-
-impl Waiting {
-    fn new(stream: &mut Stream, fault: Option<Fault>) -> Self {
-        let may_be_healthy = matches!(fault, Some(Fault::Loop(alarm)) if !alarm.is_proven());
-        Self {
-            comment: (!may_be_healthy).then(|| stream.client.comment()),
-            event: stream.client.keep_alive(),
-            last_event: stream.last_sent.unwrap_or_else(Instant::now),
-        }
-    }
-
-    fn keep_alive(&mut self) -> Option<Bytes> {
-        if self.last_event.elapsed() < LONG_WAIT {
-            return self.comment.clone();
-        }
-        self.last_event = Instant::now();
-        Some(self.event.clone())
-    }
 }
 
 impl Stream {

@@ -111,12 +111,17 @@ impl Stream {
             source::acts_on_loops(exchange) && exchange.request.info.medium == Medium::Text;
         let Some(leg) = self.legs.last_mut().filter(|_| is_cut) else { return };
         let delivered = self.client.delivered(choice);
-        if channel == Channel::ToolArguments || delivered.has_gaps || delivered.is_rigid(exchange) {
+        if delivered.has_gaps || delivered.is_rigid(exchange) {
             return;
         }
+        let is_in_call = channel == Channel::ToolArguments;
+        let channel = if is_in_call { Channel::Content } else { channel };
         let text = [delivered.prose(channel), &leg.held_prose(choice, channel)].concat();
         let had = delivered.prose(channel).len();
-        let end = onset::clean_end(&text, if ends { had } else { 0 }, alarm);
+        let end = match is_in_call {
+            true => text.len(),
+            false => onset::clean_end(&text, if ends { had } else { 0 }, alarm),
+        };
         let more = text[..end].trim_end_matches(' ').len().saturating_sub(had);
         self.client.start_rewriting();
         for event in leg.hold.take_start(choice, channel, more) {
