@@ -44,4 +44,4 @@ mod words;
 pub use alarm::{Alarm, Level, LoopKind};
 pub use guard::{Channel, Guard, MAX_LAG};
 pub use prompt::Prompt;
-pub use reuse::RECYCLED_PROOF;
+pub use reuse::COUNTING_PROOF;

@@ -20,9 +20,9 @@ const CONSULT_PERCENT: i32 = 50;
 const HEADROOM: i32 = 16_000;
 
 /// The bytes of recycled phrases, with nothing new, that prove a loop.
-pub const RECYCLED_PROOF: usize = 16 << 10;
-/// The same where a count goes on.
-const COUNTING_PROOF: usize = 64 << 10;
+const RECYCLED_PROOF: usize = 16 << 10;
+/// The bytes of a series, in which only a count has changed, that prove a loop.
+pub const COUNTING_PROOF: usize = 64 << 10;
 /// A series looks endless only after so many bytes in which nothing but its count has changed.
 const ONLY_COUNTS: usize = 400;
 
@@ -85,7 +85,7 @@ impl PhraseReuse {
             self.variation.restart(place.bytes);
             return None;
         }
-        self.variation.read(occurrence, place.bytes, place.period.is_some());
+        self.variation.read(word, occurrence, place.bytes, place.period.is_some());
         let finding = self.cusum.judge(LoopKind::Drift, self.suspect, self.certain);
         let Finding { level, onset, .. } = finding.filter(|_| points > 0)?;
         let (kind, stale) = (self.variation.kind(), self.variation.stale_bytes());
@@ -99,6 +99,8 @@ impl PhraseReuse {
             }
             _ => level,
         };
+        let series_end = self.variation.end_of_series().filter(|_| !kind.is_series());
+        let onset = onset.max(series_end.unwrap_or(0));
         // This score can be the first to see a verbatim loop.
         let period = place.period.filter(|_| kind == LoopKind::Drift);
         let kind = period.map_or(kind, |_| LoopKind::Exact);

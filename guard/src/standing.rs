@@ -29,7 +29,10 @@ impl Standing {
                 if old.alarm.period.is_some() && old.found_at == position {
                     alarm = old.alarm;
                 }
-                (alarm.at, alarm.onset) = (old.alarm.at, old.alarm.onset.min(onset));
+                // A series that turns into a loop is no part of it.
+                if old.alarm.kind.is_series() == kind.is_series() {
+                    (alarm.at, alarm.onset) = (old.alarm.at, old.alarm.onset.min(onset));
+                }
             }
             *slot = Some(Raised { alarm, found_at: position });
         }

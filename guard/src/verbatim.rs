@@ -13,6 +13,8 @@ const PROSE: ((usize, usize), (usize, usize)) = ((1, 36), (2, 160));
 const DATA: ((usize, usize), (usize, usize)) = ((2, 36), (4, 120));
 /// The bytes of redundant text that prove a loop.
 const PROOF: usize = 4 << 10;
+/// The same for one or two signs, which banners are made of. What NaN logits give needs none.
+const SIGNS_PROOF: usize = 1 << 10;
 /// The same in a table of numbers, of which generated files have pages that are all alike.
 const TABLE_PROOF: usize = 16 << 10;
 /// This many code points of layout or data weigh as much as one letter of prose.
@@ -165,9 +167,14 @@ impl Cycle {
         let certain = length((0, certain.1)).max(certain.0 * period).max(suspect);
         let is_flood = period <= 2 && is_senseless && !unit.has_words();
         let bytes: usize = unit.symbols.iter().map(|symbol| symbol.char.len_utf8()).sum();
-        let proof = if is_table(unit) { TABLE_PROOF } else { PROOF };
-        let proven =
-            if is_flood { certain } else { certain.max(proof * period / bytes.max(period)) };
+        let is_fault = |symbol: &Symbol| symbol.char == '!' || symbol.class == Class::Broken;
+        let proof = match is_flood {
+            true if onset <= OPENING || unit.symbols.iter().any(is_fault) => 0,
+            true => SIGNS_PROOF,
+            false if is_table(unit) => TABLE_PROOF,
+            false => PROOF,
+        };
+        let proven = certain.max(proof * period / bytes.max(period));
         let run = (onset, distance);
         let grows = match period {
             1 => WIDE,

@@ -49,6 +49,7 @@ fn each_kind_has_its_length() {
     for unit in ["the pier sways, ", "码头需要修理，", "0", "\n", "x = x + 1;\n"] {
         assert_eq!(proof(&unit.repeat(5000)), Some(4), "{unit}");
     }
+    assert_eq!(proof(&"%".repeat(2000)), Some(1));
     assert_eq!(proof(&"0x00, ".repeat(4000)), Some(16));
     assert_eq!(proof(&recycled(700)), Some(16));
     assert_eq!(proof(&series(2000)), Some(64));
@@ -84,4 +85,30 @@ fn what_looks_endless_waits_and_a_series_only_lags() {
     assert_eq!(guard.hold_from(), Some(guard.position() - 1000));
     guard.let_series_flow();
     assert_eq!(guard.hold_from(), None);
+}
+
+#[test]
+fn no_cut_through_a_series_proves_it() {
+    let seat = |n: usize| {
+        let (row, seat) = (char::from(b'A' + (n / 12) as u8), n % 12 + 1);
+        format!(
+            "INSERT INTO seats (row_label, seat_number, status) VALUES ('{row}', {seat}, 'free');\n"
+        )
+    };
+    let day = |n: usize| {
+        let (month, day) = (["March", "April", "May", "June"][n / 30], n % 30 + 1);
+        format!("- {month} {day}: [ ] Vitamin D in the morning  [ ] Iron in the evening\n")
+    };
+    let hour = |n: usize| {
+        let (day, hour) = (n / 24 + 1, n % 24);
+        format!(
+            "2027-01-{day:02} {hour:02}:00 The pump was checked and found to be in good order.\n"
+        )
+    };
+    for row in [&seat as &dyn Fn(usize) -> String, &day, &hour] {
+        let text: String = (0..120).map(row).collect();
+        for end in (500..text.len()).step_by(97) {
+            assert!(!is_proven_at_limit(&text[..end]), "{}", &text[end - 200..end]);
+        }
+    }
 }

@@ -190,7 +190,14 @@ impl Source {
                     |it| !matches!(it, (choice, Fault::Loop(_)) if *choice == delta.choice),
                 );
             }
-            if let Some(fault) = upstream::finish_fault(delta).or(alarm.map(Fault::Loop))
+            let fault = match (upstream::finish_fault(delta), alarm) {
+                // The server has the proof, and the guard knows where the loop began.
+                (Some(Fault::EndedAsLoop), Some(alarm)) => {
+                    Some(Fault::Loop(LoopAlarm { level: Level::Proven, ..alarm }))
+                }
+                (fault, alarm) => fault.or(alarm.map(Fault::Loop)),
+            };
+            if let Some(fault) = fault
                 && self.open.contains(&delta.choice)
             {
                 log.fault(backend, fault);

@@ -1,6 +1,6 @@
 //! Plays a text to the guard, and holds chunks back as the proxy does.
 
-use plumbline_guard::{Alarm, Channel, Guard, Level, Prompt};
+use plumbline_guard::{Alarm, COUNTING_PROOF, Channel, Guard, Level, Prompt};
 
 /// Code points in a chunk.
 const CHUNK: usize = 4;
@@ -89,7 +89,8 @@ impl Simulation {
     pub fn action(&self) -> Action {
         let forfeits = |span: &AlarmSpan| {
             let length = span.cleared_at.unwrap_or(self.length) - span.first.onset;
-            length >= plumbline_guard::RECYCLED_PROOF || (self.is_cut && span.cleared_at.is_none())
+            (span.certain.is_some() && length >= COUNTING_PROOF)
+                || (self.is_cut && span.cleared_at.is_none())
         };
         match &self.spans[..] {
             [] => Action::Pass,

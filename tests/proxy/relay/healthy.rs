@@ -122,7 +122,8 @@ fn every_captured_response_is_unchanged_however_it_is_split() {
         assert!(index.len() > 30);
         let a = MockBackend::new(dialect).start();
         let proxy = Proxy::in_front_of(&[&a], "");
-        for (name, entry) in index.iter().filter(|(name, _)| !name.starts_with("nan-")) {
+        let is_healthy = |name: &str| !name.starts_with("nan-") && !name.ends_with("-loop");
+        for (name, entry) in index.iter().filter(|(name, _)| is_healthy(name)) {
             let request = String::from_utf8(read(name, ["request.json", "request.txt"])).unwrap();
             let body = read(name, ["response.json", "response.sse"]);
             let status = entry["status"].as_u64().unwrap() as u16;

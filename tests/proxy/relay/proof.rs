@@ -103,3 +103,34 @@ fn text_from_before_the_loop_survives_in_a_large_chunk() {
         assert_eq!(proxy.ask(route, json!({"stream": true})).content(), copies(1), "{route}");
     }
 }
+
+#[test]
+fn an_ended_stream_is_the_start_of_its_text_wherever_its_chunks_end() {
+    let text = format!("He is kind to all of them.{}", " She is kind to all of them.".repeat(20));
+    let a = healthy_backend();
+    let proxy = Proxy::in_front_of(&[&a], "guard.on_loop = 'stop'");
+    for stride in 1..12 {
+        a.set_script(Script { stride, ..Script::of(&text).running_out() });
+        let answer = proxy.chat(streamed(json!({}))).stream();
+        let kept = answer.content();
+        assert!(text.starts_with(kept) && kept.ends_with('.') && kept.len() < 90, "{kept}");
+    }
+}
+
+#[test]
+fn a_loop_after_a_series_costs_none_of_the_series() {
+    let (series, last) = (checklist(80), "- On day 80, trim the wick and polish the lens.\n");
+    let a = scripted_backend(Script::of(series.clone() + &last.repeat(12)).running_out());
+    let proxy = Proxy::in_front_of(&[&a], "guard.nudge = false");
+    for answer in [proxy.chat(streamed(json!({}))).stream(), proxy.chat(whole(json!({}))).whole()] {
+        let kept = answer.content();
+        assert!(kept.starts_with(series.trim_end()) && kept.len() < series.len() + 120, "{kept}");
+    }
+}
+
+#[test]
+fn a_loop_that_the_server_ended_is_cut_at_its_onset() {
+    let a = scripted_backend(Script::of(copies(9)).fails_after(100, Fault::Finish("repetition")));
+    let proxy = Proxy::in_front_of(&[&a], "guard.nudge = false");
+    assert_eq!(proxy.chat(whole(json!({}))).whole().content(), copies(1));
+}

@@ -20,7 +20,7 @@ fn race(first: Script, settings: &str) -> (Reply, RunningBackend, Proxy) {
 
 #[test]
 fn a_full_list_does_not_lose_to_and_so_on() {
-    for text in [checklist(150), format!("{}\n{PROSE}", checklist(60))] {
+    for text in [checklist(600), format!("{}\n{PROSE}", checklist(60))] {
         let (reply, a, proxy) = race(Script::of(text), "");
         assert!(reply.body == a.last_call().sent, "{}", reply.stream().content());
         proxy.expect_metric("failed_rescues_total", &["reason=not_needed"], 1);
@@ -30,7 +30,7 @@ fn a_full_list_does_not_lose_to_and_so_on() {
 
 #[test]
 fn a_series_that_runs_out_of_tokens_or_on_and_on_is_moved() {
-    for first in [Script::of(checklist(150)).running_out(), Script::of(checklist(600))] {
+    for first in [Script::of(checklist(150)).running_out(), Script::of(checklist(1600))] {
         let answer = race(first, "").0.stream();
         assert!(answer.content().ends_with("and so on.") && answer.content().len() < 400);
         assert_eq!(answer.rescued.as_deref(), Some("loop"));
@@ -65,4 +65,12 @@ fn max_hold_caps_the_wait_for_a_fallback_too() {
     let mut live = proxy.begin(streamed(json!({})));
     live.read_until("the held text", |reply| reply.text().matches("data:").count() >= 300);
     assert_eq!(proxy.metric("failed_rescues_total", &["reason=timeout"]), 0);
+}
+
+#[test]
+fn a_fallback_that_only_stops_does_not_shorten_a_series() {
+    let a = scripted_backend(Script::of(checklist(100)).running_out());
+    let b = MockBackend::new(Vllm).script_by(|call| Script::of(&call.prefix)).start();
+    let proxy = Proxy::in_front_of(&[&a, &b], "");
+    assert!(proxy.chat(streamed(json!({}))).body == a.last_call().sent);
 }

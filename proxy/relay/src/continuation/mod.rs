@@ -59,7 +59,7 @@ impl<'a> ExactJoin<'a> {
         let upstream = attempt::success(Sending::new(&exchange, backend, request, FROZEN_AFTER));
         let mut leg = point.join(log, upstream.await?, plan);
         let now = Instant::now();
-        events.into_iter().for_each(|event| leg.hold.push(event, Marks::new(), now));
+        events.into_iter().for_each(|event| leg.hold.push(&exchange, event, Marks::new(), now));
         Ok(leg)
     }
 

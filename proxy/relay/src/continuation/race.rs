@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use plumbline_guard::{Level, MAX_LAG, RECYCLED_PROOF};
+use plumbline_guard::{COUNTING_PROOF, Level, MAX_LAG};
 use plumbline_protocol::event::Finish;
 use plumbline_request::fault::{Fault, LoopAlarm};
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ use crate::log::AnswerLog;
 
 /// However fast the first writes, the second has this long to bring news.
 const HEAD_START: Duration = Duration::from_secs(2);
-/// A first that is silent for this long is not about to finish.
+/// A first that is silent for this long is not about to finish, unless a tool parser is at work.
 const SILENCE: Duration = Duration::from_secs(5);
 
 pub struct Race<'a> {
@@ -59,9 +59,10 @@ impl<'a> Race<'a> {
         loop {
             // Repetition that has been followed by news has ended.
             let stands = self.first.source.monitor.alarm(self.alarm.choice);
-            self.alarm = stands
+            let alarm = stands
                 .filter(|it| it.stretch == self.alarm.stretch && it.finish != Some(Finish::Stop))
                 .ok_or(Miss::NotNeeded)?;
+            self.alarm = if self.alarm.is_proven() { self.alarm } else { alarm };
             if !(self.is_running() && self.first.read(log, now)) {
                 break;
             }
@@ -70,18 +71,29 @@ impl<'a> Race<'a> {
         let length = self.first.source.monitor.length(alarm.choice).saturating_sub(alarm.onset);
         let is_out_of_time =
             self.first.hold.max_hold.is_some_and(|most| now >= self.started + most);
-        if has_news {
-            let is_silent = self.first.hold.last_arrival().is_none_or(|at| now >= at + SILENCE);
-            let has_forfeited = alarm.is_replaceable() || length >= RECYCLED_PROOF || is_silent;
-            return Ok(has_forfeited || is_out_of_time || !self.is_running());
-        }
-        let lags = alarm.level == Level::Suspect && length > MAX_LAG && self.is_running();
+        let is_silent = log.exchange.request.info.tools == 0
+            && self.first.hold.last_arrival().is_none_or(|at| now >= at + SILENCE);
+        let has_forfeited = !self.is_running()
+            || is_silent
+            || alarm.is_replaceable()
+            || (alarm.is_senseless && is_out_of_time)
+            || (alarm.level == Level::Certain && length >= COUNTING_PROOF);
+        // A second that has left the pattern is some evidence, and buys more time.
+        let most_lag = if has_news { 2 * MAX_LAG } else { MAX_LAG };
+        let lags = alarm.level == Level::Suspect && length > most_lag && self.is_running();
         match alarm.is_proven() {
+            false if self.first.hold.is_full() && !alarm.is_replaceable() => Err(Miss::NotNeeded),
+            _ if has_news && has_forfeited => Ok(true),
             true if waited >= LONG_TIMEOUT => Err(Miss::TimedOut),
             false if is_out_of_time || (lags && waited >= HEAD_START) => Err(Miss::NotNeeded),
-            false if waited >= SHORT_TIMEOUT => Err(Miss::TimedOut),
+            false if !has_news && waited >= SHORT_TIMEOUT => Err(Miss::TimedOut),
             _ => Ok(false),
         }
+    }
+
+    /// Whether the first is a series, which a second can't improve on by just stopping.
+    pub fn is_series(&self) -> bool {
+        self.alarm.kind.is_series()
     }
 
     /// Returns when more of the first has come, or it is time to look again.

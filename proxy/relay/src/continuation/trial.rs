@@ -42,14 +42,15 @@ pub async fn await_news(
         let is_finished = !leg.source.has_open_choices();
         if !has_news && (is_finished || leg.has_ready(NEWS, start)) {
             let agrees = race.as_ref().is_some_and(|race| begins(leg, race.first, choice));
-            has_news = !agrees || (is_finished && finish_of(leg) == Some(Finish::Stop));
+            let may_stop = race.as_ref().is_none_or(|race| !race.is_series());
+            has_news = !agrees || (is_finished && may_stop && finish_of(leg) == Some(Finish::Stop));
             if is_finished && !has_news {
                 return Err(Miss::Repeats);
             }
         }
         let is_read = !is_finished && !leg.hold.is_full();
         let Some(race) = &mut race else {
-            if has_news {
+            if has_news || !is_read {
                 return Ok(());
             }
             step(log, leg).await;

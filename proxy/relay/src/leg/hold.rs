@@ -4,17 +4,23 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use plumbline_guard::Channel;
-use plumbline_protocol::event::{Delta, Event, Payload};
+use plumbline_net::memory::Reservation;
+use plumbline_protocol::event::{Chunk, Delta, Event, Payload};
+use plumbline_request::exchange::Exchange;
 use tokio::time::Instant;
 
 use crate::loop_monitor::{LoopMonitor, Marks};
 
 /// Past this the oldest events go out before their time.
-const MAX_BYTES: usize = 4 << 20;
+const MAX_BYTES: usize = 16 << 20;
+/// A hold grows by this much at a time. All but the first step count against `limits.buffered_size`.
+const STEP_BYTES: usize = 256 << 10;
 
 pub struct Hold {
     events: VecDeque<Held>,
     bytes: usize,
+    room: usize,
+    reservation: Option<Reservation>,
     /// The operator's cap. Without one, the guard alone says what waits.
     pub max_hold: Option<Duration>,
     is_stopped: bool,
@@ -28,11 +34,26 @@ struct Held {
 
 impl Hold {
     pub fn new(max_hold: Option<Duration>) -> Self {
-        Self { events: VecDeque::new(), bytes: 0, max_hold, is_stopped: false }
+        Self {
+            events: VecDeque::new(),
+            bytes: 0,
+            room: STEP_BYTES,
+            reservation: None,
+            max_hold,
+            is_stopped: false,
+        }
     }
 
-    pub fn push(&mut self, event: Event, marks: Marks, now: Instant) {
+    pub fn push(&mut self, exchange: &Exchange, event: Event, marks: Marks, now: Instant) {
         self.bytes += event.raw.len();
+        if self.is_full() && self.bytes <= MAX_BYTES {
+            let more = (self.bytes - self.room).max(STEP_BYTES).min(MAX_BYTES - self.room);
+            let reservation =
+                self.reservation.get_or_insert_with(|| exchange.process.memory.reserve());
+            // An event is held both as it came and as it was read.
+            let limit = exchange.generation.config.limits.buffered_size;
+            self.room += if reservation.grow(2 * more as u64, limit) { more } else { 0 };
+        }
         self.events.push_back(Held { event, marks, since: now });
     }
 
@@ -40,6 +61,9 @@ impl Hold {
     pub fn pop(&mut self) -> Option<Event> {
         let Held { event, .. } = self.events.pop_front()?;
         self.bytes -= event.raw.len();
+        if self.events.is_empty() {
+            (self.room, self.reservation) = (STEP_BYTES, None);
+        }
         Some(event)
     }
 
@@ -68,7 +92,7 @@ impl Hold {
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes > MAX_BYTES
+        self.bytes > self.room
     }
 
     fn waits(&self, held: &Held, monitor: &LoopMonitor, now: Instant) -> bool {
@@ -93,7 +117,7 @@ impl Hold {
         self.bytes = self.events.iter().map(|held| held.event.raw.len()).sum();
     }
 
-    /// Takes the events with a choice's text in `channel` up to so many `bytes`, the last one cut.
+    /// Takes the events with a choice's text in `channel` up to so many `bytes`, the last one split.
     pub fn take_start(&mut self, choice: usize, channel: Channel, mut bytes: usize) -> Vec<Event> {
         let mut taken = Vec::new();
         for mut held in std::mem::take(&mut self.events) {
@@ -106,11 +130,18 @@ impl Hold {
                     Channel::Reasoning => &mut delta.reasoning,
                     _ => &mut delta.content,
                 };
-                text.truncate(text.floor_char_boundary(bytes));
-                bytes -= text.len();
+                let tail = text.split_off(text.floor_char_boundary(bytes));
+                bytes = if tail.is_empty() { bytes - text.len() } else { 0 };
                 (delta.finish, delta.calls) = (None, Vec::new());
                 delta.content.retain(|_| channel == Channel::Content);
-                self.bytes -= held.event.raw.len();
+                if tail.is_empty() {
+                    self.bytes -= held.event.raw.len();
+                } else {
+                    let rest = Delta { choice, tokens: 0, ..Delta::token(channel, 0, tail) };
+                    let payload = Payload::Chunk(Chunk::of(rest));
+                    let event = Event { raw: held.event.raw.clone(), payload };
+                    self.events.push_back(Held { event, marks: held.marks, since: held.since });
+                }
                 taken.push(held.event);
             } else {
                 self.events.push_back(held);

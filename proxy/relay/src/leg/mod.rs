@@ -34,7 +34,7 @@ impl Leg {
     /// Takes in the next event that has arrived. False if there is none: call [`Leg::wait`].
     pub fn read(&mut self, log: &mut AnswerLog, now: Instant) -> bool {
         match self.source.read(log) {
-            Read::Event(event, marks) => self.hold.push(event, marks, now),
+            Read::Event(event, marks) => self.hold.push(&log.exchange, event, marks, now),
             Read::NoEvent => {}
             Read::Pending => return false,
         }
@@ -54,7 +54,7 @@ impl Leg {
                 if is_clear && !marks.iter().any(|&mark| self.source.monitor.holds(mark)) {
                     deliver(event);
                 } else {
-                    self.hold.push(event, marks, now);
+                    self.hold.push(&log.exchange, event, marks, now);
                 }
             }
             Read::NoEvent => {}

@@ -26,10 +26,14 @@ impl Stream {
         else {
             return;
         };
+        let held_since = self.legs.last().and_then(|leg| leg.hold.since());
         let recovery = match self.log.exchange.request.info.medium {
             Medium::Transcript => self.join_loosely(fault).await,
             Medium::Text | Medium::Speech => self.join_exactly(choice, fault).await,
         };
+        if let Some(since) = held_since.filter(|_| fault.cause() == Cause::Loop) {
+            self.log.longest_hold = self.log.longest_hold.max(since.elapsed());
+        }
         self.client.mark_rescued(self.log.successful_rescue());
         match recovery {
             Recovery::TakenOver(()) => {}
