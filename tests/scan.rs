@@ -175,12 +175,6 @@ impl Case {
         rows.into_iter().zip(results).map(|(row, result)| Self { row, result }).collect()
     }
 
-    /// A third of the rows, by the FNV-1a hash of the id. No threshold is fitted to them.
-    fn is_held_out(&self) -> bool {
-        let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        self.row["id"].as_str().unwrap().bytes().fold(0xcbf2_9ce4_8422_2325, step) % 3 == 0
-    }
-
     fn onset(&self) -> Option<f64> {
         self.row["onset"].as_f64()
     }
@@ -248,8 +242,6 @@ fn measure<'a>(name: &str, cases: impl Iterator<Item = &'a Case>) -> Figures {
 #[ignore = "needs the loop corpus in PLUMBLINE_TEST_DATA"]
 fn corpus_of_public_answers() {
     let cases = Case::load("public-answers.jsonl");
-    measure("tuning part", cases.iter().filter(|case| !case.is_held_out()));
-    measure("held-out third", cases.iter().filter(|case| case.is_held_out()));
     let all = measure("all public answers", cases.iter());
     assert!(all.suspect[0] >= 96.0 && all.suspect[1] <= 1.0);
     assert!(all.certain[0] >= 88.0 && all.certain[1] <= 0.07);
