@@ -1,7 +1,7 @@
 """What the proxy costs, beside nginx, vllm-router and SMG in one run. Needs Linux and nginx.
 
     cargo build --release --workspace --bins --example load
-    python bench/proxy.py target/release [peers] [client] [scale] [shadow]
+    python bench/proxy.py target/release [peers] [client] [checks] [scale] [shadow]
 
 The proxies run on one core, and the backend and the clients on another. CPU time is the
 kernel's count for a proxy's processes, and memory is the sum of their resident peaks.
@@ -32,6 +32,7 @@ class Load:
     gap_us: int | None
     prompt_bytes: int = 850  # With its other fields, a request has 1 KB.
     http: int = 1
+    tools: int = 0
 
     @property
     def units(self) -> int:
@@ -70,6 +71,7 @@ class Bench:
         gap = "whole" if load.gap_us is None else load.gap_us
         port = server.url.rpartition(":")[2]
         args = [port, load.http, load.clients, load.each, load.words, gap, load.prompt_bytes]
+        args.append(load.tools)
         before = cpu_seconds(pids)
         with peers.on_core(peers.LOAD_CORE):
             output = subprocess.check_output([self.folder / "examples/load", *map(str, args)])
@@ -167,6 +169,28 @@ def compare(bench: Bench, starters: dict[str, peers.Starter]) -> None:
     show(["", "CPU µs per chunk", "per request", "peak MiB", *DELAYS], rows)
 
 
+def with_and_without_checks(bench: Bench) -> None:
+    """What the checks for broken answers add to a request with 30 tools and a call."""
+    kinds = ("tool_call", "lost_call", "repeated_calls", "markup", "format", "empty", "gibberish")
+    off = table("guard.checks", **dict.fromkeys(kinds, "off"))
+    whole = Load(clients=32, each=300, words=32, gap_us=None, prompt_bytes=8_000, tools=30)
+    loads = {
+        "whole, 32 KB": whole,
+        "whole, 300 KB": replace(whole, each=50, prompt_bytes=276_000),
+        "streamed, 32 KB": replace(whole, clients=200, each=2, gap_us=25_000),
+    }
+    rows = []
+    with bench.start(bench.plumbline(off)) as without, bench.start(bench.plumbline()) as checked:
+        for name, load in loads.items():
+            runs = [[bench.run(it, load) for it in (without, checked)] for _ in range(bench.rounds)]
+            units = load.units / (load.clients * load.each)
+            pair = [median(run[place]["cpu_us"] for run in runs) * units for place in (0, 1)]
+            rows.append([name, f"{pair[0]:.0f}", f"{pair[1]:.0f} ({pair[1] / pair[0]:.2f}×)"])
+        if checked.metrics().total("plumbline_broken_answers_total"):
+            raise RuntimeError("a healthy answer was taken for broken")
+    show(["CPU µs per request", "checks off", "checks on"], rows)
+
+
 def at_ten_times(bench: Bench) -> None:
     body = Load(clients=1, each=100, words=32, gap_us=None, prompt_bytes=1_000_000)
     answer = Load(clients=10, each=4, words=10_000, gap_us=0)
@@ -231,6 +255,7 @@ ENFORCED = "plumbline_prompts_enforced_total"
 PARTS = {
     "peers": beside_peers,
     "client": beside_hyper_util,
+    "checks": with_and_without_checks,
     "scale": at_ten_times,
     "shadow": with_a_model,
 }

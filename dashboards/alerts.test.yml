@@ -162,6 +162,54 @@ tests:
           - labels: '{alertname="PlumblineRescueBudgetSpent", severity="warning"}'
             value: 1
 
+  - name: a lone backend has the wrong tool parser
+    interval: 1m
+    input_series:
+      - series: plumbline_first_attempts_total{job="m", instance="p1", backend="a", outcome="ok"}
+        values: 0+5x120
+      - series: plumbline_first_attempts_total{job="m", instance="p1", backend="a", outcome="broken"}
+        values: 0+5x120
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples:
+          - labels: '{alertname="PlumblineBrokenAnswers", severity="warning"}'
+            value: 1
+
+  - name: one backend breaks more calls than its peer
+    interval: 1m
+    input_series:
+      - series: plumbline_first_attempts_total{job="m", instance="p1", backend="a", outcome="ok"}
+        values: 0+90x120
+      - series: plumbline_first_attempts_total{job="m", instance="p1", backend="a", outcome="broken"}
+        values: 0+10x120
+      - series: plumbline_first_attempts_total{job="m", instance="p2", backend="a", outcome="ok"}
+        values: 0+99x120
+      - series: plumbline_first_attempts_total{job="m", instance="p2", backend="a", outcome="broken"}
+        values: 0+1x120
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples:
+          - labels: '{alertname="PlumblineBrokenAnswers", severity="warning"}'
+            value: 1
+
+  - name: a model breaks one call in ten everywhere
+    interval: 1m
+    input_series:
+      - series: plumbline_first_attempts_total{job="m", instance="p1", backend="a", outcome="ok"}
+        values: 0+90x120
+      - series: plumbline_first_attempts_total{job="m", instance="p1", backend="a", outcome="broken"}
+        values: 0+10x120
+      - series: plumbline_first_attempts_total{job="m", instance="p2", backend="a", outcome="ok"}
+        values: 0+90x120
+      - series: plumbline_first_attempts_total{job="m", instance="p2", backend="a", outcome="broken"}
+        values: 0+10x120
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 1h
+        exp_samples: []
+
   - name: a few loops in little traffic prove nothing
     interval: 1m
     input_series:

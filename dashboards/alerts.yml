@@ -95,6 +95,28 @@ groups:
           summary: "Backend {{ $labels.backend }} at {{ $labels.instance }} loops on {{ $value | humanizePercentage }} of its requests, far more than its peers."
           runbook: "Run `plumbline check` against it. If it passes, one client's requests all reach this backend."
 
+      # Models break some calls by themselves, so a lone backend has to break one answer in five.
+      - alert: PlumblineBrokenAnswers
+        expr: |
+          instance_backend:plumbline_broken:increase30m / instance_backend:plumbline_first_attempts:increase30m > 0.2
+            and instance_backend:plumbline_broken:increase30m >= 20
+          or instance_backend:plumbline_broken:increase30m / instance_backend:plumbline_first_attempts:increase30m
+            > 0.02 + 3 * (
+              sum by (job, namespace) (instance_backend:plumbline_broken:increase30m)
+                - on (job, namespace) group_right () instance_backend:plumbline_broken:increase30m
+            ) / (
+              sum by (job, namespace) (instance_backend:plumbline_first_attempts:increase30m)
+                - on (job, namespace) group_right () instance_backend:plumbline_first_attempts:increase30m
+                >= 200
+            )
+            and instance_backend:plumbline_broken:increase30m >= 20
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Backend {{ $labels.backend }} at {{ $labels.instance }} breaks {{ $value | humanizePercentage }} of its answers."
+          runbook: "On the overview, Broken answers by kind says how. `plumbline status` and `plumbline check --backend URL` name the likely cause."
+
       - alert: PlumblineRescueBudgetSpent
         expr: sum by (job, namespace) (rate(plumbline_failed_rescues_total{reason="budget"}[5m])) > 0
         for: 15m
@@ -198,3 +220,6 @@ groups:
 
       - record: instance_backend:plumbline_loops:increase30m
         expr: sum without (outcome) (increase(plumbline_first_attempts_total{outcome="loop"}[30m]))
+
+      - record: instance_backend:plumbline_broken:increase30m
+        expr: sum without (outcome) (increase(plumbline_first_attempts_total{outcome="broken"}[30m]))

@@ -144,6 +144,7 @@ def sidecars() -> list[list[Panel]]:
         [
             share("Loops", "Of first attempts.", attempts, 'outcome="loop"'),
             share("Errors", "Of first attempts.", attempts, 'outcome="error"'),
+            share("Broken answers", "Of first attempts.", attempts, 'outcome="broken"'),
             share("Cut at the length limit", "Of first attempts.", attempts, 'outcome="length"'),
             share(
                 "Prompts that differ",

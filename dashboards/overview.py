@@ -35,7 +35,7 @@ def build() -> Dashboard:
         *glance(),
         "Traffic",
         *traffic(),
-        "Loops and rescues",
+        "Loops, broken answers and rescues",
         *rescues(),
         "Prompts and the reference",
         *checks(),
@@ -193,6 +193,7 @@ def rescues() -> list[list[Panel]]:
     attempts = "first_attempts_total"
     failures = BACKEND.occurring("backend_failures_total", "backend", "cause")
     rescued = BACKEND.rate("answers_total", 'outcome="rescued"', by="backend")
+    broken = BACKEND.occurring("broken_answers_total", "backend", "kind")
     return [
         [
             graph(
@@ -236,6 +237,21 @@ def rescues() -> list[list[Panel]]:
                 "Generated and never delivered: what loops and rescues cost.",
                 {"{{backend}}": BACKEND.rate("discarded_tokens_total", by="backend")},
                 "cps",
+            ),
+        ],
+        [
+            graph(
+                "First attempts that are broken",
+                "Models break tool calls too. Look for one backend above its peers.",
+                {"{{backend}}": BACKEND.share(attempts, 'outcome="broken"', by="backend")},
+                "percentunit",
+            ),
+            graph(
+                "Broken answers by kind",
+                "lost_call and markup point at the server's parsers, and gibberish at its weights.",
+                {"{{backend}} {{kind}}": broken},
+                "cps",
+                stacked=True,
             ),
         ],
     ]

@@ -6,12 +6,12 @@ use fastrand::Rng;
 use plumbline_verdict::canary::{Decision, Enrolment, Group, Measure, Trial};
 
 /// The chance of each of `Measure::ALL`.
-pub type Rates = [f64; 5];
+pub type Rates = [f64; 6];
 
-pub const HEALTHY: Rates = [0.005, 0.002, 0.05, 0.0, 0.005];
+pub const HEALTHY: Rates = [0.005, 0.002, 0.05, 0.0, 0.005, 0.005];
 /// The defaults of `[rollout]`.
 pub const STEPS: [f64; 3] = [0.01, 0.1, 0.5];
-pub const MARGINS: Rates = [0.02, 0.02, 0.1, 0.02, 0.1];
+pub const MARGINS: Rates = [0.02, 0.02, 0.1, 0.02, 0.1, 0.02];
 /// The default of `shadow.sample`.
 const SCORED: f64 = 0.01;
 
@@ -38,7 +38,7 @@ pub struct Scenario {
 pub const EQUAL: Scenario = Scenario {
     steps: &STEPS,
     stable: HEALTHY,
-    excess: [0.0; 5],
+    excess: [0.0; 6],
     onset: 0,
     min_step: 0,
     drifts: false,
@@ -95,7 +95,7 @@ impl Scenario {
     fn run(&self, mut random: Rng) -> Run {
         let mut trial = Trial::new(self.steps, 0, |measure| MARGINS[measure as usize]);
         let longest = self.durations.into_iter().max().unwrap_or(0);
-        let mut due: VecDeque<Vec<(Enrolment, [Option<bool>; 5])>> =
+        let mut due: VecDeque<Vec<(Enrolment, [Option<bool>; 6])>> =
             vec![vec![]; longest + 1].into();
         let (mut requests, mut total, mut swing) = (vec![0], 0, 1.0);
         while total < self.limit {
@@ -107,8 +107,8 @@ impl Scenario {
                 let enrolment = trial.enrol(if is_canary { Group::Canary } else { Group::Stable });
                 total += u64::from(is_canary);
                 requests[trial.step()] += u64::from(is_canary);
-                let excess = if is_canary && total > self.onset { self.excess } else { [0.0; 5] };
-                let mut outcomes: [_; 5] = std::array::from_fn(|at| {
+                let excess = if is_canary && total > self.onset { self.excess } else { [0.0; 6] };
+                let mut outcomes: [_; 6] = std::array::from_fn(|at| {
                     Some(random.f64() < self.stable[at] * swing + excess[at])
                 });
                 outcomes[Measure::Scores as usize].take_if(|_| random.f64() >= SCORED);

@@ -14,12 +14,13 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::net::TcpSocket;
 use tokio::time::{Instant, sleep_until};
 use tower::BoxError;
 
-use crate::{MODEL, words};
+use crate::{MODEL, tools, words};
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
@@ -32,6 +33,13 @@ struct RequestFields {
     /// The microseconds between two chunks.
     user: Option<String>,
     kv_transfer_params: Option<Forced>,
+    tools: Option<Vec<IgnoredAny>>,
+}
+
+impl RequestFields {
+    fn call(&self) -> Option<(String, String)> {
+        self.tools.as_ref().map(|offered| tools::call(offered.len()))
+    }
 }
 
 #[derive(Deserialize)]
@@ -61,8 +69,9 @@ async fn answer(request: Request<Incoming>) -> Result<Response<Body>, BoxError> 
         "/v1/chat/completions" => match serde_json::from_slice::<RequestFields>(&body)? {
             fields if fields.stream => {
                 let response = response.header(CONTENT_TYPE, "text/event-stream; charset=utf-8");
-                let gap = Duration::from_micros(fields.user.unwrap_or_default().parse()?);
-                return Ok(response.body(stream(fields.max_tokens, gap))?);
+                let gap =
+                    Duration::from_micros(fields.user.as_deref().unwrap_or_default().parse()?);
+                return Ok(response.body(stream(fields.max_tokens, fields.call(), gap))?);
             }
             fields => (200, whole(&fields)),
         },
@@ -90,12 +99,26 @@ fn whole(fields: &RequestFields) -> String {
     let prompt =
         fields.kv_transfer_params.as_ref().map_or(200, |forced| forced.prompt_token_ids.len());
     let total = prompt + count;
+    let (calls, finish) = fields.call().map_or((String::new(), "length"), |(name, arguments)| {
+        (format!("{},", call_delta(Some(&name), &arguments)), "tool_calls")
+    });
     format!(
-        r#"{opening},"choices":[{{"index":0,"message":{{"role":"assistant","content":"{text}","refusal":null,"annotations":null,"audio":null,"function_call":null,"reasoning":null}},"logprobs":null,"finish_reason":"length","stop_reason":null,"token_ids":null}}],"service_tier":null,"usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{count},"prompt_tokens_details":null}},"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":null}}"#
+        r#"{opening},"choices":[{{"index":0,"message":{{"role":"assistant","content":"{text}",{calls}"refusal":null,"annotations":null,"audio":null,"function_call":null,"reasoning":null}},"logprobs":null,"finish_reason":"{finish}","stop_reason":null,"token_ids":null}}],"service_tier":null,"usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{count},"prompt_tokens_details":null}},"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":null}}"#
     )
 }
 
-fn stream(count: usize, gap: Duration) -> Body {
+/// The start of a call, which has its `name`, or more of its arguments.
+fn call_delta(name: Option<&str>, arguments: &str) -> String {
+    let call = match name {
+        Some(name) => {
+            json!({"id": "call_1", "type": "function", "index": 0, "function": {"name": name, "arguments": arguments}})
+        }
+        None => json!({"index": 0, "function": {"arguments": arguments}}),
+    };
+    format!(r#""tool_calls":[{call}]"#)
+}
+
+fn stream(count: usize, call: Option<(String, String)>, gap: Duration) -> Body {
     let opening = opening("chat.completion.chunk");
     let event = move |delta: &str, finish: &str| {
         let choice = format!(
@@ -103,11 +126,20 @@ fn stream(count: usize, gap: Duration) -> Body {
         );
         Ok(Frame::data(Bytes::from(format!("data: {opening},\"choices\":[{choice}]}}\n\n"))))
     };
+    let finish = if call.is_some() { r#""tool_calls""# } else { r#""length""# };
+    let mut pieces = Vec::new();
+    if let Some((name, arguments)) = call {
+        pieces.push(call_delta(Some(&name), ""));
+        pieces.extend(arguments.split_inclusive([' ', '"']).map(|piece| call_delta(None, piece)));
+    }
+    let total = count + pieces.len();
+    let content =
+        words(fastrand::u64(..)).take(count).map(|word| format!(r#""content":" {word}""#));
     let frames = async_stream::stream! {
         let mut due = Instant::now();
         yield event(r#""role":"assistant","content":"""#, "null");
-        for (left, word) in (0..count).rev().zip(words(fastrand::u64(..))) {
-            yield event(&format!(r#""content":" {word}""#), if left == 0 { r#""length""# } else { "null" });
+        for (left, delta) in (0..total).rev().zip(content.chain(pieces)) {
+            yield event(&delta, if left == 0 { finish } else { "null" });
             if left > 0 && !gap.is_zero() {
                 due += gap;
                 sleep_until(due).await;

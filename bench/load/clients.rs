@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
-use crate::{MODEL, words};
+use crate::{MODEL, tools, words};
 
 /// What browsers and proxies put on one connection.
 const HTTP2_STREAMS: u32 = 100;
@@ -35,6 +35,7 @@ pub struct Load {
     /// `None` for answers that aren't streamed.
     pub gap: Option<Duration>,
     pub prompt_bytes: usize,
+    pub tools: u64,
 }
 
 #[derive(Default)]
@@ -50,13 +51,16 @@ pub async fn run(load: Load) -> Result<Value, BoxError> {
         prompt.extend([word, " "]);
     }
     prompt.truncate(load.prompt_bytes);
-    let request = json!({
+    let mut request = json!({
         "model": MODEL,
         "messages": [{"role": "user", "content": prompt}],
         "max_tokens": load.words,
         "stream": load.gap.is_some(),
         "user": load.gap.unwrap_or_default().as_micros().to_string(),
     });
+    if load.tools > 0 {
+        request["tools"] = tools::offered(load.tools).into();
+    }
     let body = Bytes::from(request.to_string());
     let mut clients = JoinSet::new();
     let mut shared = None;
@@ -136,7 +140,7 @@ async fn client(
         }
         if load.gap.is_none() {
             let answer = response.into_body().collect().await?.to_bytes();
-            memmem::find(&answer, br#""finish_reason":"length""#).ok_or("an answer has no end")?;
+            memmem::find(&answer, br#""finish_reason":""#).ok_or("an answer has no end")?;
             times.first.push(last.elapsed());
             continue;
         }

@@ -1,17 +1,19 @@
 //! Both ends of the proxy benchmark, on loopback. `bench/proxy.py` drives it.
 //!
 //! ```text
-//! load backend                                      prints its port, and answers as vLLM does
-//! load forward CLIENT URL                           prints its port, and forwards with that client
-//! load PORT HTTP CLIENTS EACH WORDS GAP_US BYTES    prints what the clients saw, as JSON
+//! load backend                                            prints its port, and answers as vLLM does
+//! load forward CLIENT URL                                 prints its port, and forwards with that client
+//! load PORT HTTP CLIENTS EACH WORDS GAP_US BYTES TOOLS    prints what the clients saw, as JSON
 //! ```
 //!
 //! Each of CLIENTS sends EACH requests with a prompt of BYTES, for answers of WORDS words. Those
 //! are streamed GAP_US apart, or come whole if GAP_US is `whole`. HTTP is the version, 1 or 2.
+//! A request offers so many TOOLS, and if it has any its answer ends with a call.
 
 mod backend;
 mod clients;
 mod forwarder;
+mod tools;
 
 use std::time::Duration;
 
@@ -22,11 +24,11 @@ const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), BoxError> {
     let args: Vec<String> = std::env::args().skip(1).collect();
-    let [port, http, clients, each, words, gap, bytes] = args.as_slice() else {
+    let [port, http, clients, each, words, gap, bytes, tools] = args.as_slice() else {
         return match args.as_slice() {
             [command] if command == "backend" => backend::serve().await,
             [command, client, url] if command == "forward" => forwarder::serve(client, url).await,
-            _ => Err("usage: load backend | forward CLIENT URL | PORT HTTP CLIENTS EACH WORDS GAP_US BYTES".into()),
+            _ => Err("usage: load backend | forward CLIENT URL | PORT HTTP CLIENTS EACH WORDS GAP_US BYTES TOOLS".into()),
         };
     };
     let load = clients::Load {
@@ -37,6 +39,7 @@ async fn main() -> Result<(), BoxError> {
         words: words.parse()?,
         gap: (gap != "whole").then(|| gap.parse()).transpose()?.map(Duration::from_micros),
         prompt_bytes: bytes.parse()?,
+        tools: tools.parse()?,
     };
     println!("{}", clients::run(load).await?);
     Ok(())

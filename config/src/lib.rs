@@ -6,6 +6,7 @@
 //! [`Config::plan_unread`] for one whose body can't be read.
 
 mod backend;
+mod checks;
 mod condition;
 mod file;
 mod limits;
@@ -20,6 +21,7 @@ mod validate;
 mod values;
 
 pub use backend::{Backend, BackendPrecision, Dialect, Role, Sampling};
+pub use checks::{Checks, OnBroken};
 pub use condition::RequestFacts;
 pub use file::Error;
 pub use limits::{Limits, Shutdown};

@@ -55,12 +55,22 @@ pub struct Margins {
     /// For samples that the reference finds wrong.
     #[serde(deserialize_with = "margin")]
     pub scores: Fraction,
+    /// For broken answers, such as bad tool calls.
+    #[serde(deserialize_with = "margin")]
+    pub broken: Fraction,
 }
 
 impl Default for Margins {
     fn default() -> Self {
         let (narrow, wide) = (Fraction(0.02), Fraction(0.1));
-        Self { loops: narrow, errors: narrow, length: wide, prompts: narrow, scores: wide }
+        Self {
+            loops: narrow,
+            errors: narrow,
+            length: wide,
+            prompts: narrow,
+            scores: wide,
+            broken: narrow,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use http::HeaderMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::checks::CheckOverrides;
 use crate::condition::Condition;
 use crate::values::{self, Fraction};
 use crate::{Backend, CanonicalizeMode, Config, Guard, OnLoop, RequestFacts};
@@ -50,6 +51,8 @@ impl Serialize for Plan {
                 "on_loop": guard.on_loop,
                 "max_hold": guard.max_hold.map(values::time_text),
                 "nudge": guard.nudge,
+                "max_call_hold": values::time_text(guard.max_call_hold),
+                "checks": guard.checks,
                 "stream_upstream": guard.stream_upstream,
                 "first_token_timeout": guard.first_token_timeout.map(values::time_text),
                 "stall_timeout": guard.stall_timeout.map(values::time_text),
@@ -178,6 +181,10 @@ struct GuardOverrides {
     #[schemars(with = "Option<values::Time>")]
     max_hold: Option<Duration>,
     nudge: Option<bool>,
+    #[serde(deserialize_with = "values::some_duration")]
+    #[schemars(with = "Option<values::Time>")]
+    max_call_hold: Option<Duration>,
+    checks: CheckOverrides,
     stream_upstream: Option<bool>,
     #[serde(deserialize_with = "values::some_duration")]
     #[schemars(with = "Option<values::Time>")]
@@ -221,6 +228,8 @@ impl Rule {
         guard.on_loop = set.on_loop.unwrap_or(guard.on_loop);
         guard.max_hold = set.max_hold.or(guard.max_hold);
         guard.nudge = set.nudge.unwrap_or(guard.nudge);
+        guard.max_call_hold = set.max_call_hold.unwrap_or(guard.max_call_hold);
+        set.checks.apply(&mut guard.checks);
         guard.stream_upstream = set.stream_upstream.unwrap_or(guard.stream_upstream);
         guard.first_token_timeout = set.first_token_timeout.or(guard.first_token_timeout);
         guard.stall_timeout = set.stall_timeout.or(guard.stall_timeout);

@@ -148,6 +148,10 @@ pub struct Guard {
     pub max_hold: Option<Duration>,
     /// Whether a proven loop is steered onto other words, before it is ended.
     pub nudge: bool,
+    /// The longest that a stream's tool calls, or text that looks broken, wait for the answer's finish.
+    #[serde(deserialize_with = "values::duration")]
+    #[schemars(with = "values::Time")]
+    pub max_call_hold: Duration,
     /// Whether non-streaming requests are streamed from the backend, so that loops stop early.
     pub stream_upstream: bool,
     /// The silence before a stream's first token that counts as a failure.
@@ -162,6 +166,8 @@ pub struct Guard {
     pub retry_budget: Fraction,
     /// How many of those can be saved up.
     pub retry_burst: u32,
+    /// What is done about each kind of broken answer.
+    pub checks: crate::Checks,
 }
 
 impl Default for Guard {
@@ -170,11 +176,13 @@ impl Default for Guard {
             on_loop: OnLoop::Failover,
             max_hold: None,
             nudge: true,
+            max_call_hold: Duration::from_secs(10),
             stream_upstream: false,
             first_token_timeout: None,
             stall_timeout: None,
             retry_budget: Fraction(0.1),
             retry_burst: 32,
+            checks: crate::Checks::default(),
         }
     }
 }

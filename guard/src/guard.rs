@@ -113,10 +113,12 @@ impl Guard {
         self.alarm().is_some() || self.worst.is_some_and(|alarm| alarm.level >= Level::Certain)
     }
 
-    /// Says that the token limit has cut the text here. That proves a loop that looked endless, but
-    /// not a series, which is of use as far as it got.
+    /// Says that the token limit has cut the text here. That proves a loop that looked endless, and
+    /// a long run of the same words, but not a series, which is of use as far as it got.
     pub fn reach_limit(&mut self) {
-        let Some(alarm) = self.standing.at(Level::Certain) else { return };
+        let Some(alarm) = self.standing.at(Level::Certain) else {
+            return self.raise(self.verbatim.at_limit(self.position));
+        };
         let Alarm { kind, onset, period, is_senseless, .. } = alarm;
         if !kind.is_series() {
             self.raise(Some(Finding { level: Level::Proven, kind, onset, period, is_senseless }));

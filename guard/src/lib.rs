@@ -24,6 +24,7 @@
 mod alarm;
 mod clause;
 mod cusum;
+mod gibberish;
 mod growth;
 mod guard;
 mod noise;
@@ -42,6 +43,7 @@ mod verbatim;
 mod words;
 
 pub use alarm::{Alarm, Level, LoopKind};
+pub use gibberish::{Gibberish, GibberishFinding};
 pub use guard::{Channel, Guard, MAX_LAG};
 pub use prompt::Prompt;
 pub use reuse::COUNTING_PROOF;

@@ -22,6 +22,7 @@ pub struct Prompt(Arc<Shared>);
 struct Shared {
     text: String,
     digest: OnceLock<Digest>,
+    has_undecoded: OnceLock<bool>,
 }
 
 impl Prompt {
@@ -31,7 +32,22 @@ impl Prompt {
             let tail = text.ceil_char_boundary(text.len() - TAIL_BYTES);
             text = [&text[..text.floor_char_boundary(HEAD_BYTES)], &text[tail..]].concat();
         }
-        Self(Arc::new(Shared { text, digest: OnceLock::new() }))
+        Self(Arc::new(Shared { text, ..Shared::default() }))
+    }
+
+    /// Whether what is kept of it has these words.
+    pub fn contains(&self, words: &str) -> bool {
+        self.0.text.contains(words)
+    }
+
+    /// Whether it has a U+FFFD.
+    pub(crate) fn has_undecoded(&self) -> bool {
+        *self.0.has_undecoded.get_or_init(|| self.contains("\u{fffd}"))
+    }
+
+    /// Whether its start or its end has this number, in digits or in words.
+    pub fn names_number(&self, number: usize) -> bool {
+        self.digest().requested.names_number(number)
     }
 
     pub(crate) fn digest(&self) -> &Digest {

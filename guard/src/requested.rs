@@ -113,6 +113,10 @@ impl RequestedCounts {
         }
     }
 
+    pub fn names_number(&self, number: usize) -> bool {
+        numbers(&self.text).any(|(_, named, _)| named == number)
+    }
+
     /// How many copies were asked for of a phrase that ends in `word`.
     pub fn copies_of_word(&self, word: Word) -> usize {
         if self.copies > 0 && self.mentions(word) { self.copies } else { 0 }

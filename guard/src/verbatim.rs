@@ -17,6 +17,8 @@ const PROOF: usize = 4 << 10;
 const SIGNS_PROOF: usize = 1 << 10;
 /// The same in a table of numbers, of which generated files have pages that are all alike.
 const TABLE_PROOF: usize = 16 << 10;
+/// So many redundant copies of words, over so many code points, are a loop if the token limit cuts them.
+const AT_LIMIT: (usize, usize) = (3, 200);
 /// This many code points of layout or data weigh as much as one letter of prose.
 const LETTER: usize = 6;
 
@@ -54,6 +56,7 @@ struct Cycle {
     certain: usize,
     proven: usize,
     is_senseless: bool,
+    has_words: bool,
     /// The length from which a run that outgrows earlier ones of its unit counts.
     grows: usize,
     signature: u64,
@@ -109,6 +112,18 @@ impl Verbatim {
             }
         }
         strongest
+    }
+
+    /// The suspect run of words that is a loop if the token limit cuts it at `position`.
+    pub fn at_limit(&self, position: usize) -> Option<Finding> {
+        self.cycles.iter().flatten().find_map(|cycle| {
+            let Cycle { kind, period, is_senseless, .. } = *cycle;
+            let onset = cycle.run.0 + cycle.explained?;
+            let least = cycle.suspect.max(AT_LIMIT.0 * period).max(AT_LIMIT.1);
+            let finding =
+                Finding { level: Level::Proven, kind, onset, period: Some(period), is_senseless };
+            (cycle.has_words && position >= onset + least).then_some(finding)
+        })
     }
 
     pub fn periods(&self) -> &Periods {
@@ -191,6 +206,7 @@ impl Cycle {
             certain,
             proven,
             is_senseless,
+            has_words: unit.has_words() && !is_table(unit),
             grows,
             signature,
             explained: None,

@@ -173,3 +173,24 @@ fn lines_that_grow_by_one_piece_each() {
     watched.push(&(1..14).map(line).collect::<String>());
     assert_eq!(watched.reached(Level::Suspect).map(|alarm| alarm.kind), Some(LoopKind::Stutter));
 }
+
+#[test]
+fn random_tokens_but_not_a_list_of_names() {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let token = |_| {
+        let (lead, word) =
+            (pick(&mut rng, &[" ", " ", " ", "", "_", ".", "());"]), invented_word(&mut rng));
+        format!(
+            "{lead}{}",
+            if rng.u8(..3) == 0 { word[..1].to_uppercase() + &word[1..] } else { word }
+        )
+    };
+    let soup: String = (0..100).map(token).collect();
+    let names: String =
+        (0..400).map(|_| format!("    \"{}\",\n", invented_word(&mut rng))).collect();
+    for (text, is_gibberish) in [(soup, true), (names, false)] {
+        let mut gibberish = plumbline_guard::Gibberish::default();
+        gibberish.push(&format!("{OPENING}{text}"));
+        assert_eq!(gibberish.finding(&Default::default()).is_some(), is_gibberish);
+    }
+}

@@ -77,6 +77,13 @@ fn the_token_limit_proves_what_looks_endless_and_is_no_series() {
 }
 
 #[test]
+fn the_token_limit_proves_a_long_run_of_words_but_not_one_of_numbers() {
+    assert!(is_proven_at_limit(&"a 40-metre-long, ".repeat(20)));
+    assert!(!is_proven_at_limit(&"a 40-metre-long, ".repeat(8)));
+    assert!(!is_proven_at_limit(&"0x00, 0xff, 0x10, ".repeat(20)));
+}
+
+#[test]
 fn what_looks_endless_waits_and_a_series_only_lags() {
     let guard = watch(&"the pier sways, ".repeat(200)).guard;
     assert!(guard.hold_from().unwrap() < OPENING.len() + 20);

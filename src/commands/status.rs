@@ -82,11 +82,14 @@ pub fn describe(status: &Value) -> String {
     let mut rows = vec![columns.map(|(title, _)| title.to_owned()).to_vec()];
     let checks = [("WRONG LOGITS", "first_token"), ("WRONG ANSWERS", "answer")];
     rows[0].extend(checks.map(|(title, _)| title.to_owned()));
+    rows[0].push("BROKEN".to_owned());
     for backend in status["backends"].as_array().into_iter().flatten() {
         let mut row = columns.map(|(_, key)| text(&backend[key])).to_vec();
         let tally =
             |check: &Value| format!("{} of {}", text(&check["mismatches"]), text(&check["checks"]));
         row.extend(checks.map(|(_, key)| tally(&backend[key])));
+        let broken = backend["broken"].as_object().into_iter().flat_map(|kinds| kinds.values());
+        row.push(broken.filter_map(Value::as_u64).sum::<u64>().to_string());
         rows.push(row);
     }
     let mut notes = String::new();
@@ -96,6 +99,9 @@ pub fn describe(status: &Value) -> String {
             notes += &format!("\n{name} is ejected for: {reason}\n");
         } else if backend["ejected_for"].is_string() && status["mode"] != "guard" {
             notes += &format!("\nIn guard mode {name} would be ejected for: {reason}\n");
+        }
+        for warning in backend["systematic"].as_array().into_iter().flatten() {
+            notes += &format!("\nOn {name}, {}\n", text(warning));
         }
         if backend["order"].is_string() {
             notes += &format!("\n{name} is under the order to {order}, until it is re-admitted\n");

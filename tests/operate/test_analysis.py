@@ -6,7 +6,7 @@ import pytest
 import yaml
 from manifests import ROLLOUT, chart, named, run
 
-STABLE = {"ok": 970, "loop": 5, "error": 5, "length": 20}
+STABLE = {"ok": 965, "loop": 5, "error": 5, "broken": 5, "length": 20}
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def attempts(revision, per_minute, pods=1, namespace="models", backend="engine")
 
 
 def every(word, **but):
-    return {"loop": word, "error": word, "length": word} | but
+    return {"loop": word, "error": word, "broken": word, "length": word} | but
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,7 @@ def every(word, **but):
         ({"ok": 50}, every("passed")),
         ({"ok": 27, "loop": 3}, every("passed", loop="failed")),
         ({"ok": 90, "error": 10}, every("passed", error="failed")),
+        ({"ok": 90, "broken": 10}, every("passed", broken="failed")),
         ({"ok": 70, "length": 30}, every("passed", length="failed")),
         # Surely worse, but within the margin.
         (STABLE | {"loop": 15}, every("passed")),
@@ -126,6 +127,13 @@ def test_a_canary_that_alone_is_found_wrong_fails(measure, canary, stable, expec
     }
 
     assert measure("llm-verdicts", series) == {"wrong": expected}
+
+
+def test_a_margin_of_null_takes_its_measure_out():
+    rendered = chart(ROLLOUT | {"rollout.margins.broken": None})
+    metrics = rendered.get("AnalysisTemplate", "llm-answers")["spec"]["metrics"]
+
+    assert {metric["name"] for metric in metrics} == {"loop", "error", "length"}
 
 
 def test_a_step_without_a_verdict_cannot_run_out_as_a_success(rendered):

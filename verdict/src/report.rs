@@ -59,6 +59,8 @@ pub enum Stage {
     Loop,
     /// Ending the turn.
     Stop,
+    /// Making tool calls and clean text of the tokens.
+    Broken,
 }
 
 /// One difference between the backend and the reference.

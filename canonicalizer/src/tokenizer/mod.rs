@@ -138,6 +138,11 @@ impl Tokenizer {
         self.special.contains(&id)
     }
 
+    /// Whether `text` is all of a special token.
+    pub fn is_special_text(&self, text: &str) -> bool {
+        self.inner.token_to_id(text).is_some_and(|id| self.is_special(id))
+    }
+
     pub(crate) fn id_of_token(&self, token: &str) -> Option<u32> {
         self.inner.token_to_id(token)
     }

@@ -144,7 +144,7 @@ fn a_rule_sets_each_of_its_keys_and_later_ones_win() {
         shadow = {{ sample = 0.5, max_answer_tokens = 7 }}
         [[rules]]
         when = 'images > 1'
-        guard = {{ first_token_timeout = '3s', stall_timeout = '4s' }}
+        guard = {{ first_token_timeout = '3s', stall_timeout = '4s', max_call_hold = '5s', checks.empty = 'off' }}
         shadow.sample = 1"
     );
     let config = load(&text).unwrap();
@@ -154,7 +154,12 @@ fn a_rule_sets_each_of_its_keys_and_later_ones_win() {
     let expected = json!({
         "backends": ["a"],
         "guard": {
-            "on_loop": "stop", "max_hold": "1s", "nudge": false, "stream_upstream": true,
+            "on_loop": "stop", "max_hold": "1s", "nudge": false, "max_call_hold": "5s",
+            "checks": {
+                "tool_call": "retry", "lost_call": "retry", "repeated_calls": "retry", "markup": "retry",
+                "format": "retry", "empty": "off", "gibberish": "retry",
+            },
+            "stream_upstream": true,
             "first_token_timeout": "3s", "stall_timeout": "4s",
         },
         "canonicalize": { "mode": "off", "log_text": true },

@@ -99,7 +99,7 @@ rollout:
   minStepMinutes: 5
   maxStepMinutes: 60
   # By how much the canary's share of each outcome may exceed the stable pods'.
-  margins: { loop: 0.02, error: 0.02, length: 0.1 }
+  margins: { loop: 0.02, error: 0.02, broken: 0.02, length: 0.1 }
   # `plumbline check` on the first canary. Without `reference`, its Job loads the model on the CPU.
   check:
     enabled: true

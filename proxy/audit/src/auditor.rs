@@ -6,10 +6,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use plumbline_config::Config;
 use plumbline_fleet::backend::Backend;
+use plumbline_protocol::defect::DefectKind;
 use plumbline_protocol::request::Medium;
 use plumbline_request::exchange::{Exchange, Placement};
 use plumbline_request::fault::Cause;
-use plumbline_request::observer::{Observer, Outcome, Report};
+use plumbline_request::observer::{Inspection, Observer, Outcome, Report};
 use tokio::time::Instant;
 
 use crate::context::{Audit, LatestAudit};
@@ -112,6 +113,17 @@ impl Observer for AnswerAudit {
     fn backend_looped(&self, backend: &Backend) {
         self.audit.counts(backend).loops += 1;
         ejection::suspect(&self.audit, backend);
+    }
+
+    fn inspected(&self, backend: &Backend, inspection: Inspection) {
+        self.audit.counts(backend).defects.record(inspection);
+        if inspection.defect.is_some_and(|kind| kind != DefectKind::RepeatedTurns) {
+            ejection::suspect_parsers(&self.audit, backend);
+        }
+    }
+
+    fn is_systematic(&self, backend: &Backend, kind: DefectKind) -> bool {
+        self.audit.counts(backend).defects.systematic(kind).is_some()
     }
 
     fn took_over(&self, backend: &Backend) {

@@ -6,6 +6,7 @@ use plumbline_fleet::backend::Backend;
 use plumbline_verdict::Detector;
 use tokio::time::Instant;
 
+use crate::defect_rates::DefectRates;
 use crate::scoring::Flaw;
 
 /// Probes that can be saved up, and that a confirmation may borrow.
@@ -20,6 +21,8 @@ pub(crate) enum Reason {
     Flaw(Flaw),
     /// Our own questions came back as garbage.
     Garbage,
+    /// It broke its answers to questions that a peer gets right.
+    Broken,
 }
 
 impl Reason {
@@ -30,12 +33,13 @@ impl Reason {
             Self::Flaw(Flaw::ImpossibleToken) => "impossible_token",
             Self::Flaw(Flaw::IgnoredStop) => "ignored_stop",
             Self::Garbage => "garbage",
+            Self::Broken => "broken",
         }
     }
 
     /// Whether it stands even if the reference is wrong.
     pub fn is_garbage(self) -> bool {
-        matches!(self, Self::Garbage | Self::Flaw(Flaw::NanLogprobs))
+        matches!(self, Self::Garbage | Self::Broken | Self::Flaw(Flaw::NanLogprobs))
     }
 }
 
@@ -52,6 +56,8 @@ pub enum Grade {
     Diverges,
     /// NaN, or mostly loops. This rests on the backend's output alone.
     Garbage,
+    /// Several answers are broken, and a peer gets those right.
+    Broken,
 }
 
 impl Grade {
@@ -62,6 +68,7 @@ impl Grade {
             Self::Sound => "sound",
             Self::Diverges => "diverges",
             Self::Garbage => "garbage",
+            Self::Broken => "broken",
         }
     }
 }
@@ -71,6 +78,7 @@ impl Grade {
 pub struct Counts {
     pub answers: u64,
     pub loops: u64,
+    pub defects: DefectRates,
     pub failures: u64,
     pub takeovers: u64,
     pub prompt_mismatches: u64,

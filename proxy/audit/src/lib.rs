@@ -12,6 +12,7 @@
 pub mod auditor;
 pub mod check;
 pub mod context;
+mod defect_rates;
 pub mod ejection;
 pub mod evidence;
 mod exam;

@@ -148,6 +148,10 @@ impl Model {
         Some(ids.into_iter().filter(|&id| self.tokenizer().is_special(id)).count())
     }
 
+    pub fn is_control_token(&self, word: &str) -> bool {
+        self.tokenizer().is_special_text(word)
+    }
+
     pub fn tokenizer(&self) -> &Tokenizer {
         self.canonicalizer.tokenizer()
     }

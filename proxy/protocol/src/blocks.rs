@@ -194,13 +194,14 @@ impl Blocks {
     /// A whole answer as one delta.
     pub fn to_delta(&self) -> Delta {
         let mut delta = Delta::default();
-        for Block { kind, text, .. } in &self.list {
+        for Block { kind, text, json, .. } in &self.list {
             match *kind {
                 Kind::Reasoning => delta.reasoning.push_str(text),
                 Kind::Text => delta.content.push_str(text),
                 Kind::Call(index) => {
                     delta.calls.push(CallDelta {
                         index,
+                        name: json["name"].as_str().unwrap_or_default().to_owned(),
                         arguments: text.clone(),
                         ..CallDelta::default()
                     });

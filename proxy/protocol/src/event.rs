@@ -88,6 +88,8 @@ pub struct Delta {
     pub calls: Vec<CallDelta>,
     pub extras: Extras,
     pub finish: Option<Finish>,
+    /// Its finish says that the answer has tool calls.
+    pub claims_calls: bool,
     /// It ends a stretch of a recording. Speech servers don't say if their token limit did that.
     pub ends_window: bool,
     /// The stop string that it finished on, if the server said.

@@ -13,6 +13,7 @@ mod chat_equivalent;
 mod chunks;
 pub mod completions;
 pub mod control_tokens;
+pub mod defect;
 pub mod depth;
 pub mod dialect;
 pub mod event;

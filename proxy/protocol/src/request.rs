@@ -14,7 +14,7 @@ use crate::json::RequestJson;
 pub const MAX_CHOICES: usize = 1024;
 
 /// Fields that put a grammar on the answer, in any server's spelling.
-const GRAMMARS: [&str; 10] = [
+pub const GRAMMARS: [&str; 10] = [
     "structured_outputs",
     "guided_json",
     "guided_regex",

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use plumbline_config::Mode;
+use plumbline_config::{Mode, OnBroken};
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::State;
+use plumbline_guard::Channel;
+use plumbline_protocol::defect::DefectKind;
 use plumbline_request::exchange::{Exchange, Outgoing};
 use plumbline_request::fault::Fault;
 use plumbline_request::observer::Outcome;
@@ -26,22 +28,14 @@ const MAX_EARLY_ASKS: usize = 3;
 pub trait Attempt: Send {
     type Answer: Send;
 
-    /// Where it may go from `current`, best first.
+    /// Where it may go from `current`, best first. That is among them only if it `may_stay`.
     fn candidates(
         &self,
         exchange: &Exchange,
         current: &Backend,
-        steers: bool,
+        may_stay: bool,
     ) -> Vec<Arc<Backend>> {
-        let mut backends = match exchange.pinned_to() {
-            Some(backend) => vec![Arc::clone(backend)],
-            None => exchange.generation.fleet.for_rescue(&exchange.plan),
-        };
-        backends
-            .retain(|it| if it.id == current.id { steers } else { it.state() != State::Ejected });
-        // The current one may be at fault.
-        backends.sort_by_key(|it| (it.down.is_set(), it.id == current.id));
-        backends
+        candidates(exchange, current, may_stay)
     }
 
     /// For each backend, from its request until it is accepted.
@@ -67,6 +61,27 @@ pub trait Attempt: Send {
     }
 }
 
+fn candidates(exchange: &Exchange, current: &Backend, may_stay: bool) -> Vec<Arc<Backend>> {
+    let mut backends = match exchange.pinned_to() {
+        Some(backend) => vec![Arc::clone(backend)],
+        None => exchange.generation.fleet.for_rescue(&exchange.plan),
+    };
+    backends.retain(|it| if it.id == current.id { may_stay } else { it.state() != State::Ejected });
+    // The current one may be at fault.
+    backends.sort_by_key(|it| (it.down.is_set(), it.id == current.id));
+    backends
+}
+
+/// Whether an answer of `current` with this kind of defect could be replaced just now.
+pub fn has_second_answer(log: &AnswerLog, current: &Backend, kind: DefectKind) -> bool {
+    let exchange = &log.exchange;
+    let can_answer = |it: &Arc<Backend>| !it.down.is_set() && !log.is_systematic(it, kind);
+    kind.handling(&exchange.plan.guard.checks) == OnBroken::Retry
+        && !exchange.request.info.has_side_effects
+        && (log.can_afford_attempt() || exchange.generation.fleet.is_on_trial(current))
+        && candidates(exchange, current, exchange.is_sampled()).iter().any(can_answer)
+}
+
 /// Why a backend did not take over.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Miss {
@@ -82,6 +97,8 @@ pub enum Miss {
     Diverged,
     /// It loops too, so the model is at fault and no other backend is asked.
     Repeats,
+    /// Its answer is broken too.
+    Broken,
     /// The first response has finished, brought news, or waited for as long as it may.
     NotNeeded,
     TimedOut,
@@ -101,6 +118,11 @@ pub struct ChoiceState {
     pub cannot_steer: bool,
     pub is_whole: bool,
     pub is_rigid: bool,
+    pub is_json: bool,
+    /// The client has some of what is broken, or a second answer has been asked for.
+    pub keeps_broken: bool,
+    /// The response that is at fault is still being written.
+    pub is_running: bool,
     pub doubts_refusal: bool,
 }
 
@@ -150,11 +172,21 @@ pub async fn recover<A: Attempt>(
             }
         };
         choice.cannot_steer |= steers;
+        choice.keeps_broken |= matches!(fault, Fault::Broken(_));
+        // Another draw may go better, but it must not queue behind the first.
+        let may_draw_again = match fault {
+            Fault::Broken(_) => !choice.is_running,
+            Fault::Loop(alarm) => {
+                alarm.is_proven() && alarm.channel == Channel::ToolArguments && !choice.is_rigid
+            }
+            _ => false,
+        };
+        let may_stay = steers || (may_draw_again && log.exchange.is_sampled());
         *(if steers { &mut situation.can_steer } else { &mut situation.can_move }) = false;
         let tried = tokio::select! {
             biased;
             () = &mut resumed, if fault == Fault::Frozen => return Recovery::GoOn,
-            tried = try_each(log, current, fault, steers, attempt) => tried,
+            tried = try_each(log, current, fault, (steers, may_stay), attempt) => tried,
         };
         if let Fault::Loop(alarm) = fault {
             (choice.asked_about, choice.times_asked) =
@@ -205,6 +237,8 @@ fn situation(exchange: &Exchange, choice: &ChoiceState, fault: Fault) -> Situati
         may_ask_early: may_ask && !has_asked && choice.times_asked < MAX_EARLY_ASKS,
         may_ask_on_proof: may_ask && !(has_asked && choice.has_second_repeated),
         is_rigid: choice.is_rigid,
+        is_json: choice.is_json,
+        may_retry_broken: !choice.keeps_broken && info.choices == 1,
         doubts_refusal: choice.doubts_refusal,
     }
 }
@@ -217,6 +251,10 @@ fn conclude<T>(log: &mut AnswerLog, fault: Fault, action: Action) -> Recovery<T>
         (_, Fault::Aborted) => (Outcome::Failed, Recovery::GoOn),
         (_, Fault::Loop(alarm)) => {
             log.kept_to(alarm);
+            return Recovery::GoOn;
+        }
+        (_, Fault::Broken(_)) => {
+            log.is_flawed = true;
             return Recovery::GoOn;
         }
         _ => return Recovery::GoOn,
@@ -232,13 +270,13 @@ async fn try_each<A: Attempt>(
     log: &mut AnswerLog,
     current: &Backend,
     fault: Fault,
-    steers: bool,
+    (steers, may_stay): (bool, bool),
     attempt: &mut A,
 ) -> Result<A::Answer, Option<Miss>> {
     let exchange = Arc::clone(&log.exchange);
     // While the first response can go on, a backend that is down isn't worth a wait.
     let has_way_back = !fault.is_final() && fault != Fault::Aborted;
-    let mut candidates = attempt.candidates(&exchange, current, steers);
+    let mut candidates = attempt.candidates(&exchange, current, may_stay);
     candidates.retain(|it| log.may_try(it, fault) && !(has_way_back && it.down.is_set()));
     if candidates.is_empty() {
         // That fault comes again for as long as it lasts.
@@ -281,6 +319,7 @@ async fn try_each<A: Attempt>(
                 Miss::NoTokensLeft
                     | Miss::NoMemory
                     | Miss::Repeats
+                    | Miss::Broken
                     | Miss::NotNeeded
                     | Miss::Fault(Fault::Shutdown | Fault::Exhausted(_))
             ) {
@@ -302,6 +341,7 @@ fn record_miss(log: &mut AnswerLog, backend: &Backend, miss: Miss) {
         Miss::Rejected | Miss::Fault(Fault::Refused) => "refused",
         Miss::Diverged => "diverged",
         Miss::Repeats => "repeats",
+        Miss::Broken => "broken_too",
         Miss::NotNeeded => "not_needed",
         Miss::TimedOut => "timeout",
         Miss::Fault(Fault::Exhausted(_)) => {

@@ -1,7 +1,7 @@
 //! What a fault leads to. This is the only place that says so, and it reads no clock and no socket.
 
 use plumbline_config::OnLoop;
-use plumbline_guard::{Level, LoopKind};
+use plumbline_guard::{Channel, Level, LoopKind};
 use plumbline_protocol::event::Finish;
 use plumbline_protocol::request::Medium;
 use plumbline_request::fault::{Fault, LoopAlarm};
@@ -38,6 +38,10 @@ pub struct Situation {
     pub may_ask_on_proof: bool,
     /// The client has part of something that no server can continue, such as a tool call.
     pub is_rigid: bool,
+    /// That something is JSON with a known format, which can be finished without its grammar.
+    pub is_json: bool,
+    /// The client has nothing of what is broken, and no second answer has been asked for.
+    pub may_retry_broken: bool,
     /// The backend is a canary, whose refusal may be its own fault, as with a wrong model name.
     pub doubts_refusal: bool,
 }
@@ -56,6 +60,9 @@ pub fn decide(fault: Fault, situation: &Situation) -> Action {
         Fault::Frozen | Fault::Aborted => move_or(Action::GoOn),
         Fault::Refused if situation.doubts_refusal => move_or(Action::GoOn),
         Fault::Refused => Action::GoOn,
+        // The first stands if nothing better comes.
+        Fault::Broken(_) if situation.may_retry_broken => move_or(Action::GoOn),
+        Fault::Broken(_) => Action::GoOn,
         Fault::Loop(alarm) => decide_loop(alarm, &situation),
         Fault::EndedAsLoop => {
             let proof = LoopAlarm::on_the_wire(0, Level::Proven, LoopKind::Exact);
@@ -66,6 +73,7 @@ pub fn decide(fault: Fault, situation: &Situation) -> Action {
 
 fn decide_loop(alarm: LoopAlarm, situation: &Situation) -> Action {
     let &Situation { medium, can_move, can_steer, is_rigid, .. } = situation;
+    let may_steer = alarm.channel != Channel::ToolArguments && (!is_rigid || situation.is_json);
     match situation.on_loop {
         OnLoop::Observe | OnLoop::Off => Action::GoOn,
         OnLoop::Failover if can_move && is_worth_asking(alarm, situation) => Action::Move,
@@ -73,10 +81,10 @@ fn decide_loop(alarm: LoopAlarm, situation: &Situation) -> Action {
         OnLoop::Stop => Action::End,
         // People repeat themselves and sing choruses, and no prompt warns of it.
         OnLoop::Failover if medium == Medium::Transcript => Action::GoOn,
+        OnLoop::Failover if can_steer && may_steer => Action::Steer,
         // Half a tool call that claims to be finished would be worse than an error. At its token
         // limit, the server would have ended it in the same way.
         OnLoop::Failover if is_rigid && alarm.finish.is_none() => Action::Fail,
-        OnLoop::Failover if can_steer && !is_rigid => Action::Steer,
         OnLoop::Failover => Action::End,
     }
 }
@@ -98,6 +106,8 @@ fn is_worth_asking(alarm: LoopAlarm, situation: &Situation) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use plumbline_protocol::defect::DefectKind;
+
     use super::Action::{End, Fail, GoOn, Move, Steer};
     use super::*;
 
@@ -111,6 +121,8 @@ mod tests {
         may_ask_early: true,
         may_ask_on_proof: true,
         is_rigid: false,
+        is_json: false,
+        may_retry_broken: true,
         doubts_refusal: false,
     };
     const STUCK: Situation = Situation { can_move: false, can_steer: false, ..USUAL };
@@ -133,6 +145,18 @@ mod tests {
             (Situation { doubts_refusal: true, ..USUAL },       [Move, Move, Move, Move, Move, Move, Move, Fail]),
             (Situation { on_loop: OnLoop::Observe, ..USUAL },   [Move, Move, Move, Move, Move, Move, GoOn, Fail]),
         ]);
+    }
+
+    #[test]
+    fn a_broken_answer_is_moved_or_kept() {
+        let broken = Fault::Broken(DefectKind::Empty.because(""));
+        let kept = [
+            STUCK,
+            Situation { may_retry_broken: false, ..USUAL },
+            Situation { has_side_effects: true, ..USUAL },
+        ];
+        assert_eq!(decide(broken, &USUAL), Move);
+        assert_eq!(kept.map(|situation| decide(broken, &situation)), [GoOn; 3]);
     }
 
     #[test]
@@ -160,6 +184,8 @@ mod tests {
             (Situation { has_side_effects: true, ..USUAL },     [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, End,   End,   End]),
             (Situation { is_rigid: true, ..USUAL },             [GoOn, Move, Move, Move, GoOn, GoOn, Move,  Move,  Move]),
             (Situation { is_rigid: true, ..STUCK },             [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, Fail,  End,   End]),
+            (Situation { is_rigid: true, is_json: true, can_move: false, ..USUAL },
+                                                                [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, Steer, Steer, Steer]),
             (Situation { on_loop: OnLoop::Stop, ..USUAL },      [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, End,   End,   End]),
             (Situation { on_loop: OnLoop::Observe, ..USUAL },   [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, GoOn,  GoOn,  GoOn]),
             (Situation { medium: Medium::Transcript, ..STUCK }, [GoOn, GoOn, GoOn, GoOn, GoOn, GoOn, GoOn,  GoOn,  GoOn]),

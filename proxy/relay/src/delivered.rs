@@ -1,6 +1,8 @@
 //! What the client has of one choice. Every rescue starts from it.
 
+use plumbline_config::OnBroken;
 use plumbline_guard::Channel;
+use plumbline_protocol::defect::{Defect, Place};
 use plumbline_protocol::event::{CallDelta, Delta, ReasoningField};
 use plumbline_protocol::extras::Extras;
 use plumbline_request::exchange::Exchange;
@@ -73,6 +75,23 @@ impl Delivered {
     /// know, or text under a grammar.
     pub fn is_rigid(&self, exchange: &Exchange) -> bool {
         self.has_more_than_prose || (exchange.request.info.constrained && !self.content.is_empty())
+    }
+
+    /// Whether all that makes it rigid is JSON whose format is known.
+    pub fn is_json(&self, exchange: &Exchange) -> bool {
+        self.is_rigid(exchange)
+            && !self.has_more_than_prose
+            && exchange.expected.format().is_some()
+            && exchange.plan.guard.checks.format == OnBroken::Retry
+    }
+
+    /// Whether it has a call, or text that could be told to have `defect`.
+    pub fn has_some_of(&self, defect: Defect) -> bool {
+        let end = match self.content.trim_end().len() {
+            0 => Place::Reasoning(self.reasoning.trim_end().len()),
+            length => Place::Content(length),
+        };
+        self.has_more_than_prose || defect.shows_before(end)
     }
 
     /// The prose that a continuation would add to.

@@ -17,6 +17,7 @@ mod buffer;
 mod continuation;
 mod control_tokens;
 mod decide;
+mod defect_monitor;
 mod delivered;
 mod leg;
 mod log;

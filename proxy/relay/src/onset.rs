@@ -1,5 +1,7 @@
-//! Where a text that loops is cut. The guard's onset may lie inside a word.
+//! Where a text that loops or breaks is cut. The guard's onset may lie inside a word.
 
+use plumbline_guard::Channel;
+use plumbline_protocol::defect::{Defect, Place};
 use plumbline_request::fault::LoopAlarm;
 
 /// No sentence is followed for more bytes than this.
@@ -33,6 +35,15 @@ pub fn clean_end(text: &str, delivered: usize, alarm: LoopAlarm) -> usize {
         false => Some(from + copy.find(char::is_whitespace)?),
     };
     ends_with(".!?。！？؟।").or_else(|| ends_with(",;:，、；،")).or_else(word_end).unwrap_or(from)
+}
+
+/// How many bytes of `text`, which the client has of `channel`, come before `defect`.
+pub fn before_defect(text: &str, channel: Channel, defect: Defect) -> usize {
+    match (channel, defect.from.filter(|_| defect.unnoticed > 0)) {
+        (Channel::Reasoning, Some(Place::Reasoning(at)))
+        | (Channel::Content, Some(Place::Content(at))) => text.floor_char_boundary(at),
+        _ => text.len(),
+    }
 }
 
 /// How many bytes of `text`, which the client has, a backend is handed: up to where the text first

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use plumbline_config::{Mode, OnLoop};
+use plumbline_config::{Mode, OnBroken, OnLoop};
 use plumbline_fleet::backend::Backend;
 use plumbline_guard::{Level, LoopKind};
 use plumbline_protocol::event::{Chunk, Event, Frame, Payload, Usage};
@@ -16,6 +16,7 @@ use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::{Fault, LoopAlarm};
 use plumbline_request::upstream::{self, Next, Upstream};
 
+use crate::defect_monitor::DefectMonitor;
 use crate::log::AnswerLog;
 use crate::loop_monitor::{LoopMonitor, Marks};
 use crate::seam::Seam;
@@ -25,6 +26,7 @@ const OVERRUN: LoopAlarm = LoopAlarm::on_the_wire(0, Level::Proven, LoopKind::Ov
 pub struct Source {
     pub upstream: Upstream,
     pub monitor: LoopMonitor,
+    pub checks: DefectMonitor,
     /// For speech whose length has a bound.
     pub limiter: Option<Box<SpeechLimiter>>,
     /// Joins a rescue's text to what the client has.
@@ -58,6 +60,7 @@ impl Source {
     pub fn new(exchange: &Exchange, upstream: Upstream, part: usize) -> Self {
         Self {
             monitor: LoopMonitor::new(exchange),
+            checks: DefectMonitor::new(exchange),
             limiter: limiter(exchange, &upstream.head.headers),
             upstream,
             seam: None,
@@ -126,6 +129,9 @@ impl Source {
                 }
                 self.usage = chunk.usage.or(self.usage);
                 self.join(&log.exchange, chunk);
+                if chunk.is_opaque {
+                    self.checks.give_up();
+                }
                 return self.watch_deltas(log, chunk);
             }
             Payload::Done => self.open.clear(),
@@ -134,7 +140,8 @@ impl Source {
                 *event = Event { raw: Bytes::new(), payload: Payload::Comment };
                 (self.diverged, self.end) = (true, Some(Err(Fault::Cut)));
             }
-            Payload::Error { .. } | Payload::Comment | Payload::Unreadable => {}
+            Payload::Unreadable => self.checks.give_up(),
+            Payload::Error { .. } | Payload::Comment => {}
         }
         // The client's stream ends once, after every rescue.
         if self.seam.is_some() && matches!(event.payload, Payload::Done) {
@@ -202,6 +209,16 @@ impl Source {
             {
                 log.fault(backend, fault);
                 self.faults.push_back((delta.choice, fault));
+            }
+            if let Some((inspection, defect)) = self.checks.read(&log.exchange, delta) {
+                // What a proven loop does to a call or to JSON is no second fault.
+                let is_lost = self.monitor.alarm(delta.choice).is_some_and(LoopAlarm::is_proven);
+                if !is_lost && self.open.contains(&delta.choice) {
+                    log.inspected(backend, inspection, defect);
+                    let checks = &log.exchange.plan.guard.checks;
+                    let retried = defect.filter(|it| it.kind.handling(checks) == OnBroken::Retry);
+                    self.faults.extend(retried.map(|defect| (delta.choice, Fault::Broken(defect))));
+                }
             }
             if delta.finish.is_some() {
                 self.open.remove(&delta.choice);

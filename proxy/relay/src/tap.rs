@@ -82,7 +82,7 @@ impl Tap {
                 }
             };
             while let Some((choice, fault)) = self.source.take_fault() {
-                if !matches!(fault, Fault::Loop(_) | Fault::EndedAsLoop) {
+                if !matches!(fault, Fault::Loop(_) | Fault::EndedAsLoop | Fault::Broken(_)) {
                     attempt::without_rescue(&mut self.log, fault);
                 }
                 if fault.is_final() {

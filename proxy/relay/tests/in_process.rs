@@ -15,10 +15,11 @@ use plumbline_fleet::generation::Generation;
 use plumbline_fleet::health::Event;
 use plumbline_fleet::probe;
 use plumbline_net::body::Response;
+use plumbline_protocol::defect::DefectKind;
 use plumbline_protocol::routes;
 use plumbline_relay::Relay;
 use plumbline_request::exchange::Exchange;
-use plumbline_request::observer::{Observer, Report};
+use plumbline_request::observer::{Inspection, Observer, Report};
 use plumbline_request::process::Process;
 use plumbline_test_support::{Backend as _, *};
 use serde_json::json;
@@ -45,6 +46,12 @@ impl Observer for Heard {
 
     fn backend_looped(&self, backend: &Backend) {
         self.0.lock().push(format!("{} looped", backend.name()));
+    }
+
+    fn inspected(&self, _: &Backend, _: Inspection) {}
+
+    fn is_systematic(&self, _: &Backend, _: DefectKind) -> bool {
+        false
     }
 
     fn took_over(&self, backend: &Backend) {

@@ -4,6 +4,7 @@ use http::StatusCode;
 use plumbline_guard::{Channel, Level, LoopKind};
 use plumbline_net::body::ApiError;
 use plumbline_net::client::Shortage;
+use plumbline_protocol::defect::Defect;
 use plumbline_protocol::event::Finish;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub enum Fault {
     /// The server's own loop detector finished a choice.
     EndedAsLoop,
     Loop(LoopAlarm),
+    /// The answer came, and is of no use as it is.
+    Broken(Defect),
     /// The proxy is stopping, and can wait no longer.
     Shutdown,
     /// The proxy has waited in vain for what a connection needs.
@@ -87,6 +90,7 @@ pub enum Cause {
     Error,
     Stall,
     Loop,
+    Broken,
 }
 
 impl Fault {
@@ -97,6 +101,7 @@ impl Fault {
             Self::Error | Self::Refused | Self::Aborted => Cause::Error,
             Self::Stall => Cause::Stall,
             Self::Loop(_) | Self::EndedAsLoop => Cause::Loop,
+            Self::Broken(_) => Cause::Broken,
         }
     }
 
@@ -122,7 +127,9 @@ impl Fault {
             }
             Cause::Down => (StatusCode::BAD_GATEWAY, "backend_down", "the backend is down"),
             Cause::Cut => (StatusCode::BAD_GATEWAY, "backend_cut", "the backend broke off"),
-            Cause::Error => (StatusCode::BAD_GATEWAY, "backend_error", "the backend failed"),
+            Cause::Error | Cause::Broken => {
+                (StatusCode::BAD_GATEWAY, "backend_error", "the backend failed")
+            }
             Cause::Stall => (StatusCode::GATEWAY_TIMEOUT, "backend_stalled", "the backend stalled"),
             Cause::Loop => (StatusCode::BAD_GATEWAY, "loop", "the answer loops"),
         };
@@ -138,6 +145,7 @@ impl Cause {
             Self::Error => "error",
             Self::Stall => "stall",
             Self::Loop => "loop",
+            Self::Broken => "broken",
         }
     }
 }

@@ -3,8 +3,9 @@
 use plumbline_audit::ejection;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::Order;
+use plumbline_protocol::defect::DefectKind;
 use plumbline_protocol::dialect::DialectTable;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use crate::state::{App, Configured};
 
@@ -53,6 +54,8 @@ fn backend_status(configured: &Configured, backend: &Backend, canary_share: f64)
         "in_flight": backend.in_flight(),
         "answers": counts.answers,
         "loops": counts.loops,
+        "broken": Map::from_iter(DefectKind::ALL.map(|kind| (kind.name().into(), counts.defects.total(kind).into()))),
+        "systematic": counts.defects.warnings().collect::<Vec<_>>(),
         "failures": counts.failures,
         "takeovers": counts.takeovers,
         "prompt_mismatches": counts.prompt_mismatches,

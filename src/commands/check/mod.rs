@@ -21,9 +21,10 @@ const CALIBRATION_MARGIN: f64 = 3.0;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The model that the backend should be serving, as a Hugging Face id or a folder
+    /// The model that the backend should be serving, as a Hugging Face id or a folder. Without it,
+    /// only tool calls, JSON and markup are checked
     #[arg(long)]
-    model: String,
+    model: Option<String>,
     /// The inference server
     #[arg(long, value_name = "URL")]
     backend: String,
@@ -31,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     request: Option<PathBuf>,
     /// A safetensors dump of the server's vision embeddings for that request, to compare
-    #[arg(long, value_name = "FILE", requires = "request")]
+    #[arg(long, value_name = "FILE", requires_all = ["request", "model"])]
     vision_embeddings: Option<PathBuf>,
     /// Print the report as JSON
     #[arg(long)]
@@ -46,7 +47,7 @@ pub struct Args {
     #[arg(long, value_name = "NATS", conflicts_with = "precision")]
     tolerance: Option<f64>,
     /// Measure the noise of a backend that you trust, and print the tolerance to configure
-    #[arg(long, conflicts_with_all = ["precision", "tolerance"])]
+    #[arg(long, requires = "model", conflicts_with_all = ["precision", "tolerance"])]
     calibrate: bool,
     /// Ask trtllm-serve for logprobs too; not safe with speculative decoding
     #[arg(long)]
@@ -56,7 +57,7 @@ pub struct Args {
     api_key: Option<String>,
     /// A running `plumbline reference` or trusted vLLM, in place of starting a reference; its key
     /// is read from $PLUMBLINE_REFERENCE_KEY
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", requires = "model")]
     reference: Option<BaseUrl>,
     /// Where the reference runs
     #[arg(long, value_enum, default_value = "auto")]
@@ -99,10 +100,10 @@ pub fn run(args: Args) -> Result<Outcome> {
     let program = std::env::current_exe().context("cannot find the plumbline binary")?;
     let checking = plumbline_proxy::check(args.to_config()?, &program, request.as_deref());
     let mut report = tokio::runtime::Runtime::new()?.block_on(checking)?;
-    if let (Some(dump), Some(request)) = (&dump, &request) {
+    if let (Some(dump), Some(request), Some(model)) = (&dump, &request, &args.model) {
         let mut score = Command::new(&program);
         score
-            .args(["score", "--model", &args.model])
+            .args(["score", "--model", model])
             .args(args.revision.iter().flat_map(|revision| ["--revision", revision]));
         match embeddings::compare(&embeddings::of_reference(score, request)?, dump) {
             Ok(note) => report.notes.push(note),
@@ -134,6 +135,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     match report.verdict {
         Verdict::Pass => Ok(Outcome::Fine),
         Verdict::Fail => Ok(Outcome::FaultFound),
+        Verdict::Inconclusive if args.model.is_none() => bail!("the backend answered no request"),
         Verdict::Inconclusive => bail!("too few answers could be compared with the reference"),
     }
 }
@@ -168,9 +170,11 @@ impl Args {
 
         let mut config = Config::default();
         config.backends = vec![backend];
-        let model = config.model.get_or_insert_default();
-        (model.source, model.revision, model.template) =
-            (self.model.clone(), self.revision.clone(), self.template.clone());
+        if let Some(source) = &self.model {
+            let model = config.model.get_or_insert_default();
+            (model.source, model.revision, model.template) =
+                (source.clone(), self.revision.clone(), self.template.clone());
+        }
         config.shadow.url = self.reference.clone();
         if let (Some(_), Ok(key)) = (&self.reference, std::env::var(KEY_VARIABLE)) {
             config.shadow.key =

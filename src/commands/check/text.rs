@@ -10,7 +10,7 @@ pub fn describe(report: &Report) -> String {
         verdict(report),
         report.backend,
         report.engine,
-        report.model,
+        if report.model.is_empty() { "the requests alone" } else { &report.model },
         extent(report)
     );
     for (number, finding) in report.findings.iter().enumerate() {
@@ -50,6 +50,9 @@ pub fn verdict(report: &Report) -> &'static str {
 
 /// How much was compared, and how closely.
 pub fn extent(report: &Report) -> String {
+    if report.model.is_empty() {
+        return format!("Requests: {}.", report.requests.len());
+    }
     let tokens: usize = report.requests.iter().map(|request| request.tokens.len()).sum();
     let noise = match report.noise {
         Some(noise) if noise.is_finite() => {
@@ -68,6 +71,7 @@ pub fn extent(report: &Report) -> String {
 pub fn heading(report: &Report, finding: &Finding) -> String {
     let stage = match finding.kind {
         Stage::Prompt => "Prompt",
+        Stage::Broken => "Broken answers",
         Stage::Vision => "Vision embeddings",
         Stage::FirstToken => "First token",
         Stage::Loop => "Loop",

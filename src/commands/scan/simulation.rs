@@ -1,6 +1,6 @@
 //! Plays a text to the guard, and holds chunks back as the proxy does.
 
-use plumbline_guard::{Alarm, COUNTING_PROOF, Channel, Guard, Level, Prompt};
+use plumbline_guard::{Alarm, COUNTING_PROOF, Channel, Gibberish, Guard, Level, Prompt};
 
 /// Code points in a chunk.
 const CHUNK: usize = 4;
@@ -16,6 +16,8 @@ pub struct Simulation {
     pub held: usize,
     /// Where it first looked endless and was no series, so that it waited for the proof.
     pub waits_at: Option<usize>,
+    /// Where gibberish began, and where it was found.
+    pub gibberish: Option<(usize, usize)>,
     /// Whether the token limit cut it.
     is_cut: bool,
     is_replaceable: bool,
@@ -45,8 +47,11 @@ pub enum Action {
 
 impl Simulation {
     pub fn of(text: &str, channel: Channel, prompt: Prompt, is_cut: bool) -> Self {
+        let gibberish =
+            (channel != Channel::ToolArguments).then(|| gibberish_in(text, &prompt)).flatten();
         let mut guard = Guard::new(channel, prompt);
-        let mut simulation = Self { length: text.chars().count(), is_cut, ..Self::default() };
+        let mut simulation =
+            Self { length: text.chars().count(), gibberish, is_cut, ..Self::default() };
         let (mut released, mut delivered) = (0, None);
         let mut chars = text.chars();
         for start in (0..simulation.length).step_by(CHUNK) {
@@ -71,11 +76,13 @@ impl Simulation {
             guard.reach_limit();
             simulation.observe(&guard);
         }
+        let delivered = delivered.into_iter().chain(gibberish.map(|(onset, _)| onset)).min();
         Self { delivered: delivered.unwrap_or(simulation.length), ..simulation }
     }
 
     pub fn suspect_at(&self) -> Option<usize> {
-        Some(self.spans.first()?.first.at)
+        let alarm = self.spans.first().map(|span| span.first.at);
+        alarm.into_iter().chain(self.gibberish.map(|(_, at)| at)).min()
     }
 
     pub fn certain_at(&self) -> Option<usize> {
@@ -93,8 +100,9 @@ impl Simulation {
                 || (self.is_cut && span.cleared_at.is_none())
         };
         match &self.spans[..] {
-            [] => Action::Pass,
             _ if self.proven_at().is_some() => Action::End,
+            _ if self.gibberish.is_some() => Action::Move,
+            [] => Action::Pass,
             spans if self.is_replaceable || spans.iter().any(forfeits) => Action::Move,
             _ => Action::Ask,
         }
@@ -119,4 +127,13 @@ impl Simulation {
             span.proven.get_or_insert(alarm);
         }
     }
+}
+
+fn gibberish_in(text: &str, prompt: &Prompt) -> Option<(usize, usize)> {
+    let mut gibberish = Gibberish::default();
+    let (at, found) = text.chars().enumerate().find_map(|(at, char)| {
+        gibberish.push(char.encode_utf8(&mut [0; 4]));
+        Some((at + 1, gibberish.finding(prompt)?))
+    })?;
+    Some((text[..found.onset].chars().count(), at))
 }

@@ -16,11 +16,16 @@ const WORDING_REACH: usize = 8000;
 
 pub fn describe(text: &str, simulation: &Simulation) -> String {
     let Simulation { length, spans, delivered, held, .. } = simulation;
-    if spans.is_empty() {
+    if simulation.suspect_at().is_none() {
         return format!("No loop in {length} characters. {held} would have waited briefly.\n");
     }
     let chars: Vec<char> = text.chars().collect();
-    let mut paragraphs = Vec::new();
+    let mut paragraphs = Vec::from_iter(simulation.gibberish.map(|(onset, at)| {
+        let excerpt = quote(&chars[onset..at.min(onset + EXCERPT)]);
+        format!(
+            "Gibberish from character {onset}\n  from     {excerpt}\n  suspect  at character {at}\n"
+        )
+    }));
     for (index, span) in spans.iter().enumerate() {
         if index < MAX_CLEARED || span.cleared_at.is_none() || span.proven.is_some() {
             paragraphs.push(describe_span(&chars, span));

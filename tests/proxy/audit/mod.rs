@@ -2,6 +2,7 @@
 
 mod admission;
 mod bad_upgrade_audio;
+mod broken;
 mod check;
 mod field_failures;
 mod rollout;

@@ -26,9 +26,11 @@ fn a_healthy_answer_is_relayed_byte_for_byte_and_counted_under_its_route() {
 fn a_stream_that_is_cut_after_any_event_ends_as_if_it_had_not_been() {
     let model = Model::chatml();
     let brief = "<think>\nA short tale.\n</think>\n\nHe kept the lamp.";
-    for (text, settings) in
-        [(brief.to_owned(), model.config()), (brief.to_owned() + TOOL_CALLS, String::new())]
-    {
+    for (text, settings) in [
+        (brief.to_owned(), model.config()),
+        (brief.to_owned() + TOOL_CALLS, String::new()),
+        (brief.to_owned() + TOOL_CALLS, CALLS_FLOW.into()),
+    ] {
         let (a, b) = (
             scripted_backend(Script::of(&*text)),
             MockBackend::new(Vllm)
@@ -68,7 +70,11 @@ fn a_stream_that_is_cut_after_any_event_ends_as_if_it_had_not_been() {
                 assert_eq!(answer.rescued.is_none(), lacks_only_its_stop, "{route} {count}");
             }
         }
-        let method = if settings.is_empty() { "method=regenerate" } else { "method=ids" };
+        let method = match &*settings {
+            "" => "method=prefill",
+            CALLS_FLOW => "method=regenerate",
+            _ => "method=ids",
+        };
         assert!(proxy.metric("failovers_total", &[method]) > 0);
     }
 }

@@ -95,7 +95,7 @@ fn no_order_of_pieces_loses_an_argument() {
 fn what_no_block_can_take_ends_in_an_error() {
     let reopened = [start(0, "weather", LIMA), text("And"), more(0, OSLO)];
     let refusal = [text("Well"), json!({"refusal": "I can't."})];
-    let pair = Pair::new("");
+    let pair = Pair::new(CALLS_FLOW);
     for route in BLOCK_APIS {
         for deltas in [&reopened[..], &refusal] {
             let answer = rescue(&pair, route, &opening(route, None), deltas);

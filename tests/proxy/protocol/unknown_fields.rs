@@ -88,7 +88,7 @@ fn a_cut_anywhere_gives_the_client_each_piece_once() {
 
 #[test]
 fn half_of_a_field_is_never_followed_by_a_normal_finish() {
-    let pair = Pair::new("");
+    let pair = Pair::new(CALLS_FLOW);
     for deltas in answers() {
         let other = [json!({"content": "Let me see. It is sunny."})];
         for second in [&other[..], &deltas[..1]] {

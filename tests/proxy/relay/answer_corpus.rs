@@ -30,14 +30,26 @@ fn assert_unharmed(answers: impl Iterator<Item = (String, String)>) {
 #[test]
 #[ignore = "needs the corpus in PLUMBLINE_TEST_DATA"]
 fn healthy_answers_that_repeat_arrive_as_they_came() {
-    let answers = rows("answers/healthy.jsonl").into_iter().filter_map(|row| {
-        let prompt = row["request"]["messages"].as_array()?.last()?["content"].as_str()?;
-        Some((prompt.to_owned(), row["answer"]["content"].as_str()?.to_owned()))
-    });
+    let (a, b) = (healthy_backend(), healthy_backend());
+    let proxy = Proxy::in_front_of(&[&a, &b], "");
+    for (row, stream) in
+        rows("answers/healthy.jsonl").iter().flat_map(|it| [(it, true), (it, false)])
+    {
+        let answer = canned(&row["answer"], stream);
+        [&a, &b].iter().for_each(|backend| backend.set_canned(answer.clone()));
+        let request = merged(row["request"].clone(), json!({"model": MODEL, "stream": stream}));
+        assert!(
+            proxy.chat_with(&[("x-canned", "1")], request).body == answer.bytes(),
+            "{}",
+            row["id"]
+        );
+    }
+    assert_eq!(proxy.metric("broken_answers_total", &[]), 0);
+
     let hard = ["loops/dev.jsonl", "loops/reported.jsonl"].into_iter().flat_map(rows);
     let hard = hard.filter(|row| row["label"] == "healthy" && row["channel"] == "content");
     let text = |row: &Value, field: &str| row[field].as_str().unwrap().to_owned();
-    assert_unharmed(answers.chain(hard.map(|row| (text(&row, "prompt"), text(&row, "text")))));
+    assert_unharmed(hard.map(|row| (text(&row, "prompt"), text(&row, "text"))));
 }
 
 #[test]
@@ -59,6 +71,78 @@ fn loops_that_ran_into_their_limit_are_moved() {
         {
             assert!(answer.content().ends_with(STORY), "{}: {}", row["id"], answer.content());
             assert!(answer.content().len() < 800 && answer.rescued.is_some(), "{}", row["id"]);
+        }
+    }
+}
+
+/// A corpus answer as a server sends it.
+fn canned(answer: &Value, stream: bool) -> Canned {
+    let finish = &answer["finish_reason"];
+    if !stream {
+        let message = merged(json!({"role": "assistant"}), answer.clone());
+        let choice = json!({"index": 0, "message": message, "finish_reason": finish});
+        let mut body = json!({"object": "chat.completion", "choices": [choice]});
+        body["choices"][0]["message"]
+            .as_object_mut()
+            .unwrap()
+            .retain(|key, _| key != "finish_reason" && key != "chunks");
+        return Canned::whole(JSON, body.to_string());
+    }
+    let pieces = |field: &str| -> Vec<Value> {
+        let chars: Vec<char> = answer[field].as_str().unwrap_or_default().chars().collect();
+        chars.chunks(4).map(|piece| json!({field: String::from_iter(piece)})).collect()
+    };
+    let exact = answer["chunks"]
+        .as_array()
+        .map(|it| it.iter().map(|text| json!({"content": text})).collect());
+    let calls = answer["tool_calls"].as_array().into_iter().flatten().enumerate();
+    let calls = calls.map(
+        |(index, call)| json!({"tool_calls": [merged(call.clone(), json!({"index": index}))]}),
+    );
+    let deltas = [json!({"role": "assistant"})].into_iter().chain(pieces("reasoning"));
+    let deltas = deltas.chain(exact.unwrap_or_else(|| pieces("content"))).chain(calls);
+    let choices = deltas.map(|delta| json!({"index": 0, "delta": delta}));
+    let events = choices.chain([json!({"index": 0, "delta": {}, "finish_reason": finish})]).map(|choice| {
+        let chunk = json!({"id": "c", "model": MODEL, "object": "chat.completion.chunk", "choices": [choice]});
+        format!("data: {chunk}\n\n")
+    });
+    Canned::stream(EVENT_STREAM, events.chain(["data: [DONE]\n\n".into()]))
+}
+
+#[test]
+#[ignore = "needs the corpus in PLUMBLINE_TEST_DATA"]
+fn every_broken_answer_is_replaced_or_counted_as_its_row_expects() {
+    let (a, b) = (healthy_backend(), healthy_backend());
+    for row in rows("answers/broken.jsonl") {
+        let proxy = Proxy::in_front_of(&[&a, &b], "admission.enabled = false");
+        let ask = |stream: bool| {
+            a.set_canned(canned(&row["answer"], stream));
+            let request = merged(row["request"].clone(), json!({"model": MODEL, "stream": stream}));
+            proxy.chat_with(&[("x-canned", "1")], request)
+        };
+        if row["expect"] == "count" {
+            for stream in [false, true] {
+                assert!(
+                    ask(stream).body == canned(&row["answer"], stream).bytes(),
+                    "{}",
+                    row["id"]
+                );
+            }
+            proxy.expect_metric("broken_answers_total", &[], 2);
+            continue;
+        }
+        let healthy = canned(&row["healthy_answer"], false);
+        b.set_canned(healthy.clone());
+        assert!(ask(false).body == healthy.bytes(), "{}", row["id"]);
+        if row["kind"] != "loop" || row["id"] == "cumulative-chunks" {
+            // This fallback can't go on from a prefix, so it says only whether it was asked in time.
+            b.set_canned(canned(
+                &json!({"content": " {\"name\": \"oak\", \"width\": 1}", "finish_reason": "stop"}),
+                true,
+            ));
+            let before = b.requests_to(CHAT).len();
+            ask(true).stream();
+            assert!(b.requests_to(CHAT).len() > before, "{}", row["id"]);
         }
     }
 }

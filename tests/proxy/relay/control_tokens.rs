@@ -15,7 +15,7 @@ fn rescue(
 ) -> (Call, String) {
     let settings = if has_model { b.model.config() } else { String::new() };
     let (a, b) = (healthy_backend(), b.start());
-    let proxy = Proxy::in_front_of(&[&a, &b], &settings);
+    let proxy = Proxy::in_front_of(&[&a, &b], &(settings + "guard.checks.markup = 'observe'"));
     let choice = json!({"index": 0, "text": delta["content"], "delta": delta});
     a.set_canned(Canned::stream(
         EVENT_STREAM,

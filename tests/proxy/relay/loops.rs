@@ -217,7 +217,8 @@ fn a_loop_in_a_tool_call_or_in_json_is_regenerated_on_certainty_and_never_nudged
         (json, json!({"response_format": {"type": "json_object"}})),
     ];
     let (a, b) = (healthy_backend(), MockBackend::new(Sglang).start());
-    let proxy = Proxy::in_front_of(&[&a, &b], "");
+    let settings = format!("{CALLS_FLOW}guard.checks.format = 'observe'");
+    let proxy = Proxy::in_front_of(&[&a, &b], &settings);
     for (text, fields) in cases {
         let script =
             Script::looping(text.split_once(" carrying").unwrap().0, &format!(" {BEFORE_LOOP}"));
@@ -262,7 +263,7 @@ fn tokens_without_text_are_a_loop_unless_a_parser_is_holding_them() {
     ];
     for dialect in [Vllm, Trtllm] {
         let a = MockBackend::new(dialect).start();
-        let proxy = Proxy::in_front_of(&[&a, &b], "");
+        let proxy = Proxy::in_front_of(&[&a, &b], "guard.checks.tool_call = 'off'");
         for (text, fields) in &cases {
             a.set_script(Script::of(*text));
             let reply = proxy.chat(streamed(fields.clone()));

@@ -3,7 +3,9 @@
 mod answer_corpus;
 mod any_failure;
 mod bad_rescues;
+mod broken_answers;
 mod broken_backends;
+mod call_hold;
 mod control_tokens;
 mod healthy;
 mod keep_alive;

@@ -16,7 +16,7 @@ struct Pair {
 
 impl Pair {
     fn new(a: Dialect, b: MockBackend, has_model: bool) -> Self {
-        let model = if has_model { b.model.config() } else { String::new() };
+        let model = if has_model { b.model.config() } else { String::new() } + CALLS_FLOW;
         let (a, b) = (MockBackend::new(a).start(), b.start());
         let proxy = Proxy::in_front_of(&[&a, &b], &(model + "guard.retry_burst = 1000"));
         Self { a, b, proxy }

@@ -24,3 +24,6 @@ pub fn checklist(count: usize) -> String {
     let item = |day| format!("- On day {day}, trim the wick and polish the lens.\n");
     std::iter::once("His duties:\n".to_owned()).chain((1..=count).map(item)).collect()
 }
+
+/// A setting under which a tool call goes out as it comes, so that a fault can strike inside one.
+pub const CALLS_FLOW: &str = "guard.max_call_hold = '0s'\n";

@@ -49,12 +49,14 @@ pub enum Measure {
     Prompts,
     /// The reference found it wrong.
     Scores,
+    /// Its answer was broken, as by a bad tool call.
+    Broken,
 }
 
 impl Measure {
     /// In the order of their discriminants.
-    pub const ALL: [Self; 5] =
-        [Self::Loops, Self::Errors, Self::Length, Self::Prompts, Self::Scores];
+    pub const ALL: [Self; 6] =
+        [Self::Loops, Self::Errors, Self::Length, Self::Prompts, Self::Scores, Self::Broken];
 
     /// What settings, metrics and logs call it.
     pub fn name(self) -> &'static str {
@@ -64,6 +66,7 @@ impl Measure {
             Self::Length => "length",
             Self::Prompts => "prompts",
             Self::Scores => "scores",
+            Self::Broken => "broken",
         }
     }
 

@@ -1,5 +1,6 @@
 //! Is this backend faithful? Walks the stages of an answer in order, with no proxy running.
 
+mod broken;
 mod checked;
 mod findings;
 mod logits;
@@ -39,43 +40,62 @@ struct CheckContext<'a> {
     backend: &'a Backend,
 }
 
-/// Checks the first backend of `config` against its model.
+/// Checks the first backend of `config` against its model. Without one, only for broken answers.
 ///
 /// `request` is the JSON of a chat request or of an incident file; without it, a fixed set of
 /// requests is used. `program` is the `plumbline` binary, which is run for the reference unless
 /// `shadow.url` names one.
 pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Result<Report, Error> {
     config.validate().map_err(Error::from_cause)?;
-    let request = request.map(read_request).transpose().map_err(Error)?;
+    let mut request = request.map(read_request).transpose().map_err(Error)?;
     let model = Model::load(&config, None).await?;
     let generation = Arc::new(Generation::new(Arc::new(config), model, None)?);
     let audit =
         &Audit::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), None)?;
-    let model = audit.generation.model.as_ref().ok_or(Error("a check needs a model".into()))?;
     let backend = audit.fleet().primary();
     if let Err(error) = backend.check().await {
         return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
     }
     probe::identify(backend).await;
 
-    let keep_reference_up = async {
-        audit.reference.run_once(audit.config(), program).await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        report = run(CheckContext { audit, model, backend }, request) => Ok(report),
-        never = keep_reference_up => never,
+    if let Some(request) = request.as_mut().filter(|request| !request.uses("model")) {
+        request.set("model", audit.generation.name_at(backend));
     }
+
+    let inspected = broken::run(audit, backend, request.as_ref()).await;
+    let mut report = Report::default();
+    if let Some(model) = &audit.generation.model {
+        let keep_reference_up = async {
+            audit.reference.run_once(audit.config(), program).await;
+            std::future::pending().await
+        };
+        report = tokio::select! {
+            report = run(CheckContext { audit, model, backend }, request) => report,
+            never = keep_reference_up => never,
+        };
+    } else {
+        report.notes.push("No model was given, so prompts and logits were not compared.".into());
+        report.verdict =
+            if inspected.answered.is_empty() { Verdict::Inconclusive } else { Verdict::Pass };
+        report.requests = inspected.answered;
+    }
+    if let Some(finding) = inspected.finding {
+        report.verdict = Verdict::Fail;
+        report.findings.push(finding);
+    }
+    let notes: Vec<_> =
+        inspected.notes.into_iter().filter(|it| !report.notes.contains(it)).collect();
+    report.notes.extend(notes);
+    report.backend = backend.config.url.to_string();
+    report.engine = backend.profile().engine.clone();
+    Ok(report)
 }
 
 async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report {
     let CheckContext { audit, backend, .. } = context;
     let name = audit.generation.name_at(backend);
     let (questions, max_tokens) = match request {
-        Some(mut request) => {
-            if !request.uses("model") {
-                request.set("model", &name);
-            }
+        Some(request) => {
             let max_tokens = request.max_tokens().unwrap_or(REPLAY_TOKENS);
             (vec![Question { name: "request", request }], max_tokens)
         }
@@ -128,8 +148,6 @@ async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report 
     report.model =
         audit.config().model.as_ref().map(|model| model.source.clone()).unwrap_or_default();
     report.model_revision = audit.generation.model_revision().map(str::to_owned);
-    report.backend = backend.config.url.to_string();
-    report.engine = backend.profile().engine.clone();
     requests.sort_by(|a, b| b.answer_score().total_cmp(&a.answer_score()));
     report.requests = requests.iter().map(|checked| checked.to_report(context.model)).collect();
     report
@@ -168,15 +186,19 @@ impl CheckContext<'_> {
     }
 
     fn curl(&self, request: &RequestJson) -> String {
-        let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-        let url = quote(&format!("{}{}", self.backend.config.url, plumbline_protocol::chat::PATH));
-        let key = if self.backend.config.probe_key.is_some() {
-            " -H \"authorization: Bearer $PLUMBLINE_API_KEY\""
-        } else {
-            ""
-        };
-        // Outside its strings, where it can't hold them, JSON's line breaks mean nothing.
-        let body = String::from_utf8_lossy(&request.to_bytes()).replace(['\n', '\r', '\t'], " ");
-        format!("curl {url}{key} -H 'content-type: application/json' -d {}", quote(&body))
+        curl(self.backend, request)
     }
+}
+
+fn curl(backend: &Backend, request: &RequestJson) -> String {
+    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let url = quote(&format!("{}{}", backend.config.url, plumbline_protocol::chat::PATH));
+    let key = if backend.config.probe_key.is_some() {
+        " -H \"authorization: Bearer $PLUMBLINE_API_KEY\""
+    } else {
+        ""
+    };
+    // Outside its strings, where it can't hold them, JSON's line breaks mean nothing.
+    let body = String::from_utf8_lossy(&request.to_bytes()).replace(['\n', '\r', '\t'], " ");
+    format!("curl {url}{key} -H 'content-type: application/json' -d {}", quote(&body))
 }

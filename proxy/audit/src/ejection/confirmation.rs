@@ -27,6 +27,7 @@ pub(super) async fn confirm(audit: &Audit, backend: &Backend, reason: Reason) {
     }
     let confirmed = match grade {
         Grade::Garbage => Some(Reason::Garbage),
+        Grade::Broken => Some(Reason::Broken),
         Grade::Diverges if doubts_reference(audit) => fails(audit, backend, grade),
         Grade::Diverges if backend.tolerance().is_some() => Some(reason),
         _ => is_clean_on_peers(audit, backend).await.then_some(reason),

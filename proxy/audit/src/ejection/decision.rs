@@ -16,6 +16,7 @@ use crate::scoring::Assessment;
 pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Reason> {
     let reason = match grade {
         Grade::Garbage => Reason::Garbage,
+        Grade::Broken => Reason::Broken,
         Grade::Diverges => Reason::Divergence,
         Grade::Unknown | Grade::Plausible | Grade::Sound => return None,
     };
@@ -51,7 +52,7 @@ pub fn reference_accepts(audit: &Audit, backend: &Backend) -> Option<bool> {
         Grade::Unknown | Grade::Plausible => None,
         Grade::Sound => Some(true),
         Grade::Diverges => Some(doubts_reference(audit)),
-        Grade::Garbage => Some(false),
+        Grade::Garbage | Grade::Broken => Some(false),
     }
 }
 
@@ -80,7 +81,7 @@ pub fn verdict(audit: &Audit, backend: &Backend) -> &'static str {
     let evidence = audit.evidence(backend);
     match evidence.grade {
         _ if evidence.ejection.is_some() => "wrong",
-        Grade::Garbage => "wrong",
+        Grade::Garbage | Grade::Broken => "wrong",
         Grade::Diverges if is_comparable => "wrong",
         Grade::Diverges => "suspect",
         Grade::Sound => "sound",

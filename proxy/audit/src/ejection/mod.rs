@@ -67,6 +67,13 @@ pub(crate) fn suspect(audit: &Audit, backend: &Backend) {
     }
 }
 
+/// Notes a broken answer. The reference doesn't see what a server's parsers do.
+pub(crate) fn suspect_parsers(audit: &Audit, backend: &Backend) {
+    if audit.config().admission.enabled {
+        audit.evidence(backend).is_suspected = true;
+    }
+}
+
 /// False if the backend has had its share of probes.
 pub(crate) fn pay_for_probe(audit: &Audit, backend: &Backend) -> bool {
     let is_paid = audit.evidence(backend).spend(1.0, false);

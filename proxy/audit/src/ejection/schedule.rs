@@ -34,6 +34,7 @@ fn is_examined(audit: &Audit, backend: &Backend) -> bool {
 /// Examines a backend that has just come up, and lets it in or keeps it out.
 pub async fn admit(audit: &Audit, backend: &Backend) {
     audit.evidence(backend).reset();
+    audit.counts(backend).defects.forget_latest();
     audit.failed_requests.take(backend.id);
     if audit.config().admission.enabled && is_examined(audit, backend) {
         // Nobody waits for a canary, so it isn't let in for being slow.

@@ -1,6 +1,7 @@
 //! Puts the fixed questions to a backend and grades its answers.
 
 mod audio;
+pub mod defects;
 mod questions;
 
 use std::time::Duration;
@@ -35,9 +36,10 @@ struct GradedAnswer {
 /// What takes longer than `timeout`, at the backend or at the reference, is left out of the grade.
 pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Grade {
     let asked = questions(&audit.generation.name_at(backend));
-    let graded =
-        join_all(asked.into_iter().map(|question| grade_one(audit, backend, question, timeout)))
-            .await;
+    let (graded, is_broken) = tokio::join!(
+        join_all(asked.into_iter().map(|question| grade_one(audit, backend, question, timeout))),
+        tokio::time::timeout(timeout, defects::fails_beside_peers(audit, backend)),
+    );
     let graded: Vec<GradedAnswer> = graded.into_iter().flatten().collect();
     let assessments = || graded.iter().filter_map(|answer| answer.assessment.as_ref());
     // Healthy models loop too, and then the reference would have written the same.
@@ -47,6 +49,8 @@ pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Gra
     let has_nan = assessments().any(|assessment| assessment.flaw(false) == Some(Flaw::NanLogprobs));
     let grade = if has_nan || graded.iter().filter(is_garbage).count() * 2 > graded.len().max(3) {
         Grade::Garbage
+    } else if is_broken == Ok(true) {
+        Grade::Broken
     } else if assessments().map(Assessment::score).sum::<f64>() >= FAILING_SCORE {
         Grade::Diverges
     } else if assessments().count() * 2 > graded.len() {

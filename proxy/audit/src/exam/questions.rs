@@ -22,7 +22,7 @@ pub struct Question {
 }
 
 impl Question {
-    fn new(name: &'static str, model: &str, mut body: Value) -> Self {
+    pub(super) fn new(name: &'static str, model: &str, mut body: Value) -> Self {
         body["model"] = json!(model);
         body["temperature"] = json!(0);
         Self { name, request: RequestJson::from_value(&body) }

@@ -101,6 +101,7 @@ impl Participant {
         self.record(Measure::Loops, attempt.map(|it| it.looped));
         self.record(Measure::Errors, attempt.map(|it| it.failed));
         self.record(Measure::Length, attempt.map(|it| it.hit_length));
+        self.record(Measure::Broken, attempt.map(|it| it.is_broken));
     }
 
     fn record(&self, measure: Measure, is_bad: Option<bool>) {

@@ -36,7 +36,7 @@ pub fn waived(audit: &Audit, canary: &Backend) -> [bool; Measure::ALL.len()] {
 fn needs_no_proof(audit: &Audit, canary: &Backend, measure: Measure) -> bool {
     let config = audit.config();
     match measure {
-        Measure::Loops | Measure::Errors | Measure::Length => false,
+        Measure::Loops | Measure::Errors | Measure::Length | Measure::Broken => false,
         Measure::Prompts => {
             config.canonicalize.mode == CanonicalizeMode::Off
                 || canary.profile().template_agrees

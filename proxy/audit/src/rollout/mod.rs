@@ -244,6 +244,7 @@ impl Run {
             Measure::Length => margins.length.get(),
             Measure::Prompts => margins.prompts.get(),
             Measure::Scores => margins.scores.get(),
+            Measure::Broken => margins.broken.get(),
         });
         progress.step = trial.step() + 1;
         Self {

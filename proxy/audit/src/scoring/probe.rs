@@ -8,7 +8,7 @@ use plumbline_net::client::{Reply, SendError};
 use plumbline_protocol::chat::{self, Chat};
 use plumbline_protocol::completions::Completions;
 use plumbline_protocol::dialect::{self, DialectTable};
-use plumbline_protocol::event::{Payload, Reader};
+use plumbline_protocol::event::{Delta, Payload, Reader};
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
 use serde_json::Value;
@@ -105,12 +105,34 @@ pub async fn completion(
     answer_on(Completions::PATH, Completions::plain_reader(), backend, &request).await
 }
 
+/// A chat answer with all its parts, tool calls included.
+pub async fn whole_answer(
+    backend: &Backend,
+    request: &RequestJson,
+    max_tokens: u64,
+) -> Result<Delta, String> {
+    let request = answer_request(backend, request, max_tokens);
+    Ok(first_choice(chat::PATH, Chat, backend, &request).await?.0)
+}
+
 async fn answer_on(
+    path: &str,
+    reader: impl Reader,
+    backend: &Backend,
+    request: &RequestJson,
+) -> Result<(Generated, PromptUsed), String> {
+    let (delta, used) = first_choice(path, reader, backend, request).await?;
+    let mut answer = Generated::default();
+    answer.record(&delta);
+    Ok((answer, used))
+}
+
+async fn first_choice(
     path: &str,
     mut reader: impl Reader,
     backend: &Backend,
     request: &RequestJson,
-) -> Result<(Generated, PromptUsed), String> {
+) -> Result<(Delta, PromptUsed), String> {
     let reply = backend.call(Credentials::Probe, path, Some(request), TIMEOUT).await;
     let reply = reply.map_err(|error| error.to_string())?;
     let instead = || {
@@ -123,9 +145,7 @@ async fn answer_on(
     let (Some(response), Payload::Chunk(chunk)) = (reply.json(), reader.whole(&reply.body)) else {
         return Err(instead());
     };
-    let mut answer = Generated::default();
-    answer.record(chunk.deltas.first().ok_or_else(instead)?);
-    Ok((answer, PromptUsed::of(&response)))
+    Ok((chunk.deltas.into_iter().next().ok_or_else(instead)?, PromptUsed::of(&response)))
 }
 
 pub fn answer_request(backend: &Backend, request: &RequestJson, max_tokens: u64) -> RequestJson {

@@ -63,8 +63,8 @@ const SCORE: &[f64] = &[0.0, 0.25, 0.5, 0.75, 0.99];
 const NATS: &[f64] = &[1e-4, 1e-3, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0];
 
 const CHARGES: &[&str] =
-    &["divergence", "garbage", "nan_logprobs", "impossible_token", "ignored_stop"];
-const MEASURES: &[&str] = &["loops", "errors", "length", "prompts", "scores"];
+    &["divergence", "garbage", "nan_logprobs", "impossible_token", "ignored_stop", "broken"];
+const MEASURES: &[&str] = &["loops", "errors", "length", "prompts", "scores", "broken"];
 const GROUPS: &[&str] = &["canary", "stable"];
 
 catalog! {
@@ -83,7 +83,7 @@ catalog! {
         /// How the backend that was tried first did, before any rescue.
         first_attempts: Counter "first_attempts_total" [
             backend: Backend,
-            outcome: OneOf(&["ok", "loop", "error", "length"])
+            outcome: OneOf(&["ok", "loop", "error", "broken", "length"])
         ];
         /// From a streamed request's arrival until its first text came from a backend.
         time_to_first_token: Histogram "time_to_first_token_seconds" [backend: Backend] FIRST_TOKEN;
@@ -112,6 +112,15 @@ catalog! {
             ]),
             level: OneOf(&["suspect", "certain", "proven"])
         ];
+        /// Answers that were [broken](broken.md), whether or not the client got them. Each counts under
+        /// its worst kind.
+        broken_answers: Counter "broken_answers_total" [
+            backend: Backend,
+            kind: OneOf(&[
+                "tool_call", "schema", "lost_call", "repeated_calls", "repeated_turns", "markup",
+                "invented_turns", "format", "empty", "gibberish",
+            ])
+        ];
         /// Refused connections, cut streams, server errors and stalls.
         backend_failures: Counter "backend_failures_total" [
             backend: Backend,
@@ -122,14 +131,14 @@ catalog! {
         failovers: Counter "failovers_total" [
             from: Backend,
             to: Backend,
-            cause: Rarely(&["down", "cut", "error", "stall", "loop"]),
+            cause: Rarely(&["down", "cut", "error", "stall", "loop", "broken"]),
             method: Rarely(&["restart", "ids", "prefill", "regenerate", "nudge"])
         ];
         /// Attempts at a rescue that were not made or did not work.
         failed_rescues: Counter "failed_rescues_total" [
             reason: OneOf(&[
                 "no_backend", "cannot_move", "budget", "attempts", "refused", "backend_failed",
-                "repeats", "diverged", "timeout", "buffered_size", "exhausted", "not_needed",
+                "repeats", "diverged", "timeout", "buffered_size", "exhausted", "not_needed", "broken_too",
             ])
         ];
         /// Tokens that were read from a backend and never delivered.
@@ -170,7 +179,7 @@ catalog! {
         /// Rounds of the fixed probe questions.
         exams: Counter "exams_total" [
             backend: Backend,
-            grade: OneOf(&["sound", "plausible", "diverges", "garbage", "unknown"])
+            grade: OneOf(&["sound", "plausible", "diverges", "garbage", "broken", "unknown"])
         ];
         /// Requests of Plumbline's own, for samples and exams.
         probes: Counter "probes_total" [backend: Backend];

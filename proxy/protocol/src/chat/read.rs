@@ -56,6 +56,7 @@ impl Delta {
             content: text.content.unwrap_or_default(),
             calls: calls.collect(),
             extras: text.extras,
+            claims_calls: choice.finish_reason.as_deref() == Some("tool_calls"),
             finish: choice.finish_reason.as_deref().and_then(Finish::from_reason),
             stop_string: [choice.stop_reason, choice.matched_stop]
                 .into_iter()

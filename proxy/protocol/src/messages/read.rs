@@ -60,7 +60,9 @@ impl Reader for MessageReader {
             return Payload::error_or_unreadable(body);
         };
         let finish = message.stop_reason.as_deref().map_or(Finish::Abort, finish_of);
-        let delta = Delta { finish: Some(finish), ..blocks_of(message.content).to_delta() };
+        let claims_calls = message.stop_reason.as_deref() == Some("tool_use");
+        let delta =
+            Delta { finish: Some(finish), claims_calls, ..blocks_of(message.content).to_delta() };
         Payload::Chunk(Chunk { usage: self.count(message.usage), ..Chunk::of(delta) })
     }
 }
@@ -113,7 +115,8 @@ impl MessageReader {
         let Some(reason) = delta.stop_reason else { return Chunk { usage, ..Chunk::default() } };
         self.is_finished = true;
         let silent = self.counts.output_tokens.filter(|_| !self.has_output).unwrap_or(0);
-        let finish = Delta::finished(finish_of(&reason), silent);
+        let claims_calls = reason == "tool_use";
+        let finish = Delta { claims_calls, ..Delta::finished(finish_of(&reason), silent) };
         Chunk { usage, ..Chunk::of(Delta { stop_string: delta.stop_sequence, ..finish }) }
     }
 

@@ -134,7 +134,7 @@ impl Buffer {
                 None,
             )
         });
-        choice.cannot_steer = join.is_none();
+        (choice.cannot_steer, choice.is_running) = (join.is_none(), self.source.has_open_choices());
         let (mut rescue, resumed) =
             (Rescue { restart, join, steers: false }, self.source.upstream.resumed());
         let recovery = attempt::recover(log, &from, fault, choice, &mut rescue, resumed).await;

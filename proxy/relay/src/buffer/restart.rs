@@ -19,7 +19,8 @@ use crate::source::Source;
 const SLOWER_FALLBACK: u32 = 4;
 
 pub struct Restart {
-    is_for_loop: bool,
+    /// The first answer came, and stands unless the second is better.
+    keeps_first: bool,
     /// The first answer may be a good one.
     has_way_back: bool,
     /// Whether the first was asked for as a stream, and whether the next one is.
@@ -34,18 +35,20 @@ impl Restart {
     /// `bytes` of the first answer have been read.
     pub fn after(first: &Source, fault: Fault, bytes: usize) -> Self {
         let is_for_loop = fault.cause() == Cause::Loop;
-        let is_suspect = matches!(fault, Fault::Loop(alarm) if !alarm.is_proven());
+        let is_broken = matches!(fault, Fault::Broken(_));
+        let keeps_first = is_for_loop || is_broken;
+        let is_suspect = is_broken || matches!(fault, Fault::Loop(alarm) if !alarm.is_proven());
         let can_go_out = !first.upstream.overrides.as_stream;
         let usual = if is_suspect && can_go_out { SHORT_TIMEOUT } else { LONG_TIMEOUT };
         let as_stream = first.upstream.overrides.as_stream;
         Self {
-            is_for_loop,
-            has_way_back: is_for_loop || fault == Fault::Frozen,
+            keeps_first,
+            has_way_back: keeps_first || fault == Fault::Frozen,
             first_as_stream: as_stream,
             as_stream,
-            timeout: is_for_loop
+            timeout: keeps_first
                 .then(|| usual + first.upstream.sent_at.elapsed() * SLOWER_FALLBACK),
-            kept_bytes: if is_for_loop { bytes } else { 0 },
+            kept_bytes: if keeps_first { bytes } else { 0 },
         }
     }
 }
@@ -83,9 +86,12 @@ impl Attempt for Restart {
                 None if needs_choices && next.tokens.is_empty() => break Miss::Diverged,
                 None => return Ok(next),
                 Some(_) if next.is_unreadable => break Miss::Diverged,
-                Some(fault) if fault.cause() != Cause::Loop => break Miss::Fault(fault),
-                // After a break, an answer that repeats is better than none. It is dealt with next.
-                Some(_) if !self.is_for_loop => return Ok(next),
+                Some(fault) if !matches!(fault.cause(), Cause::Loop | Cause::Broken) => {
+                    break Miss::Fault(fault);
+                }
+                // After a break, any answer is better than none. Its fault is dealt with next.
+                Some(_) if !self.keeps_first => return Ok(next),
+                Some(Fault::Broken(_)) => break Miss::Broken,
                 Some(Fault::Loop(alarm)) if may_be_sound(alarm) => _ = next.source.take_fault(),
                 Some(_) => break Miss::Repeats,
             }

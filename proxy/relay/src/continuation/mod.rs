@@ -59,7 +59,9 @@ impl<'a> ExactJoin<'a> {
         let upstream = attempt::success(Sending::new(&exchange, backend, request, FROZEN_AFTER));
         let mut leg = point.join(log, upstream.await?, plan);
         let now = Instant::now();
-        events.into_iter().for_each(|event| leg.hold.push(&exchange, event, Marks::new(), now));
+        events
+            .into_iter()
+            .for_each(|event| leg.hold.push(&exchange, event, (Marks::new(), None), now));
         Ok(leg)
     }
 
@@ -90,6 +92,9 @@ impl Attempt for ExactJoin<'_> {
     ) -> Result<Outgoing, Miss> {
         self.second_best = None;
         self.race.take_if(|_| steers);
+        if steers && self.point.delivered.is_json(&log.exchange) {
+            self.point.means = Means::WithoutGrammar;
+        }
         let exchange = Arc::clone(&log.exchange);
         let planning = Continuation::plan(&exchange, backend, steers, self.point);
         let Continuation { request, plan, second_best } = match &mut self.race {
@@ -99,7 +104,12 @@ impl Attempt for ExactJoin<'_> {
             }
             None => planning.await?,
         };
-        (self.plan, self.second_best) = (Some(plan), second_best);
+        // A grammar can't be taken up in the middle. If writing all of it again fails, it is dropped.
+        let may_drop_grammar = self.fault.cause() == Cause::Loop
+            && !plan.lacks_grammar
+            && self.point.delivered.is_json(&exchange);
+        self.second_best = second_best.or(may_drop_grammar.then_some(Means::WithoutGrammar));
+        self.plan = Some(plan);
         Ok(request)
     }
 
@@ -113,14 +123,19 @@ impl Attempt for ExactJoin<'_> {
             None => attempt::success(sending).await?,
         };
         let plan = self.plan.take().ok_or(Miss::CannotMove)?;
-        let Plan { method, is_bridge, .. } = plan;
+        let Plan { method, is_bridge, lacks_grammar, .. } = plan;
         let (choice, steers) = (self.point.choice, upstream.overrides.is_nudged);
         let mut leg = self.point.join(log, upstream, plan);
         let tried = match self.fault.cause() {
             _ if is_bridge => self.steer(log, &mut leg).await,
             _ if steers => trial::await_soundness(log, &mut leg, choice).await,
             Cause::Loop => trial::await_news(log, &mut leg, choice, self.race.as_mut()).await,
+            Cause::Broken => trial::await_finish(log, &mut leg).await,
             _ => trial::await_text(log, &mut leg).await,
+        };
+        let tried = match tried {
+            Ok(()) if lacks_grammar => trial::await_valid_finish(log, &mut leg).await,
+            tried => tried,
         };
         match tried {
             Ok(()) => Ok((leg, method)),
@@ -150,6 +165,7 @@ impl ResumePoint<'_> {
         let (channel, text) = delivered.last_passage();
         let length = text.chars().count() + left_out.chars().count();
         source.monitor.recall(choice, channel, text, length);
+        source.checks.recall(&log.exchange, choice, delivered);
         Box::new(Leg::new(&log.exchange, source))
     }
 }

@@ -115,8 +115,10 @@ impl<'a> Race<'a> {
 
     /// Whether the first may yet finish, and is being read.
     fn is_running(&self) -> bool {
-        let Leg { source, hold } = &*self.first;
-        let has_broken = source.fault().is_some_and(|(_, fault)| !matches!(fault, Fault::Loop(_)));
+        let Leg { source, hold, .. } = &*self.first;
+        let has_broken = source
+            .fault()
+            .is_some_and(|(_, fault)| !matches!(fault, Fault::Loop(_) | Fault::Broken(_)));
         let is_over = self.alarm.is_proven() || self.alarm.finish.is_some() || source.has_ended();
         !(is_over || has_broken || hold.is_full())
     }

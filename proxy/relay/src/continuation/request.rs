@@ -19,7 +19,7 @@ use plumbline_protocol::api::Choice;
 use plumbline_protocol::completions::Prompt;
 use plumbline_protocol::dialect::{DialectTable, ReasoningPrefill};
 use plumbline_protocol::json::RequestJson;
-use plumbline_protocol::request::{Content, Resume};
+use plumbline_protocol::request::{Content, GRAMMARS, Resume};
 use plumbline_protocol::think;
 use plumbline_request::exchange::{Exchange, Outgoing, Overrides, force};
 use serde_json::value::RawValue;
@@ -42,6 +42,7 @@ pub struct Plan {
     pub goes_on: bool,
     /// It is asked for a few tokens only.
     pub is_bridge: bool,
+    pub lacks_grammar: bool,
 }
 
 pub struct Continuation {
@@ -66,13 +67,17 @@ impl Continuation {
         let mut outgoing = restated.ok_or(Miss::CannotMove)?;
 
         let is_blank = point.delivered.is_blank();
+        let lacks_grammar = point.means == Means::WithoutGrammar;
         let may_go_on = !is_blank
             && point.means != Means::Nothing
-            && can_continue(exchange, backend, point.delivered);
+            && (lacks_grammar || can_continue(exchange, backend, point.delivered));
         let left_out = usage::tokens_in(exchange, backend, point.left_out).await;
         let left_out = left_out.unwrap_or(point.left_out.split_whitespace().count() as u64);
         let (mut resumed, mut is_bridge) = (None, false);
         if let Content::Json(request) = &mut outgoing.content {
+            if lacks_grammar {
+                request.retain(|field| field != "response_format" && !GRAMMARS.contains(&field));
+            }
             if may_go_on {
                 resumed = Resumed::by_best_means(exchange, backend, request, point).await;
             }
@@ -94,16 +99,20 @@ impl Continuation {
                 (method, seam, Some(second_best))
             }
             // A penalty would change the text that has to come out the same.
-            None if is_nudge && !is_blank => return Err(Miss::CannotMove),
+            None if (is_nudge && !is_blank) || lacks_grammar => return Err(Miss::CannotMove),
             None => {
                 let method = if is_blank { "restart" } else { "regenerate" };
                 (method, Seam::from_the_start(point.choice, point.delivered, is_blank), None)
             }
         };
         seam.tokens_added_to_prompt.take_if(|_| exchange.request.info.has_many_prompts);
-        second_best.take_if(|means| is_nudge && *means == Means::Nothing);
+        second_best.take_if(|means| lacks_grammar || (is_nudge && *means == Means::Nothing));
         let method = if is_nudge { "nudge" } else { method };
-        Ok(Self { request: outgoing, plan: Plan { method, seam, goes_on, is_bridge }, second_best })
+        Ok(Self {
+            request: outgoing,
+            plan: Plan { method, seam, goes_on, is_bridge, lacks_grammar },
+            second_best,
+        })
     }
 }
 

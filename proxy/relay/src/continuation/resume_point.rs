@@ -17,7 +17,7 @@ pub struct ResumePoint<'a> {
     pub delivered: &'a Delivered,
     /// The start of the text that came next in the same passage, and is held.
     pub ahead: &'a str,
-    /// Copies of a loop that the client has too, and that the backend is not to see.
+    /// Copies of a loop, or the start of gibberish, that the client has and the backend is not to see.
     pub left_out: &'a str,
     pub means: Means,
 }
@@ -29,6 +29,8 @@ pub enum Means {
     WholeWords,
     Everything,
     Nothing,
+    /// All of it, which is JSON, and not its grammar. The whole has to be checked afterwards.
+    WithoutGrammar,
 }
 
 /// The part of an answer that a backend is handed.

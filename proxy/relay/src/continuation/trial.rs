@@ -17,7 +17,8 @@ const NEWS: usize = 48;
 pub async fn await_text(log: &mut AnswerLog, leg: &mut Leg) -> Result<(), Miss> {
     loop {
         let now = Instant::now();
-        if has_alarm(leg)? || leg.offers_text(now) {
+        let is_broken = matches!(leg.source.fault(), Some((_, Fault::Broken(_))));
+        if is_broken || has_alarm(leg)? || leg.offers_text(now) {
             return Ok(());
         }
         if !leg.read(log, now) {
@@ -84,12 +85,18 @@ pub async fn await_soundness(
     Ok(())
 }
 
-/// Reads a steered answer to its finish, or until its hold is full.
+/// Reads an answer to its finish, or until its hold is full.
 pub async fn await_finish(log: &mut AnswerLog, leg: &mut Leg) -> Result<(), Miss> {
     while !has_settled(leg)? {
         step(log, leg).await;
     }
     Ok(())
+}
+
+/// JSON that was finished without its grammar has to be whole. The checks say whether it is valid.
+pub async fn await_valid_finish(log: &mut AnswerLog, leg: &mut Leg) -> Result<(), Miss> {
+    await_finish(log, leg).await?;
+    if finish_of(leg) == Some(Finish::Stop) { Ok(()) } else { Err(Miss::Broken) }
 }
 
 pub fn finish_of(leg: &Leg) -> Option<Finish> {
@@ -117,6 +124,7 @@ fn has_alarm(leg: &Leg) -> Result<bool, Miss> {
     match leg.source.fault() {
         Some(_) if leg.source.diverged() => Err(Miss::Diverged),
         Some((_, Fault::Refused)) => Err(Miss::Rejected),
+        Some((_, Fault::Broken(_))) => Err(Miss::Broken),
         Some((_, fault)) if fault.cause() != Cause::Loop => Err(Miss::Fault(fault)),
         Some(_) => Ok(true),
         None if leg.ended_unfinished() => Err(Miss::Diverged),

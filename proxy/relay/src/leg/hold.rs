@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use plumbline_guard::Channel;
 use plumbline_net::memory::Reservation;
+use plumbline_protocol::defect::Place;
 use plumbline_protocol::event::{Chunk, Delta, Event, Payload};
 use plumbline_request::exchange::Exchange;
 use tokio::time::Instant;
@@ -29,6 +30,8 @@ pub struct Hold {
 struct Held {
     event: Event,
     marks: Marks,
+    /// Where the answer's text ended after it.
+    place: Option<Place>,
     since: Instant,
 }
 
@@ -44,7 +47,13 @@ impl Hold {
         }
     }
 
-    pub fn push(&mut self, exchange: &Exchange, event: Event, marks: Marks, now: Instant) {
+    pub fn push(
+        &mut self,
+        exchange: &Exchange,
+        event: Event,
+        (marks, place): (Marks, Option<Place>),
+        now: Instant,
+    ) {
         self.bytes += event.raw.len();
         if self.is_full() && self.bytes <= MAX_BYTES {
             let more = (self.bytes - self.room).max(STEP_BYTES).min(MAX_BYTES - self.room);
@@ -54,7 +63,7 @@ impl Hold {
             let limit = exchange.generation.config.limits.buffered_size;
             self.room += if reservation.grow(2 * more as u64, limit) { more } else { 0 };
         }
-        self.events.push_back(Held { event, marks, since: now });
+        self.events.push_back(Held { event, marks, place, since: now });
     }
 
     /// The oldest event, whether or not it may go out.
@@ -84,6 +93,11 @@ impl Hold {
     /// When the oldest event came.
     pub fn since(&self) -> Option<Instant> {
         self.events.front().map(|held| held.since)
+    }
+
+    /// The oldest event, with where its text ends.
+    pub fn front(&self) -> Option<(&Event, Option<Place>)> {
+        self.events.front().map(|held| (&held.event, held.place))
     }
 
     /// When the newest came.
@@ -140,7 +154,8 @@ impl Hold {
                     let rest = Delta { choice, tokens: 0, ..Delta::token(channel, 0, tail) };
                     let payload = Payload::Chunk(Chunk::of(rest));
                     let event = Event { raw: held.event.raw.clone(), payload };
-                    self.events.push_back(Held { event, marks: held.marks, since: held.since });
+                    let Held { place, since, .. } = held;
+                    self.events.push_back(Held { event, marks: held.marks, place, since });
                 }
                 taken.push(held.event);
             } else {

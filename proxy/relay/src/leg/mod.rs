@@ -1,5 +1,6 @@
 //! One source of a stream, with its events that are held while they repeat.
 
+mod check_hold;
 mod hold;
 
 use std::time::Duration;
@@ -11,11 +12,13 @@ use tokio::time::Instant;
 
 use crate::log::AnswerLog;
 use crate::source::{self, Read, Source};
+use check_hold::CheckHold;
 use hold::Hold;
 
 pub struct Leg {
     pub source: Source,
     pub hold: Hold,
+    check_hold: CheckHold,
 }
 
 impl Leg {
@@ -23,6 +26,7 @@ impl Leg {
         let holds = source::acts_on_loops(exchange);
         Self {
             source,
+            check_hold: CheckHold::default(),
             hold: Hold::new(if holds {
                 exchange.plan.guard.max_hold
             } else {
@@ -34,7 +38,9 @@ impl Leg {
     /// Takes in the next event that has arrived. False if there is none: call [`Leg::wait`].
     pub fn read(&mut self, log: &mut AnswerLog, now: Instant) -> bool {
         match self.source.read(log) {
-            Read::Event(event, marks) => self.hold.push(&log.exchange, event, marks, now),
+            Read::Event(event, marks) => {
+                self.hold.push(&log.exchange, event, (marks, self.source.checks.place()), now)
+            }
             Read::NoEvent => {}
             Read::Pending => return false,
         }
@@ -51,10 +57,14 @@ impl Leg {
         match self.source.read(log) {
             Read::Event(event, marks) => {
                 let is_clear = self.hold.is_empty() && self.source.fault().is_none();
-                if is_clear && !marks.iter().any(|&mark| self.source.monitor.holds(mark)) {
+                let next = (&event, self.source.checks.place());
+                if is_clear
+                    && !marks.iter().any(|&mark| self.source.monitor.holds(mark))
+                    && !self.check_hold.keeps(log, &self.source, next, now)
+                {
                     deliver(event);
                 } else {
-                    self.hold.push(&log.exchange, event, marks, now);
+                    self.hold.push(&log.exchange, event, (marks, self.source.checks.place()), now);
                 }
             }
             Read::NoEvent => {}
@@ -70,17 +80,23 @@ impl Leg {
 
     /// When the time is up of an event that is held at `now`.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
-        self.hold.deadline(&self.source.monitor, now)
+        let for_loops = self.hold.deadline(&self.source.monitor, now);
+        for_loops.into_iter().chain(self.check_hold.deadline(now)).min()
     }
 
     /// The next event, if it may go out. With no choice left open, all may.
-    pub fn release(&mut self, now: Instant) -> Option<Event> {
-        if self.hold.is_empty() {
-            return None;
-        }
+    pub fn release(&mut self, log: &AnswerLog, now: Instant) -> Option<Event> {
+        let next = self.hold.front()?;
         let is_ready = !self.source.has_open_choices()
-            || self.hold.ready(&self.source.monitor, now).next().is_some();
+            || self.hold.is_full()
+            || (self.hold.ready(&self.source.monitor, now).next().is_some()
+                && !self.check_hold.keeps(log, &self.source, next, now));
         if is_ready { self.hold.pop() } else { None }
+    }
+
+    /// Whether what it holds is only text that may be the start of a repeat.
+    pub fn holds_on_no_evidence(&self) -> bool {
+        !self.source.monitor.has_alarm() && !matches!(self.check_hold, CheckHold::Until(_))
     }
 
     /// Whether words or a finish are ready to go out.

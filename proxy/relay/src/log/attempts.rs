@@ -46,6 +46,9 @@ impl Attempts {
 impl AnswerLog {
     /// Whether `backend` may be asked because of `fault`.
     pub fn may_try(&self, backend: &Backend, fault: Fault) -> bool {
+        if matches!(fault, Fault::Broken(defect) if self.is_systematic(backend, defect.kind)) {
+            return false;
+        }
         let offered = self.attempts.offered.get(&backend.id).filter(|_| fault == Fault::Frozen);
         match self.attempts.failed.get(&backend.id) {
             None => offered.is_none_or(|(_, at)| at.elapsed() >= OFFER_INTERVAL),
@@ -93,6 +96,11 @@ impl AnswerLog {
             self.missed("budget");
         }
         has_crashed
+    }
+
+    /// Whether the budget would pay for an attempt now.
+    pub fn can_afford_attempt(&self) -> bool {
+        self.attempts.budget.allows_attempt()
     }
 
     /// For an attempt that reached no server, and so cost nothing.

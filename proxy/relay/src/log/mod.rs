@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
 use plumbline_guard::Level;
+use plumbline_protocol::defect::{Defect, DefectKind};
 use plumbline_protocol::event::{Delta, Finish};
 use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::{Cause, Fault, LoopAlarm};
-use plumbline_request::observer::{FirstAttempt, Observer, Outcome, Part};
+use plumbline_request::observer::{FirstAttempt, Inspection, Observer, Outcome, Part};
 use serde_json::{Value, json};
 
 use crate::retry_budget::RetryBudget;
@@ -39,8 +40,8 @@ pub struct AnswerLog {
     /// The alarms and the hand-overs, for the incident file.
     events: Vec<Value>,
     rescued: Option<Cause>,
-    /// Whether the client is left with a loop at the answer's end.
-    ends_in_loop: bool,
+    /// Whether the client is left with a loop at the answer's end, or with a broken answer.
+    pub is_flawed: bool,
     /// Whether another response than the origin's has taken over.
     handed_over: bool,
     concluded: bool,
@@ -71,7 +72,7 @@ impl AnswerLog {
             first_attempt: None,
             events: Vec::new(),
             rescued: None,
-            ends_in_loop: false,
+            is_flawed: false,
             handed_over: false,
             concluded: false,
             parts: Vec::new(),
@@ -89,16 +90,16 @@ impl AnswerLog {
         self.rescued.is_some()
     }
 
-    /// The cause to tell of, if a rescue has left the answer free of loops.
+    /// The cause to tell of, if a rescue has left the answer sound.
     pub fn successful_rescue(&self) -> Option<Cause> {
         let is_sound = !matches!(self.outcome, Outcome::Failed | Outcome::Ended);
-        self.rescued.filter(|_| is_sound && !self.ends_in_loop)
+        self.rescued.filter(|_| is_sound && !self.is_flawed)
     }
 
     /// Notes an alarm that nothing is done about.
     pub fn kept_to(&mut self, alarm: LoopAlarm) {
         let ran_on = alarm.finish == Some(Finish::Length) && self.rescued == Some(Cause::Loop);
-        self.ends_in_loop |= ran_on || (alarm.finish.is_some() && alarm.is_replaceable());
+        self.is_flawed |= ran_on || (alarm.finish.is_some() && alarm.is_replaceable());
     }
 
     /// Makes the backend that accepted the request the one that the answer is held against.
@@ -143,6 +144,24 @@ impl AnswerLog {
         self.note(json!({"loop": kind, "level": level, "backend": name, "choice": alarm.choice, "onset": onset}));
         let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
         tracing::info!(request_id, trace_id, backend = name, kind, level, onset, "loop");
+    }
+
+    /// Records what the checks made of an answer of `backend`.
+    pub fn inspected(&mut self, backend: &Backend, inspection: Inspection, defect: Option<Defect>) {
+        self.observer.inspected(backend, inspection);
+        let Some(Defect { kind, detail, .. }) = defect else { return };
+        // Polling is healthy, and is no server's doing.
+        let is_broken = kind != DefectKind::RepeatedTurns;
+        let (name, kind) = (backend.name(), kind.name());
+        self.exchange.metrics().broken_answers.count([name, kind]);
+        self.mark_first(backend.id, |attempt| attempt.is_broken |= is_broken);
+        self.note(json!({"broken": kind, "detail": detail, "backend": name}));
+        let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
+        tracing::info!(request_id, trace_id, backend = name, kind, detail, "broken answer");
+    }
+
+    pub fn is_systematic(&self, backend: &Backend, kind: DefectKind) -> bool {
+        self.observer.is_systematic(backend, kind)
     }
 
     /// Records that `to` has taken the answer over. `completion_id` is the id that the client knows.

@@ -28,7 +28,8 @@ impl Waiting {
         last_sent: Option<Instant>,
         fault: Option<Fault>,
     ) -> Self {
-        let may_be_healthy = matches!(fault, Some(Fault::Loop(alarm)) if !alarm.is_proven());
+        let may_be_healthy = matches!(fault, Some(Fault::Loop(alarm)) if !alarm.is_proven())
+            || matches!(fault, Some(Fault::Broken(_)));
         Self {
             comment: (!may_be_healthy).then(|| client.comment()),
             event: client.keep_alive(),

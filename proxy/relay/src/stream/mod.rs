@@ -123,7 +123,7 @@ impl Stream {
             if let Some((_, fault)) = leg.source.fault() {
                 return self.client.take().map_or(Step::Recover(fault), Step::Send);
             }
-            while let Some(event) = leg.release(now) {
+            while let Some(event) = leg.release(&self.log, now) {
                 self.client.deliver(event);
             }
             if self.client.cannot_go_on() {
@@ -148,7 +148,7 @@ impl Stream {
                 let keep_alive = long_wait.max(since + LONG_WAIT);
                 // Text that nothing is suspected of doesn't wait for a backend that has gone quiet.
                 let is_quiet = leg.hold.last_arrival().is_some_and(|at| now - at > LONG_WAIT / 2);
-                if now >= keep_alive && is_quiet && !leg.source.monitor.has_alarm() {
+                if now >= keep_alive && is_quiet && leg.holds_on_no_evidence() {
                     std::iter::from_fn(|| leg.hold.pop()).for_each(|it| self.client.deliver(it));
                 } else if now >= keep_alive {
                     return Step::Send(self.client.keep_alive());

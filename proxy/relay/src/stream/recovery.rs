@@ -73,9 +73,18 @@ impl Stream {
         let (delivered, state) =
             (&*self.client.delivered(choice), self.choices.entry(choice).or_default());
         state.is_rigid = delivered.is_rigid(&self.log.exchange);
+        state.is_json = delivered.is_json(&self.log.exchange);
+        state.is_running = leg.source.has_open_choices();
+        state.keeps_broken |=
+            matches!(fault, Fault::Broken(defect) if delivered.has_some_of(defect));
         let (channel, text) = delivered.last_passage();
-        let copies = alarm.filter(|alarm| alarm.channel == channel && !state.is_rigid);
-        let end = copies.map_or(text.len(), |alarm| onset::before_copies(text, alarm));
+        let copies =
+            alarm.filter(|alarm| alarm.channel == channel && (!state.is_rigid || state.is_json));
+        let end = match (copies, fault) {
+            (Some(alarm), _) => onset::before_copies(text, alarm),
+            (_, Fault::Broken(defect)) => onset::before_defect(text, channel, defect),
+            _ => text.len(),
+        };
         let shortened = (end < text.len()).then(|| delivered.up_to(channel, end));
         let (from, ahead) = (Arc::clone(leg.source.backend()), leg.held_prose(choice, channel));
         let point = ResumePoint {

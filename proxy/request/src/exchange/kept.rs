@@ -6,6 +6,8 @@ use std::sync::Arc;
 use http::{HeaderMap, Uri};
 use parking_lot::Mutex;
 
+use plumbline_protocol::defect::Expected;
+
 use super::{Exchange, Placement};
 
 /// An exchange without any of its client's headers, and without its URL's query.
@@ -24,6 +26,7 @@ impl Exchange {
     /// It shares the body and the canonical prompt.
     pub fn keep(&self) -> KeptExchange {
         KeptExchange(Arc::new(Self {
+            expected: Expected::new(Default::default()),
             process: Arc::clone(&self.process),
             generation: Arc::clone(&self.generation),
             id: self.id.clone(),

@@ -19,6 +19,7 @@ use plumbline_fleet::generation::Generation;
 use plumbline_metrics::Metrics;
 use plumbline_net::headers;
 use plumbline_protocol::api::Api;
+use plumbline_protocol::defect::{self, Expected};
 use plumbline_protocol::format::AnswerContext;
 use plumbline_protocol::request::ParsedRequest;
 use tokio::time::Instant;
@@ -47,6 +48,8 @@ pub struct Exchange {
     pub placement: Placement,
     /// What the guard may find repeated in the answer.
     pub prompt_text: plumbline_guard::Prompt,
+    /// What the answer is checked against.
+    pub expected: Expected,
     /// Set by [`Exchange::canonicalize`], if this request can be rendered.
     canonical: Option<Canonical>,
     uri: Uri,
@@ -93,6 +96,7 @@ impl Exchange {
             arrived,
             api,
             prompt_text: plumbline_guard::Prompt::new(std::mem::take(&mut request.text)),
+            expected: Expected::new(request.original_json().unwrap_or(&request.chat).clone()),
             request: Arc::new(request),
             plan,
             placement: Placement::Any,
@@ -126,6 +130,25 @@ impl Exchange {
             Placement::Pinned(backend) => Some(backend),
             Placement::Any | Placement::Canary => None,
         }
+    }
+
+    /// Runs `check` with all that the answer is held to.
+    pub fn with_checks<T>(&self, check: impl FnOnce(defect::Context<'_>) -> T) -> T {
+        let model = self.generation.model.as_deref();
+        let is_special = |word: &str| model.is_some_and(|model| model.is_control_token(word));
+        check(defect::Context {
+            expected: &self.expected,
+            checks: &self.plan.guard.checks,
+            prompt: &self.prompt_text,
+            is_special: &is_special,
+        })
+    }
+
+    /// Whether the same backend may well give another answer if it is asked again.
+    pub fn is_sampled(&self) -> bool {
+        let request = self.request.original_json().unwrap_or(&self.request.chat);
+        let is_seeded = request.get::<i64>("seed").is_some_and(|seed| seed >= 0);
+        request.get("temperature") != Some(0.0) && request.get("top_k") != Some(1) && !is_seeded
     }
 
     pub fn answer_context(&self) -> AnswerContext {

@@ -5,6 +5,7 @@ mod generated;
 use std::sync::Arc;
 
 use plumbline_fleet::backend::Backend;
+use plumbline_protocol::defect::DefectKind;
 use serde_json::Value;
 
 pub use generated::{Generated, Part};
@@ -22,10 +23,25 @@ pub trait Observer: Send + Sync {
     /// For a loop that `backend` began by itself.
     fn backend_looped(&self, backend: &Backend);
 
+    /// For each answer of `backend` that was checked to its end, or until it was found broken.
+    fn inspected(&self, backend: &Backend, inspection: Inspection);
+
+    /// Whether nearly all answers of `backend` have this defect, so that it is no use asking it.
+    fn is_systematic(&self, backend: &Backend, kind: DefectKind) -> bool;
+
     fn took_over(&self, backend: &Backend);
 
     /// Called once, last.
     fn concluded(&self, report: Report<'_>);
+}
+
+/// What the checks made of one answer.
+#[derive(Clone, Copy)]
+pub struct Inspection {
+    pub defect: Option<DefectKind>,
+    pub has_calls: bool,
+    /// JSON was asked for.
+    pub has_format: bool,
 }
 
 /// How an answer ended.
@@ -80,6 +96,7 @@ impl Outcome {
 pub struct FirstAttempt {
     pub looped: bool,
     pub failed: bool,
+    pub is_broken: bool,
     pub hit_length: bool,
 }
 
@@ -89,6 +106,7 @@ impl FirstAttempt {
         match self {
             Self { looped: true, .. } => "loop",
             Self { failed: true, .. } => "error",
+            Self { is_broken: true, .. } => "broken",
             Self { hit_length: true, .. } => "length",
             _ => "ok",
         }

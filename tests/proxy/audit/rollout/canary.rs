@@ -53,7 +53,7 @@ fn a_step_waits_for_evidence_and_for_its_least_time() {
     let (old, new) = (healthy_backend(), healthy_backend());
     let config = rollout_config(&old, &new, &format!("{QUICK_ROLLOUT}rollout.steps = [0.5]"));
     let proxy = Proxy::probed(&config);
-    assert_eq!(proxy.rollout()["waiting_for"], json!(["loops", "errors", "length"]));
+    assert_eq!(proxy.rollout()["waiting_for"], json!(["loops", "errors", "length", "broken"]));
 
     proxy.reload(&config.replace("'0s'", "'1h'"));
     wait_until("only time is lacking", || {

@@ -81,8 +81,9 @@ impl MockBackend {
         let is_count = calls[0].body["max_tokens"] == 1 && !is_stream;
         let is_own = calls[0].prompt.contains(QUESTION) && !is_count;
         let script_for = self.state().script_for.clone();
-        let script = |call| match is_own || self.scripts_all_prompts {
+        let script = |call: &Call| match is_own || self.scripts_all_prompts {
             true => script_for(call),
+            false if self.starts_in_reasoning => Script::of("Easy.</think>That would be Paris."),
             false => Script::of("That would be Paris, I believe."),
         };
         let scripts: Vec<Script> = calls.iter().map(script).collect();

@@ -1,0 +1,91 @@
+"""A real mixture of experts calls tools on vLLM, behind the right parser and behind a wrong one."""
+
+import json
+import subprocess
+from contextlib import ExitStack
+
+import openai
+import pytest
+
+import servers
+from servers import backend, table
+
+pytestmark = pytest.mark.slow
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Gives a city's weather.", "parameters": CITY}
+
+
+@pytest.fixture(scope="module")
+def parsers(test_data):
+    """The right one and the wrong one. In float32 the two would take 19 GB."""
+    with ExitStack() as stack:
+
+        def start(parser):
+            flags = ["--enable-auto-tool-choice", f"--tool-call-parser={parser}"]
+            server = servers.real_server(test_data, "vllm", GRANITE, *flags, name=GRANITE)
+            return stack.enter_context(server)
+
+        yield start("granite"), start("hermes")
+
+
+def ask(server, *, stream):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    request = {
+        "model": GRANITE,
+        "messages": [{"role": "user", "content": "What is the weather in Oslo right now?"}],
+        "tools": [{"type": "function", "function": WEATHER}],
+        "temperature": 0,
+        "max_tokens": 64,
+    }
+    if not stream:
+        return client.chat.completions.create(**request).choices[0].message
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**request, stream=True):
+        state.handle_chunk(chunk)
+    return state.get_final_completion().choices[0].message
+
+
+def calls(message):
+    return [(it.function.name, json.loads(it.function.arguments)) for it in message.tool_calls]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_right_parser_raises_no_alarm(serve, parsers, stream):
+    right, wrong = parsers
+    proxy = serve(backend("right", right), backend("wrong", wrong, role="fallback"), model=None)
+
+    assert calls(ask(proxy, stream=stream)) == [("get_weather", {"city": "Oslo"})]
+    assert proxy.metrics().total("plumbline_broken_answers_total") == 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_the_wrong_parser_loses_comes_from_the_fallback(serve, parsers, stream):
+    right, wrong = parsers
+    proxy = serve(backend("wrong", wrong), backend("right", right, role="fallback"), model=None)
+
+    answer = ask(proxy, stream=stream)
+
+    assert calls(answer) == [("get_weather", {"city": "Oslo"})] and not answer.content
+    assert proxy.metrics().total("plumbline_broken_answers_total", kind="lost_call") == 1
+
+
+def test_a_lone_wrong_parser_gives_its_answer_as_it_came(serve, parsers):
+    _, wrong = parsers
+    proxy = serve(backend("wrong", wrong), table("guard", max_call_hold="1h"), model=None)
+
+    answer = ask(proxy, stream=True)
+
+    assert not answer.tool_calls and answer.content == ask(wrong, stream=True).content
+
+
+def test_a_check_without_a_model_tells_the_two_apart(plumbline, parsers):
+    def check(server):
+        command = [plumbline, "check", "--json", "--backend", server.url]
+        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+
+    right, wrong = map(check, parsers)
+
+    assert (right["verdict"], wrong["verdict"]) == ("pass", "fail")
+    assert "--tool-call-parser" in wrong["findings"][0]["cause"]
