@@ -61,14 +61,14 @@ def test_the_right_parser_raises_no_alarm(serve, parsers, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_call_that_the_wrong_parser_loses_comes_from_the_fallback(serve, parsers, stream):
+def test_a_call_that_the_wrong_parser_spoils_comes_from_the_fallback(serve, parsers, stream):
     right, wrong = parsers
     proxy = serve(backend("wrong", wrong), backend("right", right, role="fallback"), model=None)
 
     answer = ask(proxy, stream=stream)
 
     assert calls(answer) == [("get_weather", {"city": "Oslo"})] and not answer.content
-    assert proxy.metrics().total("plumbline_broken_answers_total", kind="lost_call") == 1
+    assert proxy.metrics().total("plumbline_broken_answers_total", backend="wrong") == 1
 
 
 def test_a_lone_wrong_parser_gives_its_answer_as_it_came(serve, parsers):
