@@ -1,6 +1,6 @@
 """False alarms of the checks for broken answers, on published agent runs and on real files.
 
-    python bench/agents.py target/release/plumbline TAU_BENCH SWE_AGENT [FOLDER...]
+    python bench/agents.py target/release/plumbline TAU_BENCH SWE_AGENT [FOLDER...] [OPTIONS]
 
 TAU_BENCH and SWE_AGENT are checkouts of sierra-research/tau-bench and SWE-agent/SWE-agent. Each of
 their models' turns is played through the proxy, as the answer to the conversation before it.
@@ -10,12 +10,15 @@ The folders' files are those that `files.py` measures.
 import argparse
 import ast
 import json
+import random
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from files import texts
 from servers import Json, Proxy, post, serve, table
@@ -116,6 +119,25 @@ def real_files(folders: list[Path]) -> dict[str, Iterator[Turn]]:
     }
 
 
+def healthy_answers(path: Path) -> Iterator[Turn]:
+    for row in map(json.loads, path.read_text().splitlines()):
+        if row["label"] == "healthy" and row["text"].strip():
+            yield {"messages": [{"role": "user", "content": row["prompt"]}]}, saying(row["text"])
+
+
+def random_tokens(path: Path) -> dict[str, list[Turn]]:
+    """These are the only answers that should raise an alarm."""
+    tokenizer, draws = Tokenizer.from_file(str(path)), random.Random(2718)
+    mixed = range(tokenizer.get_vocab_size(with_added_tokens=False))
+    english = [id for id in mixed if tokenizer.decode([id]).isascii()]
+    return {
+        f"100 random tokens, {name}": [
+            (asking(), saying(tokenizer.decode(draws.choices(ids, k=100)))) for _ in range(500)
+        ]
+        for name, ids in [("mixed", mixed), ("English", english)]
+    }
+
+
 def alarms(proxy: Proxy) -> Counter[str]:
     return Counter(proxy.status()["backends"][0]["broken"])
 
@@ -125,12 +147,17 @@ def main() -> None:
     for name in ("binary", "tau_bench", "swe_agent"):
         parser.add_argument(name, type=Path)
     parser.add_argument("folders", type=Path, nargs="*")
+    parser.add_argument("--answers", type=Path, help="labelled answers, as `scan` reads them")
+    parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json to draw random tokens from")
     args = parser.parse_args()
-    sets = {
+    sets: dict[str, Iterable[Turn]] = {
         "tau-bench": tau_bench(args.tau_bench),
         "tau-bench's arguments, as JSON": as_structured_output(tau_bench(args.tau_bench)),
         "SWE-agent": swe_agent(args.swe_agent),
-    } | real_files(args.folders)
+        **real_files(args.folders),
+        **({"healthy answers": healthy_answers(args.answers)} if args.answers else {}),
+        **(random_tokens(args.tokenizer) if args.tokenizer else {}),
+    }
     Backend.message = saying("Hello.")
     with HTTPServer(("127.0.0.1", 0), Backend) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
