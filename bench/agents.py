@@ -148,7 +148,9 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("folders", type=Path, nargs="*")
     parser.add_argument("--answers", type=Path, help="labelled answers, as `scan` reads them")
-    parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json to draw random tokens from")
+    parser.add_argument(
+        "--tokenizer", type=Path, help="a tokenizer.json to draw random tokens from"
+    )
     args = parser.parse_args()
     sets: dict[str, Iterable[Turn]] = {
         "tau-bench": tau_bench(args.tau_bench),

@@ -121,13 +121,13 @@ def spoilt(data: Path, fault: str, *more: str, model: str = MODEL) -> Iterator[P
 @contextmanager
 def real_server(
     data: Path,
-    kind: Literal["vllm", "llamacpp"],
+    kind: Literal["vllm", "sglang", "llamacpp"],
     model: str | Path = MODEL,
     *args: str,
     name: str = MODEL,
 ) -> Iterator[Server]:
-    """vLLM or llama-server, ready to answer for `model` under `name`."""
-    naming = "--served-model-name" if kind == "vllm" else "--alias"
+    """vLLM, SGLang or llama-server, ready to answer for `model` under `name`."""
+    naming = "--alias" if kind == "llamacpp" else "--served-model-name"
     cache = Path(os.environ.get("PLUMBLINE_CACHE") or Path.home() / ".cache/plumbline-dev")
     with ExitStack() as stack:
         port = stack.enter_context(reserved_port())

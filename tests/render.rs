@@ -6,6 +6,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
+use plumbline_test_support::Port;
 use plumbline_test_support::hub::{COMMIT, LARGE_ETAG, MODEL, MockHub};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -197,6 +198,50 @@ fn a_server_that_cannot_resume_starts_over() {
     );
     hub.state().ignore_ranges = true;
     folder.download(&hub, &[]).assert_rendered();
+}
+
+#[test]
+fn an_engines_ref_is_never_moved() {
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
+    let (engines, path) = ("f".repeat(40), folder.cached("refs/main"));
+    folder.write(path.to_str().unwrap(), &engines);
+    folder.download(&hub, &[]).assert_rendered();
+    folder.download(&hub, &[("HF_HUB_OFFLINE", "1")]).assert_rendered();
+    assert_eq!(fs::read_to_string(path).unwrap(), engines);
+}
+
+#[test]
+fn only_a_download_with_the_right_hash_enters_the_cache() {
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
+    let wrong = "0".repeat(64).leak();
+    hub.state().etag = Some(wrong);
+    folder.download(&hub, &[]).assert_failed("another hash");
+    assert!(!folder.cached(&format!("blobs/{wrong}")).exists());
+
+    let digest = ring::digest::digest(&ring::digest::SHA256, tokenizer().as_bytes());
+    let right = String::from_iter(digest.as_ref().iter().map(|byte| format!("{byte:02x}"))).leak();
+    hub.state().etag = Some(right);
+    let spoilt = folder.cached(&format!("blobs/{right}.incomplete"));
+    folder.write(spoilt.to_str().unwrap(), "not its start");
+    folder.download(&hub, &[]).assert_rendered();
+    assert_eq!(fs::read_to_string(spoilt).unwrap(), "not its start");
+}
+
+#[test]
+fn a_hub_that_limits_requests_is_waited_for() {
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
+    hub.state().limited = 5;
+    folder.download(&hub, &[]).assert_rendered();
+}
+
+#[test]
+fn proxy_variables_are_read_as_python_reads_them() {
+    let (folder, hub) = (Folder::new(), MockHub::start(tokenizer(), TEMPLATE));
+    let closed = Port::reserve();
+    let (http, socks) = (closed.url(), closed.url().replace("http", "socks5"));
+    let proxied = [("HTTP_PROXY", &*http), ("ALL_PROXY", &socks)];
+    folder.download(&hub, &proxied).assert_failed("refused");
+    folder.download(&hub, &[proxied[0], ("NO_PROXY", "a, 127.0.0.1")]).assert_rendered();
 }
 
 #[test]

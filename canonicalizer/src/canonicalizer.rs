@@ -140,6 +140,11 @@ impl Canonicalizer {
         &self.stop_ids
     }
 
+    /// Whether its template reads the variable `enable_thinking`.
+    pub fn has_thinking_switch(&self) -> bool {
+        matches!(&self.layout, Layout::Chat(chat) if chat.has_thinking_switch())
+    }
+
     /// Whether prompts come from a model profile rather than a template.
     pub fn has_profile(&self) -> bool {
         matches!(self.layout, Layout::Profile(_))

@@ -107,6 +107,9 @@ pub fn describe(status: &Value) -> String {
             notes += &format!("\n{name} is under the order to {order}, until it is re-admitted\n");
         }
     }
+    for backend in status["backends"].as_array().into_iter().flatten() {
+        notes += &protections(&text(&backend["name"]), &backend["protections"]);
+    }
     if let Some(problem) = orders_problem(status) {
         notes += &format!("\n{problem}");
     }
@@ -118,6 +121,20 @@ pub fn describe(status: &Value) -> String {
         notes += &format!("\n{}\n{}", rollout_summary(rollout), comparison(rollout));
     }
     heading + &table::format(&rows) + &notes
+}
+
+/// A paragraph on what protects the backend `name`. Empty if nothing is known.
+pub fn protections(name: &str, list: &Value) -> String {
+    let row = |it: &Value| {
+        let state = if it["on"] == true { "on" } else { "OFF" };
+        vec![String::new(), text(&it["name"]), state.to_owned(), text(&it["why"])]
+    };
+    let rows: Vec<_> = list.as_array().into_iter().flatten().map(row).collect();
+    if rows.is_empty() {
+        String::new()
+    } else {
+        format!("\nWhat protects {name}:\n{}", table::format(&rows))
+    }
 }
 
 /// What is wrong with the file of the operator's orders, as a line.

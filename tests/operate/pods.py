@@ -53,7 +53,7 @@ def contained(binary, rendered, name, volumes, addresses):
 def readdressed(text, addresses):
     for old, new in addresses.items():
         text = re.sub(old, new, text)
-    return re.sub(r"0\.0\.0\.0:\d+", "127.0.0.1:0", text)
+    return re.sub(r"\[::\]:\d+", "127.0.0.1:0", text)
 
 
 class Sidecar(servers.Proxy):

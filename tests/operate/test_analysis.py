@@ -141,6 +141,12 @@ def test_a_step_without_a_verdict_cannot_run_out_as_a_success(rendered):
         assert metric["inconclusiveLimit"] == metric["count"] - 1
 
 
+def test_a_prometheus_that_is_away_for_a_while_rolls_nothing_back(rendered):
+    for template in ("llm-answers", "llm-verdicts"):
+        for metric in rendered.get("AnalysisTemplate", template)["spec"]["metrics"]:
+            assert metric["consecutiveErrorLimit"] * 10 >= 30 * 60
+
+
 def test_each_step_is_gated_and_gives_its_templates_their_arguments(rendered):
     canary = rendered.get("Rollout", "llm")["spec"]["strategy"]["canary"]
     analyses = [canary["analysis"], *(step["analysis"] for step in canary["steps"][1::2])]

@@ -209,3 +209,10 @@ def test_prometheus_takes_the_config_that_compose_gives_it(tmp_path):
     shutil.copy(ROOT / "dashboards/alerts.yml", tmp_path)
 
     assert "1 rule files" in run("promtool", "check", "config", tmp_path / "prometheus.yml").stdout
+
+
+def test_every_listener_takes_both_ip_families_unless_told_otherwise():
+    values = {"reference.enabled": True}
+
+    assert "0.0.0.0" not in str(chart(values))
+    assert "::" not in str(chart(values | {"bindAddress": "0.0.0.0"}))

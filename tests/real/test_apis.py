@@ -60,7 +60,7 @@ def response(server, question, max_tokens, stream):
     if stream:
         with responses.stream(**fields) as events:
             seen = list(events)
-            final = events.get_final_response()
+        final = seen[-1].response
         assert [event.sequence_number for event in seen] == list(range(len(seen)))
         deltas = [event.delta for event in seen if event.type == "response.output_text.delta"]
         done = [event.text for event in seen if event.type == "response.output_text.done"]
@@ -179,7 +179,7 @@ def test_a_real_loop_is_finished_on_the_fallback(serve, rope_vllm, llama, ask, s
     assert answer.usage[1] <= max_tokens
 
 
-def test_the_shadow_scores_what_it_can_render_and_counts_the_rest(serve, llama):
+def test_the_shadow_scores_every_api(serve, llama):
     proxy = serve(backend("llama", llama), sample=1)
     proxy.wait_for(lambda: proxy.status()["reference"] == "up")
 
@@ -194,7 +194,7 @@ def test_the_shadow_scores_what_it_can_render_and_counts_the_rest(serve, llama):
     parts = [{"type": "text", "text": text} for text in CAPITAL.partition("capital")]
     turns = [{"role": "user", "content": parts}]
     messages_of(proxy).create(model=MODEL, messages=turns, max_tokens=3)
-    # That answer, and the first token of the plain completion.
-    skipped = "plumbline_shadow_skipped_total"
-    proxy.wait_for(lambda: proxy.metrics().total(skipped, reason="other_api") == 2)
+    proxy.wait_for(lambda: checks(check="answer", result="match") == 4)
+    # The first token of the plain completion.
+    assert proxy.metrics().total("plumbline_shadow_skipped_total", reason="other_api") == 1
     assert checks(result="mismatch") == 0

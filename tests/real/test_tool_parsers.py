@@ -89,3 +89,22 @@ def test_a_check_without_a_model_tells_the_two_apart(plumbline, parsers):
 
     assert (right["verdict"], wrong["verdict"]) == ("pass", "fail")
     assert "--tool-call-parser" in wrong["findings"][0]["cause"]
+
+
+def test_responses_and_messages_with_tools_have_their_prompts_checked(serve, parsers):
+    right, _ = parsers
+    proxy = serve(backend("right", right), model=GRANITE)
+    question = [{"role": "user", "content": "What is the weather in Oslo right now?"}]
+    tool = {"name": "get_weather", "description": "Gives a city's weather.", "input_schema": CITY}
+
+    for route, fields in {
+        "messages": {"messages": question, "tools": [tool], "max_tokens": 1},
+        "responses": {"input": question, "tools": [WEATHER | {"type": "function"}]},
+    }.items():
+        servers.post(f"{proxy.url}/v1/{route}", {"model": GRANITE, "temperature": 0, **fields})
+
+    def count(metric, **labels):
+        return proxy.metrics().total(f"plumbline_{metric}_total", **labels)
+
+    proxy.wait_for(lambda: count("prompt_checks") + count("prompts_skipped") == 2)
+    assert count("prompt_checks", result="same") == 2

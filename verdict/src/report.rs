@@ -24,8 +24,21 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// What was noticed that is no fault, and what could not be checked.
     pub notes: Vec<String>,
+    /// What `serve` could do for this backend, and what not.
+    pub protections: Vec<Protection>,
     /// Each request that was made, the worst answers first.
     pub requests: Vec<Checked>,
+}
+
+/// One thing that Plumbline can do for a backend's answers.
+#[derive(Clone, Debug, Serialize)]
+pub struct Protection {
+    /// Which one.
+    pub name: &'static str,
+    /// Whether it works on this backend.
+    pub on: bool,
+    /// How it works, or why it doesn't and what would turn it on.
+    pub why: String,
 }
 
 /// Whether a backend is faithful.

@@ -90,6 +90,10 @@ impl Chat {
         text.map_err(|error| Error::Template(error.to_string()))
     }
 
+    pub fn has_thinking_switch(&self) -> bool {
+        self.plain.iter().flatten().any(|loaded| loaded.capabilities.thinking_switch)
+    }
+
     /// The tokens with which the templates end an assistant's turn.
     pub fn stop_ids(&self, tokenizer: &Tokenizer, variables: &Dict) -> Vec<u32> {
         let templates = self.plain.iter().chain(&self.with_tools).flatten();

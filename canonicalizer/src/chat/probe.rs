@@ -29,6 +29,7 @@ pub struct Capabilities {
     /// It shows an assistant's tool calls only if the content is null.
     pub needs_null: bool,
     pub developer: bool,
+    pub thinking_switch: bool,
 }
 
 impl Capabilities {
@@ -58,8 +59,10 @@ pub struct Probe<'a> {
 impl Probe<'_> {
     pub fn capabilities(&self, source: &str) -> Capabilities {
         let developer = source.contains("'developer'") || source.contains("\"developer\"");
+        let (forms, thinking_switch) =
+            ([Form::Either; ROLES.len()], source.contains("enable_thinking"));
         let mut capabilities =
-            Capabilities { forms: [Form::Either; ROLES.len()], needs_null: false, developer };
+            Capabilities { forms, needs_null: false, developer, thinking_switch };
         for (index, role) in ROLES.into_iter().enumerate() {
             let shows = |content| {
                 let message =

@@ -16,6 +16,8 @@ use super::environment::Environment;
 const MAX_REDIRECTS: usize = 8;
 /// Tries in a row that gain nothing, before a request is given up.
 const MAX_TRIES: u32 = 4;
+/// The Hub counts requests over five minutes.
+const MAX_LIMITED_WAIT: Duration = Duration::from_secs(330);
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
 /// The client can bound a whole body but not a silence. So a download is cut off after at least
 /// this long and resumed, which costs a healthy one little and ends a stalled one.
@@ -44,6 +46,9 @@ pub enum Failure {
     Denied(u16),
     #[error("{0}")]
     Unreachable(String),
+    /// With the time to wait, if the Hub names one.
+    #[error("too many requests (HTTP 429)")]
+    Limited(Option<Duration>),
     #[error("cannot write to the cache: {0}")]
     Disk(#[from] io::Error),
 }
@@ -178,7 +183,8 @@ impl Client {
     ) -> Result<(Response<Body>, Option<String>), Failure> {
         let (mut url, mut commit) = (url.to_owned(), None);
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = request(&url);
+            let mut request =
+                request(&url).config().proxy(self.environment.proxy_for(&url)?).build();
             if let Some(token) = &self.environment.token
                 && origin(&url) == origin(self.endpoint())
             {
@@ -191,6 +197,7 @@ impl Client {
                 (300..=399, _) if is_enough(&response) => return Ok((response, commit)),
                 (300..=399, Some(to)) if to.starts_with('/') => format!("{}{to}", origin(&url)),
                 (300..=399, Some(to)) => to.to_owned(),
+                (429, _) => return Err(Failure::Limited(time_to_wait(&response))),
                 (404, _) => return Err(Failure::NotFound { commit }),
                 (status @ (401 | 403), _) => return Err(Failure::Denied(status)),
                 _ => return Err(Failure::Unreachable(format!("HTTP {}", response.status()))),
@@ -216,15 +223,36 @@ impl Client {
     }
 }
 
-/// Tries again, with growing pauses, while the Hub is unreachable.
+/// Tries again, with growing pauses, while the Hub is unreachable or limits us.
 pub fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T, Failure> {
-    for tries in 0..MAX_TRIES - 1 {
-        match attempt() {
-            Err(Failure::Unreachable(_)) => thread::sleep(FIRST_PAUSE * 2u32.pow(tries)),
-            outcome => return outcome,
-        }
+    let (mut tries, mut waited) = (1, Duration::ZERO);
+    loop {
+        let outcome = attempt();
+        let pause = match outcome {
+            Err(Failure::Unreachable(_)) if tries < MAX_TRIES => {
+                tries += 1;
+                FIRST_PAUSE * 2u32.pow(tries - 2)
+            }
+            Err(Failure::Limited(asked)) => {
+                let pause = asked.unwrap_or(waited / 2).max(Duration::from_secs(1));
+                waited = waited.saturating_add(pause);
+                if waited > MAX_LIMITED_WAIT {
+                    return outcome;
+                }
+                tracing::info!("the Hub limits requests: waiting {} s", pause.as_secs());
+                pause
+            }
+            _ => return outcome,
+        };
+        thread::sleep(pause);
     }
-    attempt()
+}
+
+/// From `Retry-After`, or from the `t=` of the Hub's own `RateLimit`.
+fn time_to_wait(response: &Response<Body>) -> Option<Duration> {
+    let reset =
+        || header(response, "ratelimit")?.split(';').find_map(|it| it.trim().strip_prefix("t="));
+    header(response, "retry-after").or_else(reset)?.trim().parse().ok().map(Duration::from_secs)
 }
 
 /// Unlike `io::copy`, tells a failing network, which is retried, from a failing disk.

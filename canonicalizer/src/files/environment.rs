@@ -4,7 +4,10 @@ use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use hyper_util::client::proxy::matcher::Matcher;
 use plumbline_common::text::{read_text, trim_bom};
+use ureq::Proxy;
+use ureq::http::Uri;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 /// People set enormous timeouts to mean "never"; a clock can't add those.
@@ -42,6 +45,19 @@ impl Environment {
             metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT"),
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT"),
         }
+    }
+
+    /// As Python reads the variables: a scheme's own comes before `ALL_PROXY`.
+    pub fn proxy_for(&self, url: &str) -> Result<Option<Proxy>, ureq::Error> {
+        let either = |name: &str| text(name).or_else(|| text(&name.to_uppercase()));
+        let uri: Uri = url.parse().map_err(|_| ureq::Error::BadUri(url.into()))?;
+        let own = if uri.scheme_str() == Some("https") { "https_proxy" } else { "http_proxy" };
+        let Some(proxy) = either(own).or_else(|| either("all_proxy")) else { return Ok(None) };
+        let exceptions = either("no_proxy").unwrap_or_default();
+        // It is asked only about the exceptions, since it would drop a proxy's credentials.
+        let matcher = Matcher::builder().all("http://proxy").no(&*exceptions).build();
+        let is_exempt = exceptions == "*" || matcher.intercept(&uri).is_none();
+        (!is_exempt).then(|| Proxy::new(&proxy)).transpose()
     }
 }
 

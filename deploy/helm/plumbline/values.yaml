@@ -3,6 +3,8 @@
 # Plumbline's image, built from deploy/Dockerfile.
 image: ""
 replicas: 2
+# What every container listens on. "::" takes IPv4 and IPv6. Set 0.0.0.0 if the nodes' kernel has no IPv6.
+bindAddress: "::"
 
 model:
   # A Hugging Face id, or a folder under /models.

@@ -11,7 +11,9 @@ use plumbline_fleet::model::Model;
 use plumbline_fleet::prompt_match::{PromptMatch, Reported};
 use plumbline_fleet::tokenize;
 use plumbline_metrics::Metrics;
+use plumbline_protocol::json::RequestJson;
 use plumbline_request::exchange::{Exchange, KeptExchange, force};
+use serde_json::Value;
 use tokio::time::Instant;
 
 use crate::context::Audit;
@@ -41,9 +43,6 @@ pub(crate) fn offer(
 ) {
     if !exchange.has_canonical_prompt() || exchange.plan.canonicalize == CanonicalizeMode::Off {
         return;
-    }
-    if exchange.request.original.is_some() && !exchange.request.info.renders_as_chat {
-        return audit.metrics.prompts_skipped.count(["other_api"]);
     }
     let job = Job {
         audit: Arc::clone(audit),
@@ -100,6 +99,16 @@ async fn verify(model: &Model, job: &Job, limit: &mut ReadBackLimit) -> Result<(
     let mut request = exchange.request_for(backend).await.map_err(|_| "unreported")?;
     let has_media = prompt.media > 0;
     let ids = if may_ask { tokenize::prompt_ids(backend, &request, has_media).await } else { None };
+    if !exchange.request.info.renders_as_chat {
+        same_on_chat(job, &request, prompt, ids.as_deref(), may_ask).await.ok_or("other_api")?;
+    }
+    // trtllm-serve writes the start of a chosen tool's call into the prompt.
+    if ids.is_none()
+        && !is_forced
+        && request.get::<Value>("tool_choice").is_some_and(|it| it.is_object() || it == "required")
+    {
+        return Err("own_prompt");
+    }
     let reported = match (ids, prompt_tokens) {
         (Some(ids), _) => Reported::Ids(ids),
         (None, Some(count)) => Reported::Count(*count as usize),
@@ -128,6 +137,29 @@ async fn verify(model: &Model, job: &Job, limit: &mut ReadBackLimit) -> Result<(
     }
     record(audit, backend, Some(exchange), &reported, matching, fault, describe);
     Ok(())
+}
+
+/// Servers differ in how they put another API's request into chat's words. So its chat equivalent
+/// stands for it only if the server's own count says so. `shown` are the equivalent's ids there.
+async fn same_on_chat(
+    job: &Job,
+    request: &RequestJson,
+    prompt: &Prompt,
+    shown: Option<&[u32]>,
+    may_ask: bool,
+) -> Option<()> {
+    let answered = job.prompt_tokens?;
+    let on_chat = match shown {
+        Some(ids) => ids.len() as u64,
+        None if answered == prompt.token_ids.len() as u64 => answered,
+        None if may_ask => {
+            let mut request = request.clone();
+            request.ask_one_token();
+            job.backend.prompt_tokens(Credentials::Probe, &request).await?
+        }
+        None => return None,
+    };
+    (on_chat == answered).then_some(())
 }
 
 /// Records the comparison of one of our own prompts, whose text is no secret.

@@ -87,7 +87,9 @@ async fn assess_part(
     let (audit, exchange, backend) = (&*sample.audit, &sample.exchange, &part.backend);
     let mut request = request_of(exchange, backend).await?;
     audit.reference.endpoint().await?;
-    if part.is_nudged {
+    if part.is_nudged && backend.profile().sampler.penalties.is_lacking() {
+        return Err("steered");
+    } else if part.is_nudged {
         backend.dialect().nudge(&mut request);
     }
     let count = sample.prompt_tokens.filter(|_| is_first);
@@ -130,10 +132,16 @@ async fn assess_part(
         return Err("prompt_differs");
     }
     // The probe went by the chat route, so the first token is assessed on its own prompt in any case.
-    let counts_agree =
-        count.zip(case.used.count).is_none_or(|(answered, probed)| answered == probed);
+    // A rescue went by it too. Any other answer has the same prompt if the counts say so.
     let is_exact = exchange.request.original.is_none()
-        || (exchange.request.info.renders_as_chat && counts_agree);
+        || match count.zip(case.used.count) {
+            Some((answered, probed)) => answered == probed,
+            None => {
+                exchange.request.info.renders_as_chat
+                    || !part.handed.0.is_empty()
+                    || !part.handed.1.is_empty()
+            }
+        };
     if !is_exact {
         case.first_token.as_ref().ok_or("other_api")?;
         case.answer = &unscored;

@@ -13,6 +13,7 @@ pub mod phase;
 pub mod probe;
 pub mod profile;
 pub mod prompt_match;
+pub mod protection;
 pub mod ranking;
 pub mod state_file;
 pub mod tokenize;

@@ -8,9 +8,9 @@ use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Prompt, Settings, Token
 use plumbline_config::{Config, Mode, Sampling};
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
-use plumbline_protocol::think::{self, Stretch};
+use plumbline_protocol::think::{self, Stretch, Tags};
 use plumbline_verdict::Vocabulary;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tower::BoxError;
 
@@ -26,6 +26,8 @@ pub struct Model {
     pub has_undeclared_stop_ids: bool,
     /// The defaults in `generation_config.json`.
     pub sampling: Sampling,
+    /// How it marks its reasoning, if it has tokens for that.
+    pub think_tags: Option<Tags>,
     /// The commit of a Hugging Face model.
     pub revision: Option<String>,
     inputs: Inputs,
@@ -83,12 +85,15 @@ impl Model {
         sampling.top_p = generation["top_p"].as_f64();
         sampling.min_p = generation["min_p"].as_f64();
         sampling.repetition_penalty = generation["repetition_penalty"].as_f64();
+        sampling.presence_penalty = generation["presence_penalty"].as_f64();
+        sampling.frequency_penalty = generation["frequency_penalty"].as_f64();
         // The cache keeps a commit's files in `snapshots/COMMIT`.
         let folder = files.get("tokenizer.json")?.and_then(|file| Some(file.parent()?.to_owned()));
         let snapshot = folder
             .filter(|folder| folder.parent().is_some_and(|above| above.ends_with("snapshots")));
         Ok(Arc::new(Self {
             sampling,
+            think_tags: think_tags(&canonicalizer),
             revision: snapshot.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned())),
             has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
             canonicalizer: Arc::new(canonicalizer),
@@ -164,6 +169,10 @@ impl Model {
         self.canonicalizer.has_profile()
     }
 
+    pub fn has_thinking_switch(&self) -> bool {
+        self.canonicalizer.has_thinking_switch()
+    }
+
     async fn work<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Canonicalizer) -> Result<T, BoxError> + Send + 'static,
@@ -181,6 +190,30 @@ impl Model {
             tokio::time::timeout(TIMEOUT, done).await.unwrap_or_else(|late| Err(late.into()));
         result.map_err(|error: BoxError| error.to_string())
     }
+}
+
+/// The vocabulary says which tags, and the template how they are spaced.
+fn think_tags(canonicalizer: &Canonicalizer) -> Option<Tags> {
+    const THOUGHT: &str = "PlumblineProbeThought";
+    let has_token =
+        |it: &Tags| canonicalizer.tokenizer().id_of_bytes(it.marker.as_bytes()).is_some();
+    let tags = think::FAMILIES.into_iter().find(has_token)?;
+    let render = |messages: Value, is_finished: bool| {
+        let thinking = json!({"enable_thinking": true, "thinking": true});
+        let request = json!({"messages": messages, "add_generation_prompt": !is_finished, "chat_template_kwargs": thinking});
+        canonicalizer.canonicalize(&request.to_string()).map(|it| it.text).unwrap_or_default()
+    };
+    let user = json!({"role": "user", "content": "Hello"});
+    let answer = json!({"role": "assistant", "reasoning_content": THOUGHT, "content": "Hi"});
+    let prompt = render(json!([user]), false);
+    // A template that opens the thought itself, and writes no line break, wants none.
+    let rendered = match render(json!([user, answer]), true) {
+        text if !text.contains(THOUGHT) && prompt.ends_with(tags.open) => {
+            [&prompt, THOUGHT, tags.close].concat()
+        }
+        text => text,
+    };
+    Some(tags.spaced_as(&prompt, &rendered, THOUGHT))
 }
 
 impl Vocabulary for Model {

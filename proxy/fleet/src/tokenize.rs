@@ -5,7 +5,7 @@ use std::time::Duration;
 use plumbline_config::Dialect;
 use plumbline_net::offload::offload;
 use plumbline_protocol::json::RequestJson;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::backend::{Backend, Credentials};
 
@@ -27,6 +27,7 @@ const TOKENIZE_FIELDS: [&str; 6] = [
 /// Whether the backend can show a prompt's ids. Only vLLM shows an image's tokens.
 pub fn reads_back(backend: &Backend, has_media: bool) -> bool {
     match backend.dialect() {
+        _ if backend.profile().misreads_prompts => false,
         Dialect::Vllm => true,
         Dialect::Sglang | Dialect::Llamacpp => !has_media,
         _ => false,
@@ -39,20 +40,29 @@ pub async fn prompt_ids(
     request: &RequestJson,
     has_media: bool,
 ) -> Option<Vec<u32>> {
+    if reads_back(backend, has_media) { shown_ids(backend, request).await } else { None }
+}
+
+/// The same, whether or not its chat route would use them.
+pub(crate) async fn shown_ids(backend: &Backend, request: &RequestJson) -> Option<Vec<u32>> {
     let post = async |path: &str, body: &RequestJson| {
         backend.call(Credentials::Probe, path, Some(body), PROMPT_TIMEOUT).await.ok()?.json()
     };
+    let mut body = request.clone();
+    body.retain(|field| TOKENIZE_FIELDS.contains(&field));
     let mut reply = match backend.dialect() {
-        _ if !reads_back(backend, has_media) => return None,
         // These reach the template in a real request and not in `/tokenize`.
-        Dialect::Vllm | Dialect::Sglang
-            if request.uses("reasoning_effort") || request.uses("documents") =>
-        {
-            return None;
-        }
+        Dialect::Vllm | Dialect::Sglang if request.uses("documents") => return None,
+        Dialect::Sglang if request.uses("reasoning_effort") => return None,
         Dialect::Vllm | Dialect::Sglang => {
-            let mut body = request.clone();
-            body.retain(|field| TOKENIZE_FIELDS.contains(&field));
+            if let Some(effort) = request.get::<String>("reasoning_effort") {
+                const VARIABLES: &str = "chat_template_kwargs";
+                let given: Value = request.get(VARIABLES).unwrap_or_default();
+                if given.get("enable_thinking").is_none() {
+                    body.set_within(VARIABLES, "enable_thinking", effort != "none");
+                }
+                body.set_within(VARIABLES, "reasoning_effort", effort);
+            }
             post("/tokenize", &body).await?
         }
         Dialect::Llamacpp => {
@@ -65,16 +75,6 @@ pub async fn prompt_ids(
     serde_json::from_value(reply.get_mut("tokens")?.take()).ok()
 }
 
-/// How many tokens the backend makes of a plain text, if it has a way to say.
-pub async fn count_tokens(
-    backend: &Backend,
-    sender: Credentials<'_>,
-    model: &str,
-    text: &str,
-) -> Option<u64> {
-    Some(text_ids(backend, sender, model, text).await?.len() as u64)
-}
-
 /// The ids that the backend makes of a plain text, if it has a way to say.
 pub async fn text_ids(
     backend: &Backend,
@@ -82,7 +82,8 @@ pub async fn text_ids(
     model: &str,
     text: &str,
 ) -> Option<Vec<u32>> {
-    tokenize(backend, sender, model, text, false).await
+    let ids = raw_ids(backend, sender, model, text, false).await?;
+    Some(ids.get(backend.profile().leading_ids..)?.to_vec())
 }
 
 /// The same for a completion's prompt, which gets the special tokens that begin a text.
@@ -92,25 +93,27 @@ pub async fn completion_ids(
     text: &str,
 ) -> Option<Vec<u32>> {
     let model: String = request.get("model").unwrap_or_default();
-    tokenize(backend, Credentials::Probe, &model, text, true).await
+    raw_ids(backend, Credentials::Probe, &model, text, true).await
 }
 
-async fn tokenize(
+pub(crate) async fn raw_ids(
     backend: &Backend,
     sender: Credentials<'_>,
     model: &str,
     text: &str,
     adds_special: bool,
 ) -> Option<Vec<u32>> {
-    let body = match backend.dialect() {
-        Dialect::Vllm | Dialect::Sglang => {
-            json!({"model": model, "prompt": text, "add_special_tokens": adds_special})
-        }
-        Dialect::Llamacpp => json!({"content": text, "add_special": adds_special}),
+    let (path, body) = match backend.dialect() {
+        Dialect::Vllm | Dialect::Sglang => (
+            "/tokenize",
+            json!({"model": model, "prompt": text, "add_special_tokens": adds_special}),
+        ),
+        Dialect::Llamacpp => ("/tokenize", json!({"content": text, "add_special": adds_special})),
+        Dialect::Trtllm => ("/_internal/tokenize", json!({"prompt": text})),
         _ => return None,
     };
     let body = RequestJson::from_value(&body);
-    let reply = backend.call(sender, "/tokenize", Some(&body), COUNT_TIMEOUT).await.ok()?;
+    let reply = backend.call(sender, path, Some(&body), COUNT_TIMEOUT).await.ok()?;
     let body = reply.status.is_success().then_some(reply.body)?;
     offload(body.len(), move || RequestJson::parse(body)?.get("tokens")).await
 }

@@ -3,6 +3,8 @@
 //! The client's own request is what a healthy backend gets. Its chat equivalent gives the facts for the rules,
 //! and is what a rescue continues: no server resumes an answer or takes a penalty on every route.
 
+use std::borrow::Cow;
+
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -48,9 +50,12 @@ pub struct Function<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub parameters: Option<&'a RawValue>,
+    pub parameters: Option<Cow<'a, RawValue>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub strict: Option<bool>,
+    /// Some templates show such a tool only once it has been searched for.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub defer_loading: bool,
 }
 
 #[derive(Serialize)]

@@ -73,7 +73,7 @@ pub enum Frame {
 }
 
 /// One choice's part of a chunk.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Delta {
     pub choice: usize,
     /// Its place in the chunk's list of choices.
@@ -312,7 +312,7 @@ impl Finish {
             "" => None,
             "length" => Some(Self::Length),
             "repetition" => Some(Self::Repetition),
-            "abort" | "error" => Some(Self::Abort),
+            "abort" | "error" | "cancelled" | "timeout" => Some(Self::Abort),
             _ => Some(Self::Stop),
         }
     }

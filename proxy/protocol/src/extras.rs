@@ -49,6 +49,10 @@ impl Extras {
         self.0.as_deref().map_or(0, size_of_fields)
     }
 
+    pub fn set(&mut self, name: &str, text: &str) {
+        self.0.get_or_insert_default().insert(name.to_owned(), text.into());
+    }
+
     /// Adds `inner` as the field `name`.
     pub fn nest(&mut self, name: &str, inner: Self) {
         if let Some(inner) = inner.0 {

@@ -5,6 +5,7 @@
 
 #![expect(missing_docs, reason = "only the proxy's own crates use it")]
 
+pub mod aliases;
 pub mod api;
 mod blocks;
 mod bulk;

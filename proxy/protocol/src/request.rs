@@ -8,6 +8,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use crate::aliases::Alias;
 use crate::json::RequestJson;
 
 /// Eight times what OpenAI allows. A request for more is relayed without being guarded.
@@ -112,6 +113,12 @@ pub struct RequestInfo {
     pub split_text: bool,
     /// Some tool result has.
     pub split_tool_text: bool,
+    /// A message has the role `developer`.
+    pub has_developer: bool,
+    /// A system message is not the first.
+    pub has_inline_system: bool,
+    /// The tools that go by another name, or in another form, in its chat equivalent.
+    pub aliases: Vec<Alias>,
     /// The last message is the assistant's.
     pub ends_with_assistant: bool,
     pub resume: Resume,
@@ -196,6 +203,8 @@ impl RequestInfo {
             has_side_effects: tools.iter().any(Tool::may_run_on_server),
             hides_reasoning: request.get("include_reasoning") == Some(false),
             ends_with_assistant: messages.last()?.role == "assistant",
+            has_developer: messages.iter().any(|it| it.role == "developer"),
+            has_inline_system: messages.iter().skip(1).any(|it| it.role == "system"),
             resume: Resume::AsChat,
             renders_as_chat: true,
             ..Self::from_settings(request)

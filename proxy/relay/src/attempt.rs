@@ -79,7 +79,7 @@ pub fn has_second_answer(log: &AnswerLog, current: &Backend, kind: DefectKind) -
     kind.handling(&exchange.plan.guard.checks) == OnBroken::Retry
         && !exchange.request.info.has_side_effects
         && (log.can_afford_attempt() || exchange.generation.fleet.is_on_trial(current))
-        && candidates(exchange, current, exchange.is_sampled()).iter().any(can_answer)
+        && candidates(exchange, current, exchange.is_sampled(current)).iter().any(can_answer)
 }
 
 /// Why a backend did not take over.
@@ -181,7 +181,7 @@ pub async fn recover<A: Attempt>(
             }
             _ => false,
         };
-        let may_stay = steers || (may_draw_again && log.exchange.is_sampled());
+        let may_stay = steers || (may_draw_again && log.exchange.is_sampled(current));
         *(if steers { &mut situation.can_steer } else { &mut situation.can_move }) = false;
         let tried = tokio::select! {
             biased;
@@ -344,6 +344,7 @@ fn record_miss(log: &mut AnswerLog, backend: &Backend, miss: Miss) {
         Miss::Broken => "broken_too",
         Miss::NotNeeded => "not_needed",
         Miss::TimedOut => "timeout",
+        Miss::Fault(Fault::Busy) => "backend_failed",
         Miss::Fault(Fault::Exhausted(_)) => {
             log.waive_attempt();
             "exhausted"

@@ -42,7 +42,7 @@ pub struct Situation {
     pub is_json: bool,
     /// The client has nothing of what is broken, and no second answer has been asked for.
     pub may_retry_broken: bool,
-    /// The backend is a canary, whose refusal may be its own fault, as with a wrong model name.
+    /// The refusal may not be the client's fault: it is a canary's, or the request was translated.
     pub doubts_refusal: bool,
 }
 
@@ -55,7 +55,9 @@ pub fn decide(fault: Fault, situation: &Situation) -> Action {
     let move_or = |otherwise| if can_move { Action::Move } else { otherwise };
     match fault {
         Fault::Shutdown | Fault::Exhausted(_) => Action::Fail,
-        Fault::Unreachable | Fault::Cut | Fault::Error | Fault::Stall => move_or(Action::Fail),
+        Fault::Unreachable | Fault::Cut | Fault::Error | Fault::Stall | Fault::Busy => {
+            move_or(Action::Fail)
+        }
         // The first may yet go on, and the second's own finish says what happened.
         Fault::Frozen | Fault::Aborted => move_or(Action::GoOn),
         Fault::Refused if situation.doubts_refusal => move_or(Action::GoOn),

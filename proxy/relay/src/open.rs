@@ -145,7 +145,10 @@ impl Opening {
             if fault == Fault::Unreachable {
                 log.waive_attempt();
             }
-            let doubts_refusal = log.exchange.generation.fleet.is_on_trial(&backend);
+            let fleet = &log.exchange.generation.fleet;
+            let is_translated =
+                self.left.is_some() && backend.dialect() != fleet.written_for().dialect();
+            let doubts_refusal = fleet.is_on_trial(&backend) || is_translated;
             let resumed = async {
                 if let Some(sending) = &mut frozen {
                     sending.resumed().await;
@@ -186,15 +189,12 @@ impl Opening {
         if let Some((canary, Fault::Refused)) = &self.left {
             log.backend_failed(canary, Cause::Error);
         }
-        self.note_beginning(log, upstream.backend());
-        upstream
-    }
-
-    fn note_beginning(&self, log: &mut AnswerLog, backend: &Arc<Backend>) {
+        let backend = upstream.backend();
         if let Some((from, fault)) = self.left.as_ref().filter(|(from, _)| from.id != backend.id) {
             log.took_over(from, backend, fault.cause(), "restart", None);
         }
         log.began_on(backend);
+        upstream
     }
 
     /// `fault` is the last. The client is told of the first, unless the last is the proxy's own.
@@ -203,9 +203,7 @@ impl Opening {
         let refusal = failure.as_ref().filter(|it| it.status_fault() == Some(Fault::Refused));
 
         if let Some(refusal) = refusal {
-            // If the next backend refuses too, the canary was right to.
-            self.left.take_if(|(_, fault)| *fault == Fault::Refused);
-            self.note_beginning(log, refusal.backend());
+            log.began_on(refusal.backend());
         }
         log.outcome = if refusal.is_some() { Outcome::Refused } else { Outcome::Failed };
         log.conclude(None);

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -161,6 +162,10 @@ impl Source {
         let Some(seam) = &mut self.seam else { return };
         // Events that we can't write anew would be lost without a word.
         self.diverged |= chunk.is_opaque && exchange.request.original.is_some();
+        if chunk.usage.is_some_and(|usage| seam.check_prompt(usage.prompt_tokens).is_err()) {
+            self.diverged = true;
+            self.upstream.backend().is_profile_doubted.store(true, Ordering::Relaxed);
+        }
         chunk.deltas.truncate(self.open.len());
         if let Some(delta) = chunk.deltas.first_mut() {
             let before = delta.tokens;

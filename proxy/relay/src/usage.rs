@@ -5,9 +5,7 @@ use std::sync::Arc;
 use plumbline_fleet::backend::{Backend, PREFILL_TIMEOUT};
 use plumbline_fleet::model::Model;
 use plumbline_fleet::tokenize;
-use plumbline_protocol::dialect;
 use plumbline_protocol::event::Payload;
-use plumbline_protocol::request::Content;
 use plumbline_protocol::think::Stretch;
 use plumbline_request::exchange::{Exchange, Overrides};
 
@@ -61,26 +59,10 @@ async fn ask_one_token(
     backend: &Arc<Backend>,
     as_chat: bool,
 ) -> Option<u64> {
-    if exchange.request.info.has_side_effects {
-        return None;
-    }
-    let mut sent =
-        exchange.outgoing(backend, Overrides { as_chat, ..Overrides::default() }).await.ok()?;
-    let Content::Json(request) = &mut sent.content else { return None };
-    if as_chat {
-        request.ask_one_token()
-    } else {
-        exchange.api.ask_one_token(request)
-    }
-    // NaN logprobs would turn the answer into an error.
-    request.retain(|field| {
-        !field.contains("logprobs") && !dialect::REQUEST_ID_FIELDS.contains(&field)
-    });
-    let uri = exchange.uri_of(&sent);
-    let reply =
-        backend.call(exchange.credentials(), uri.path(), sent.content.json(), PREFILL_TIMEOUT);
-    let reply = reply.await.ok().filter(|reply| reply.status.is_success())?;
-    match exchange.reader(&sent).whole(&reply.body) {
+    let reply = exchange.ask_one_token(backend, as_chat, PREFILL_TIMEOUT).await;
+    let reply = reply.filter(|reply| reply.status.is_success())?;
+    let format = exchange.format_of(Overrides { as_chat, ..Overrides::default() });
+    match format.reader(&exchange.request.info, &exchange.as_it_came().content).whole(&reply.body) {
         Payload::Chunk(chunk) => Some(chunk.usage?.prompt_tokens),
         _ => None,
     }

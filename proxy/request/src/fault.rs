@@ -23,6 +23,8 @@ pub enum Fault {
     Refused,
     /// The server finished a choice by giving up on it.
     Aborted,
+    /// The server has no room for the request just now, which is no failure of its.
+    Busy,
     /// The server's own loop detector finished a choice.
     EndedAsLoop,
     Loop(LoopAlarm),
@@ -98,7 +100,7 @@ impl Fault {
         match self {
             Self::Unreachable | Self::Frozen => Cause::Down,
             Self::Cut | Self::Shutdown | Self::Exhausted(_) => Cause::Cut,
-            Self::Error | Self::Refused | Self::Aborted => Cause::Error,
+            Self::Error | Self::Refused | Self::Aborted | Self::Busy => Cause::Error,
             Self::Stall => Cause::Stall,
             Self::Loop(_) | Self::EndedAsLoop => Cause::Loop,
             Self::Broken(_) => Cause::Broken,
@@ -107,7 +109,8 @@ impl Fault {
 
     /// Whether nothing more can come of the response.
     pub fn is_final(self) -> bool {
-        matches!(self, Self::Unreachable | Self::Cut | Self::Error | Self::Stall) || self.is_ours()
+        matches!(self, Self::Unreachable | Self::Cut | Self::Error | Self::Stall | Self::Busy)
+            || self.is_ours()
     }
 
     /// Whether it is the proxy's own, so that no backend is to blame and no other would do better.

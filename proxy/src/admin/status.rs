@@ -3,6 +3,7 @@
 use plumbline_audit::ejection;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::Order;
+use plumbline_fleet::protection;
 use plumbline_protocol::defect::DefectKind;
 use plumbline_protocol::dialect::DialectTable;
 use serde_json::{Map, Value, json};
@@ -51,6 +52,7 @@ fn backend_status(configured: &Configured, backend: &Backend, canary_share: f64)
         "ejected_for": ejected_for,
         "engine": backend.profile().engine,
         "dialect": backend.profile().dialect.map(DialectTable::name),
+        "protections": protection::all(&configured.generation, backend, configured.audit.reference.is_on()),
         "in_flight": backend.in_flight(),
         "answers": counts.answers,
         "loops": counts.loops,

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Role, Secret};
+use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Dialect, Role, Secret};
 use plumbline_verdict::report::{Report, Verdict};
 
 use super::Outcome;
@@ -28,6 +28,12 @@ pub struct Args {
     /// The inference server
     #[arg(long, value_name = "URL")]
     backend: String,
+    /// Which server it is, where that can't be recognised
+    #[arg(long, value_parser = dialect, value_name = "vllm|trtllm|sglang|llamacpp|edgellm|openai")]
+    dialect: Option<Dialect>,
+    /// A PEM file of the authorities to trust for an https:// backend, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
     /// A chat request or an incident file to replay, in place of the built-in requests
     #[arg(long, value_name = "FILE")]
     request: Option<PathBuf>,
@@ -140,6 +146,10 @@ pub fn run(args: Args) -> Result<Outcome> {
     }
 }
 
+fn dialect(name: &str) -> Result<Dialect, serde_json::Error> {
+    serde_json::from_value(name.into())
+}
+
 /// Rounded up to a twentieth of a nat.
 fn measured_tolerance(report: &Report) -> Option<f64> {
     let noise = report.noise.filter(|_| report.verdict == Verdict::Pass)?;
@@ -151,7 +161,10 @@ impl Args {
         let mut backend = Backend::from_flag(&self.backend, Role::Serve)
             .map_err(anyhow::Error::msg)
             .context("--backend")?;
-        backend.tolerance = self.tolerance;
+        (backend.tolerance, backend.dialect) = (self.tolerance, self.dialect);
+        if let Some(ca) = &self.ca {
+            backend.tls.get_or_insert_default().ca = Some(ca.clone());
+        }
         backend.logprobs = self.logprobs.then_some(true);
         backend.probe_key = self
             .api_key

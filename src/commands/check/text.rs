@@ -1,7 +1,9 @@
 //! A report, for a terminal.
 
 use plumbline_verdict::report::{Finding, Report, Stage, Verdict};
+use serde_json::json;
 
+use crate::commands::status;
 use crate::table;
 
 pub fn describe(report: &Report) -> String {
@@ -31,6 +33,7 @@ pub fn describe(report: &Report) -> String {
             finding.cause, finding.reproduce
         );
     }
+    text += &status::protections("it behind `serve`", &json!(report.protections));
     if !report.notes.is_empty() {
         text.push('\n');
     }

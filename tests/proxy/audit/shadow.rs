@@ -85,6 +85,41 @@ fn no_client_gets_a_healthy_backend_ejected() {
 }
 
 #[test]
+fn a_release_that_ignores_penalties_is_scored_without_them() {
+    let healthy = Reference::healthy();
+    let penalties = &["repetition_penalty", "presence_penalty", "frequency_penalty"];
+    let a = Interceptor::ignoring(&healthy, penalties);
+    let proxy = healthy.shadowing(&[&a.url], &format!("{BF16}\ndialect = 'trtllm'"), "");
+    proxy.wait_for_states(&["healthy"]);
+    let fields = json!({"repetition_penalty": 1.9, "frequency_penalty": 2});
+    for number in 1..=8 {
+        proxy.chat(numbered_request(number, fields.clone()));
+    }
+    proxy.expect_metric("shadow_checks_total", &["check=answer", "result=match"], 8);
+    assert_eq!(convictions(&proxy), 0);
+}
+
+#[test]
+fn logits_in_place_of_logprobs_tell_a_healthy_server_from_a_wrong_one() {
+    let as_logits = |_: &Value, choice: &mut Value| {
+        let listed = choice.pointer_mut("/logprobs/content/0/top_logprobs");
+        for entry in listed.and_then(Value::as_array_mut).into_iter().flatten() {
+            entry["logprob"] = json!(entry["logprob"].as_f64().unwrap() + 21.0);
+        }
+        200
+    };
+    let (healthy, divergent) = (Reference::healthy(), Reference::divergent());
+    for (server, result) in [(&healthy, "result=match"), (&divergent, "result=mismatch")] {
+        let a = Interceptor::editing(server, as_logits);
+        let proxy = healthy.shadowing(&[&a.url], BF16, "admission.enabled = false");
+        let sent =
+            send_until(&proxy, || proxy.metric("shadow_checks_total", &["check=first_token"]) >= 3);
+        let found = proxy.metric("shadow_checks_total", &["check=first_token", result]);
+        assert!(found >= 3, "{found} of {sent} had {result}");
+    }
+}
+
+#[test]
 fn a_conviction_that_the_peer_shares_is_not_confirmed() {
     let healthy = Reference::healthy();
     let garble = |request: &Value, choice: &mut Value| {

@@ -2,5 +2,6 @@
 
 mod health;
 mod orders;
+mod releases;
 mod saved_orders;
 mod selection;

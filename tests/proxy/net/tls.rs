@@ -110,6 +110,18 @@ fn a_backend_is_reached_with_a_private_ca_and_a_client_certificate_in_the_versio
 }
 
 #[test]
+fn check_reaches_a_backend_of_a_private_ca() {
+    let ca = CertificateAuthority::generate();
+    let echo = EchoBackend::tls(Http::One, &ca.issue("127.0.0.1"), None);
+    let is_up = |flags: &[&std::ffi::OsStr]| {
+        let output =
+            plumbline().args(["check", "--backend", &echo.url]).args(flags).output().unwrap();
+        !String::from_utf8_lossy(&output.stderr).contains("is not up")
+    };
+    assert!(is_up(&["--ca".as_ref(), ca.path().as_ref()]) && !is_up(&[]));
+}
+
+#[test]
 fn a_backend_that_is_not_who_it_should_be_gets_no_request() {
     let (ca, other) = (CertificateAuthority::generate(), CertificateAuthority::generate());
     let trusting = |path| format!("tls.ca = {path:?}");

@@ -9,8 +9,7 @@ fn a_request_without_a_chat_form_is_regenerated_on_its_own_route() {
     let proxy = Proxy::in_front_of(&[&a, &b], "");
     a.cut_after_events(Some(9));
     for route in BLOCK_APIS {
-        let answer = proxy
-            .ask(route, json!({"stream": true, "tools": [{"type": "web_search", "name": "web"}]}));
+        let answer = proxy.ask(route, json!({"stream": true, "of_our_own": 1}));
         assert_eq!(answer.content(), STORY);
         let sent = b.last_call().request;
         assert_eq!((sent.route(), sent.json()["store"] == false), (route, route == RESPONSES));

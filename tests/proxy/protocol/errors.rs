@@ -41,7 +41,8 @@ fn a_waiting_rescue_keeps_the_connection_alive_in_each_apis_own_form() {
 fn a_fallback_that_wont_serve_the_client_is_asked_once() {
     let a = scripted_backend(Script::of(STORY));
     a.cut_after_events(Some(7));
-    for (status, attempts) in [(401, 1), (429, 1), (400, 2)] {
+    // A 400 may be for the method, so each is tried: an open message, ids, and the request itself.
+    for (status, attempts) in [(401, 1), (429, 1), (400, 3)] {
         let b = scripted_backend(Script::fails(Fault::Status(status)));
         let proxy = Proxy::in_front_of(&[&a, &b], "");
         assert!(proxy.ask(MESSAGES, json!({"stream": true})).error.is_some());

@@ -1,6 +1,8 @@
 //! What differs between the text APIs.
 
+mod agents;
 mod chunks;
+mod coding_agents;
 mod completions;
 mod conversion;
 mod errors;

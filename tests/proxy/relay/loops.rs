@@ -115,7 +115,8 @@ fn the_models_own_loop_is_moved_and_then_nudged() {
     let (a, b) = (loops_unless_nudged(Vllm), loops_unless_nudged(Llamacpp));
     let proxy = Proxy::in_front_of(&[&a, &b], "");
     assert_eq!(proxy.chat(streamed(json!({}))).stream().content(), STORY);
-    assert_eq!(b.calls().iter().map(Call::is_nudged).collect::<Vec<_>>(), [false, true, false]);
+    // Its repeat of the opening might have been a fresh start, so it was asked to regenerate too.
+    assert_eq!(Vec::from_iter(b.calls().iter().map(Call::is_nudged)), [false, false, true, false]);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod answer_corpus;
 mod any_failure;
 mod bad_rescues;
+mod blame;
 mod broken_answers;
 mod broken_backends;
 mod call_hold;
@@ -16,6 +17,7 @@ pub mod passthrough;
 mod proof;
 mod races;
 mod retry_budget;
+mod seam_checks;
 mod seams;
 mod shutdown;
 mod side_effects;

@@ -71,7 +71,8 @@ fn without_a_model_it_goes_on_as_an_open_message() {
         let pair = Pair::new(a, MockBackend::new(b), false);
         pair.cut_each(&story_with_reasoning(), cuts(), json!({}));
         assert!(!pair.b.last_call().prefix.is_empty());
-        assert_eq!(pair.proxy.metric("failovers_total", &["method=regenerate"]), 0);
+        // trtllm-serve can't show that an open thought would have the right prompt.
+        assert_eq!(pair.proxy.metric("failovers_total", &["method=regenerate"]) > 0, b == Trtllm);
     }
 }
 

@@ -4,6 +4,7 @@ mod canonical_prompts;
 mod credentials;
 mod deferred_model;
 mod reordered_images;
+mod take_back;
 mod traces;
 mod translation;
 mod wrong_template;

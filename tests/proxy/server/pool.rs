@@ -65,8 +65,9 @@ fn a_peers_rescue_is_only_relayed_and_its_token_goes_no_further() {
 fn without_a_token_a_rescue_is_guarded_as_a_clients_and_goes_no_further() {
     let (a, b) = (scripted_backend(looping()), healthy_backend());
     let [one, two] = pods([&a, &b], "guard.nudge = false");
+    let of_probes = two.metric("answers_total", &[]);
     assert_eq!(one.chat(whole(json!({}))).whole().content(), STORY);
-    two.expect_metric("answers_total", &[], 1);
+    wait_until("the second pod counts it", || two.metric("answers_total", &[]) > of_probes);
     b.set_script(looping());
     one.chat(whole(json!({})));
     assert_eq!((a.call_count(), b.call_count()), (2, 2));

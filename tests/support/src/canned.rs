@@ -48,6 +48,10 @@ impl Canned {
         Self::stream(content_type, body.as_ref().chunks(piece).map(Vec::from))
     }
 
+    pub fn with_status(self, status: u16) -> Self {
+        Self { status, ..self }
+    }
+
     pub fn header(mut self, name: &'static str, value: &str) -> Self {
         self.headers.push((name, value.to_owned()));
         self

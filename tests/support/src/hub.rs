@@ -26,6 +26,10 @@ pub struct State {
     /// Storage sends the whole file whatever was asked.
     pub ignore_ranges: bool,
     pub down: bool,
+    /// So many requests get 429.
+    pub limited: usize,
+    /// In place of [`LARGE_ETAG`].
+    pub etag: Option<&'static str>,
 }
 
 impl MockHub {
@@ -35,7 +39,8 @@ impl MockHub {
             [&hub, &storage].map(|l| format!("http://{}", l.local_addr().unwrap()));
         let state = Arc::new(Mutex::new(State::default()));
         let size = tokenizer.len();
-        serve(hub, &state, move |head, _| {
+        serve(hub, &state, move |head, state| {
+            let etag = state.etag.unwrap_or(LARGE_ETAG);
             let path = head.split(' ').nth(1).unwrap();
             let file = ["main", COMMIT]
                 .iter()
@@ -47,8 +52,7 @@ impl MockHub {
                     reply(200, &format!("{commit}etag: W/\"small\"\r\n"), template.as_bytes())
                 }
                 Some("tokenizer.json") => {
-                    let linked =
-                        format!("x-linked-etag: \"{LARGE_ETAG}\"\r\nx-linked-size: {size}\r\n");
+                    let linked = format!("x-linked-etag: \"{etag}\"\r\nx-linked-size: {size}\r\n");
                     reply(302, &format!("{commit}{linked}location: {storage_url}/blob\r\n"), b"")
                 }
                 Some(_) => reply(404, &commit, b""),
@@ -91,7 +95,12 @@ fn serve(
         let head =
             lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n").to_lowercase();
         let mut state = state.lock().unwrap();
-        let bytes = if state.down { reply(503, "", b"") } else { answer(&head, &state) };
+        let bytes = match state.limited {
+            0 if state.down => reply(503, "", b""),
+            0 => answer(&head, &state),
+            _ => reply(429, "retry-after: 1\r\n", b""),
+        };
+        state.limited = state.limited.saturating_sub(1);
         state.requests.push(head);
         let _ = stream.write_all(&bytes);
     };

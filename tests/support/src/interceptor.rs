@@ -24,9 +24,22 @@ impl Interceptor {
         Self::editing(server, |_, _| 200)
     }
 
+    /// As a release that accepts these fields and does nothing with them.
+    pub fn ignoring(server: &impl Backend, fields: &'static [&'static str]) -> Self {
+        Self::start(server, fields, |_, _| 200)
+    }
+
     /// `edit` gets a request and its answer's first choice, and gives the status.
     pub fn editing(
         server: &impl Backend,
+        edit: impl Fn(&Value, &mut Value) -> u16 + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(server, &[], edit)
+    }
+
+    fn start(
+        server: &impl Backend,
+        ignored: &'static [&'static str],
         edit: impl Fn(&Value, &mut Value) -> u16 + Send + Sync + 'static,
     ) -> Self {
         let (port, edit) = (Port::reserve(), Arc::new(edit));
@@ -34,7 +47,14 @@ impl Interceptor {
         let current = Arc::clone(&target);
         port.open(move |request, out| {
             let url = format!("{}{}", current.lock().unwrap(), request.path);
-            let reply = send(&request.method, &url, &[], &request.body).finish();
+            let body = match request.json() {
+                Value::Object(mut fields) if !ignored.is_empty() => {
+                    fields.retain(|name, _| !ignored.contains(&name.as_str()));
+                    Value::Object(fields).to_string().into_bytes()
+                }
+                _ => request.body.clone(),
+            };
+            let reply = send(&request.method, &url, &[], &body).finish();
             if request.path != CHAT || reply.status != 200 || reply.body.starts_with(b"data:") {
                 let content_type = reply.header("content-type").unwrap_or("text/plain");
                 return out.reply(reply.status, content_type, &reply.body);

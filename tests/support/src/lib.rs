@@ -37,7 +37,9 @@ mod wait;
 pub use answer::{Answer, ChatAnswer, ChatChoice};
 pub use backend::Dialect::{self, Edgellm, Llamacpp, Sglang, Trtllm, Vllm};
 pub use backend::presets::*;
-pub use backend::{Call, Fault, Framing, Health, MockBackend, RunningBackend, Script};
+pub use backend::{
+    Call, Fault, Framing, Health, MockBackend, Penalties, Release, RunningBackend, Script,
+};
 pub use canned::{Canned, EVENT_STREAM, JSON, Then};
 pub use client::{Connection, Http, OpenReply, RawConnection, Reply, address, send, try_send};
 pub use echo::{EchoBackend, FLOOD_EVENT_BYTES};

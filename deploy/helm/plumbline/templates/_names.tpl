@@ -43,3 +43,8 @@ chart writes a key or names a variable that the pods of an earlier chart don't h
 {{- define "plumbline.tokensName" -}}
 {{ .Values.tokensSecret | default (printf "%s-tokens" (include "plumbline.name" .)) }}
 {{- end }}
+
+{{/* The host of a listener's address. Values that are reused from an older release have none. */}}
+{{- define "plumbline.bindHost" -}}
+{{ eq (.Values.bindAddress | default "::") "::" | ternary "[::]" "0.0.0.0" }}
+{{- end }}

@@ -78,7 +78,7 @@ args:
 {{- end }}
   - {{ .Values.model.source | quote }}
   # Not loopback: its probes and `plumbline check` must see it without the sidecar.
-  - --host=0.0.0.0
+  - {{ printf "--host=%s" (.Values.bindAddress | default "::") | quote }}
   - --port=8001
   {{- with .Values.model.revision }}
   - {{ printf "--revision=%s" . | quote }}

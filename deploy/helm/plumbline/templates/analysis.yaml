@@ -11,6 +11,8 @@
 {{- end }}
 {{- $canary := printf `namespace="%s", backend="engine", revision="{{args.canary}}"` .Release.Namespace }}
 {{- $stable := printf `namespace="%s", backend="engine", revision="{{args.stable}}"` .Release.Namespace }}
+{{- /* Argo asks again every 10 s, and by default rolls back after four errors. */}}
+{{- $errors := mul $rollout.maxStepMinutes 6 }}
 {{- $window := printf "%dm" (int $rollout.maxStepMinutes) -}}
 # Each query gives an upper and a lower bound, three standard errors from the estimate, on how
 # much more often the canary's first attempts have the outcome. With no data both are NaN.
@@ -36,6 +38,7 @@ spec:
       consecutiveSuccessLimit: 1
       failureLimit: 0
       inconclusiveLimit: {{ sub $looks 1 }}
+      consecutiveErrorLimit: {{ $errors }}
       provider:
         prometheus:
           address: {{ $prometheus | quote }}
@@ -68,6 +71,7 @@ spec:
     - name: wrong
       interval: 1m
       failureCondition: len(result) > 0
+      consecutiveErrorLimit: {{ $errors }}
       provider:
         prometheus:
           address: {{ $prometheus | quote }}

@@ -21,7 +21,8 @@
 {{- $shadow = dict "sample" 0 }}
 {{- end }}
 
-{{- $config := dict "version" 1 "listen" "0.0.0.0:8000" "admin" "0.0.0.0:9090" "state_dir" "/var/lib/plumbline" "model" $model "shadow" $shadow }}
+{{- $host := include "plumbline.bindHost" . }}
+{{- $config := dict "version" 1 "listen" (printf "%s:8000" $host) "admin" (printf "%s:9090" $host) "state_dir" "/var/lib/plumbline" "model" $model "shadow" $shadow }}
 {{- $_ := set $config "admin_token" (dict "env" "PLUMBLINE_ADMIN_TOKEN") }}
 {{- $_ = set $config "pool_token" (dict "env" "PLUMBLINE_POOL_TOKEN") }}
 {{- $_ = set $config "shutdown" (dict "delay" "5s" "timeout" (printf "%ds" (int .Values.drainSeconds))) }}

@@ -30,7 +30,7 @@ spec:
           args:
             - reference
             {{- include "plumbline.modelArgs" . | nindent 12 }}
-            - --listen=0.0.0.0:8090
+            - {{ printf "--listen=%s:8090" (include "plumbline.bindHost" .) | quote }}
             - --device={{ .Values.reference.device }}
             {{- if not (regexMatch "--gpu-share" (join " " .Values.reference.args)) }}
             - --gpu-share=1

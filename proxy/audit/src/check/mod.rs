@@ -14,7 +14,7 @@ use plumbline_config::Config;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::generation::Generation;
 use plumbline_fleet::model::Model;
-use plumbline_fleet::probe;
+use plumbline_fleet::{probe, protection};
 use plumbline_metrics::Metrics;
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
@@ -56,7 +56,7 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
     if let Err(error) = backend.check().await {
         return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
     }
-    probe::identify(backend).await;
+    probe::learn(&audit.generation, backend).await;
 
     if let Some(request) = request.as_mut().filter(|request| !request.uses("model")) {
         request.set("model", audit.generation.name_at(backend));
@@ -87,6 +87,7 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
         inspected.notes.into_iter().filter(|it| !report.notes.contains(it)).collect();
     report.notes.extend(notes);
     report.backend = backend.config.url.to_string();
+    report.protections = protection::all(&audit.generation, backend, true);
     report.engine = backend.profile().engine.clone();
     Ok(report)
 }

@@ -65,7 +65,10 @@ impl Assignment {
         let Some(participant) = &self.participant else { return };
         // A failure with no backend's attempt behind it is the proxy's own.
         let is_own_failure = report.outcome == Outcome::Failed && report.first_attempt.is_none();
-        if is_own_failure || !self.is_of_its_group(participant, report.first_tried) {
+        if is_own_failure
+            || report.was_busy
+            || !self.is_of_its_group(participant, report.first_tried)
+        {
             participant.first_attempt(None);
         } else if report.first_attempt.is_some() {
             participant.first_attempt(report.first_attempt);

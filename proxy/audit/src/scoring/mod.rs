@@ -157,9 +157,9 @@ pub async fn assess(
         tolerance = Tolerance::new(tolerance.get() * NOISY_REFERENCE);
     }
     let token_ids = ids_used(&case).await?;
-    let sampler =
-        dialect::sampler(backend.dialect(), request, &model.sampling, &backend.config.sampling)
-            .filter(|sampler| endpoint.can_replay(sampler));
+    let server = (backend.dialect(), backend.profile().sampler);
+    let sampler = dialect::sampler(server, request, &model.sampling, &backend.config.sampling)
+        .filter(|sampler| endpoint.can_replay(sampler));
     let tokens = match sampler {
         Some(_) => Tokens::of(model, &prompt.text, request, case.handed, case.answer, limit).await,
         None => Err("steered"),
@@ -185,7 +185,7 @@ pub async fn assess(
         images: if prompt.media > 0 { images(request) } else { Vec::new() },
     };
     let mut scores = reference.score(&endpoint, &request).await?;
-    let first_token = compare(listed, &scores);
+    let first_token = compare(listed, &scores, backend.profile().gives_logits);
     let answer = tokens.and_then(|tokens| {
         if scores.answer.len() != tokens.ids.len() {
             return Err("reference_failed");
@@ -240,12 +240,21 @@ async fn ids_used(case: &Case<'_>) -> Result<Vec<u32>, Skip> {
     if agrees { Ok(ids) } else { Err("prompt_differs") }
 }
 
-fn compare(listed: &[(u32, f64)], scores: &Scores) -> Option<Comparison> {
+fn compare(listed: &[(u32, f64)], scores: &Scores, are_logits: bool) -> Option<Comparison> {
     let pair = |&(id, backend): &(u32, f64)| {
         let score = scores.candidates.iter().find(|score| score.id == id)?;
         Some((id, Candidate { backend, reference: score.logprob.into() }))
     };
-    let candidates: Vec<_> = listed.iter().filter_map(pair).collect();
+    let mut candidates: Vec<_> = listed.iter().filter_map(pair).collect();
+    if are_logits {
+        // They are right up to a constant, which is taken to give them the reference's total.
+        let best = candidates.first()?.1.backend;
+        let total = |of: &dyn Fn(&Candidate) -> f64| {
+            candidates.iter().map(|it| of(&it.1).exp()).sum::<f64>().ln()
+        };
+        let shift = total(&|it| it.reference) - total(&|it| it.backend - best) - best;
+        candidates.iter_mut().for_each(|it| it.1.backend += shift);
+    }
     let divergence = Divergence::of(&candidates.iter().map(|&(_, pair)| pair).collect::<Vec<_>>());
     (!candidates.is_empty()).then_some(Comparison { candidates, divergence })
 }

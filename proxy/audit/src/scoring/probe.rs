@@ -11,6 +11,7 @@ use plumbline_protocol::dialect::{self, DialectTable};
 use plumbline_protocol::event::{Delta, Payload, Reader};
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
+use plumbline_request::upstream::blame;
 use serde_json::Value;
 
 use crate::reference::Skip;
@@ -38,17 +39,12 @@ pub async fn first_token(
     request: &RequestJson,
     tokenizer: &Tokenizer,
 ) -> Result<(FirstToken, PromptUsed), Skip> {
-    if !backend.config.logprobs.unwrap_or(backend.dialect().logprobs_are_safe()) {
+    if !backend.may_ask_logprobs() {
         return Err("logprobs_off");
     }
     let reply =
         send(backend, &first_token_request(backend, request)).await.map_err(|_| "probe_failed")?;
-    // Python's servers can't write NaN as JSON, and say so with a 400. The match is exact, since
-    // other errors quote the request, in which a client could have typed these words.
-    let error: Value = serde_json::from_slice(&reply.body).unwrap_or_default();
-    let message =
-        error["error"]["message"].as_str().or(error["message"].as_str()).unwrap_or_default();
-    if message.trim_end_matches(": nan") == "Out of range float values are not JSON compliant" {
+    if blame::says_nan(&reply.body) {
         return Ok((FirstToken::Nan, PromptUsed::default()));
     }
     let response = reply.json().ok_or("probe_refused")?;

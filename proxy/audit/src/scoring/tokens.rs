@@ -50,17 +50,18 @@ impl Tokens {
 
         let (reasoning, content) =
             (handed.0.clone() + &answer.reasoning, handed.1.clone() + &answer.content);
-        let has_tags = model.tokenizer().id_of_bytes(think::CLOSE.as_bytes()).is_some();
+        let tags = model.think_tags.filter(|tags| tags.are_text);
+        let (has_tags, tags) = (tags.is_some(), tags.unwrap_or(think::THINK));
         // Reasoning that we can't put back, or that the server kept to itself.
         let is_hidden = reasoning.is_empty()
-            && think::is_open(prompt)
+            && tags.is_open(prompt)
             && request.get("include_reasoning") == Some(false);
         if is_hidden || (!reasoning.is_empty() && !has_tags) {
             return Err("parsed");
         }
-        let text = think::with_tags(prompt, &reasoning, &content);
+        let text = tags.put_back(prompt, &reasoning, &content);
         let mut ids = model.encode(text.clone()).await.ok_or("render_failed")?;
-        let handed_bytes = think::with_tags(prompt, &handed.0, &handed.1).len();
+        let handed_bytes = tags.put_back(prompt, &handed.0, &handed.1).len();
 
         // The tokens must spell the text: past a lost byte, a normalised letter, or a special
         // token's name written out in letters, we would be scoring another answer.
@@ -115,9 +116,8 @@ impl Tokens {
             return Err("parsed");
         }
         let mut certainties = plumbline_verdict::certainties(own, model);
-        let close = own
-            .iter()
-            .position(|position| model.spelling(position.token.id) == think::CLOSE.as_bytes());
+        let close = model.think_tags.unwrap_or(think::THINK).close.as_bytes();
+        let close = own.iter().position(|position| model.spelling(position.token.id) == close);
         let start = (self.has_reasoning || self.handed > 0).then_some(0);
         for seam in start.into_iter().chain(close) {
             let near = certainties

@@ -2,6 +2,7 @@
 
 mod checks;
 pub mod pool;
+mod refusals;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use plumbline_net::flag::Flag;
 use plumbline_net::headers;
 use plumbline_net::offload::offload;
 use plumbline_protocol::chat;
+use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::Tolerance;
 use serde::{Deserialize, Serialize};
@@ -27,6 +29,7 @@ use tokio::time::Instant;
 use crate::health::{Event, Health, Order};
 use crate::phase::PhaseCell;
 use crate::profile::Profile;
+pub use refusals::{Change, Shape};
 
 /// For a prompt that the backend has just seen, and so most likely has in its cache.
 pub const PREFILL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -60,6 +63,12 @@ pub struct BackendState {
     /// Asks the monitor to look again now.
     recheck: Notify,
     profile: ArcSwap<Profile>,
+    /// Something has shown that the profile is out of date.
+    pub is_profile_doubted: AtomicBool,
+    /// For each [`Change`], a bit for each [`Shape`] of request in which it was refused.
+    refusals: [AtomicU64; 2],
+    /// When it was last asked whether it is dead, and whether it was.
+    last_seen_dead: tokio::sync::Mutex<Option<(Instant, bool)>>,
     /// Set while it is down, for the requests that it has open.
     pub down: Flag,
     /// It is ejected only for differing from the reference, which may be wrong.
@@ -80,6 +89,9 @@ impl BackendState {
             changed: Notify::new(),
             recheck: Notify::new(),
             profile: ArcSwap::from_pointee(profile),
+            is_profile_doubted: AtomicBool::new(false),
+            refusals: Default::default(),
+            last_seen_dead: Default::default(),
             down: Flag::default(),
             only_diverges: AtomicBool::new(false),
             in_flight: AtomicUsize::new(0),
@@ -164,6 +176,10 @@ impl Backend {
         self.profile.load().dialect.unwrap_or(Dialect::Openai)
     }
 
+    pub fn may_ask_logprobs(&self) -> bool {
+        self.config.logprobs.unwrap_or(self.dialect().logprobs_are_safe())
+    }
+
     /// Whether it serves its own weights, with no adapter, under this name.
     pub fn is_base_name(&self, name: &str) -> bool {
         self.config.model.as_deref() == Some(name)
@@ -233,6 +249,9 @@ impl Backend {
         self.mark_own_call(&mut headers);
         // A server may refuse an id that is still in use.
         headers.remove(headers::REQUEST_ID);
+        let is_stream = body.is_some_and(|body| body.uses("stream"));
+        let wanted = if is_stream { "text/event-stream" } else { "*/*" };
+        headers.insert(http::header::ACCEPT, http::HeaderValue::from_static(wanted));
         if let Some(key) = key {
             headers::set_key(&mut headers, key.expose());
         }

@@ -1,11 +1,14 @@
 //! Finds out, with prompts of our own, how a backend treats prompts.
 
 use plumbline_canonicalizer::Prompt;
+use plumbline_config::Dialect;
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::json::RequestJson;
+use plumbline_protocol::think;
 use serde_json::{Value, json};
 
-use super::Prober;
+use super::prober::{self, Prober};
+use crate::backend::Credentials;
 use crate::model::Model;
 use crate::profile::Profile;
 use crate::prompt_match::Reported;
@@ -17,23 +20,73 @@ const IMAGE: &str = "data:image/png;base64,\
 /// Enough for a model to answer the question in [`misses_stop_ids`] and stop.
 const ANSWER_TOKENS: u64 = 32;
 
+const LONG_QUESTION: &str =
+    "Name the seven days of the week in their order, and then the twelve months.";
+
+/// Finds out whether the backend answers us, and how far its tokenizer can be believed.
+pub(super) async fn probe_tokenizer(
+    model: Option<&Model>,
+    prober: &Prober<'_>,
+    profile: &mut Profile,
+) {
+    let (backend, request) = (prober.backend, prober.asking("Name a colour."));
+    let Some(answered) = prober.chat(&request).await else { return };
+    profile.answers_probes = answered.is_ok();
+    let counted = answered.ok().as_ref().and_then(prober::prompt_tokens);
+    let shown = tokenize::shown_ids(backend, &request).await;
+    profile.misreads_prompts = counted.zip(shown).is_some_and(|(count, ids)| count != ids.len());
+
+    let ids = |text| tokenize::raw_ids(backend, Credentials::Probe, &prober.model, text, false);
+    if backend.dialect() == Dialect::Trtllm {
+        profile.leading_ids = ids("").await.map_or(0, |ids| ids.len());
+    }
+    profile.think_tags = model.and_then(|model| model.think_tags);
+    for tags in think::FAMILIES.iter().filter(|_| model.is_none()) {
+        match ids(tags.marker).await {
+            Some(ids) if ids.len() != profile.leading_ids + 1 => continue,
+            Some(_) => profile.think_tags = Some(*tags),
+            None => {}
+        }
+        break;
+    }
+}
+
 /// Gives the first prompt and what the backend made of it, if those differ.
 pub(super) async fn probe(
+    model: Option<&Model>,
+    prober: &Prober<'_>,
+    profile: &mut Profile,
+) -> Option<(Prompt, Reported)> {
+    let mut found = profile.clone();
+    let mismatch = match model {
+        Some(model) => probe_with_model(model, prober, &mut found).await,
+        None => {
+            found.takes_ids = takes_own_ids(prober).await.unwrap_or(false);
+            None
+        }
+    };
+    // Silence says nothing, so it takes nothing away.
+    if prober.is_complete() || !profile.takes_ids {
+        *profile = found;
+    }
+    mismatch
+}
+
+async fn probe_with_model(
     model: &Model,
     prober: &Prober<'_>,
     profile: &mut Profile,
 ) -> Option<(Prompt, Reported)> {
     let dialect = prober.backend.dialect();
-    profile.think_tags = Some(model.tokenizer().id_of_bytes(b"</think>").is_some());
-
+    (profile.template_agrees, profile.tools_agree, profile.adds_null_keys) = Default::default();
+    (profile.takes_ids, profile.takes_ids_with_images) = Default::default();
     let chat = prober.request(json!([
         {"role": "user", "content": "Name a colour."},
         {"role": "assistant", "content": "Blue."},
         {"role": "user", "content": "Name another."},
     ]));
     // A model profile may know single turns only.
-    let question = prober.request(json!([{"role": "user", "content": "Name a colour."}]));
-    let chat = if model.has_profile() { question } else { chat };
+    let chat = if model.has_profile() { prober.asking("Name a colour.") } else { chat };
     let prompt = model.render(&chat).await.ok()?;
     let reported = report(prober, &chat).await;
     profile.template_agrees =
@@ -104,18 +157,26 @@ async fn takes_ids(model: &Model, prober: &Prober<'_>, with_image: bool) -> Opti
             json!([{"role": "user", "content": if with_image { parts } else { json!(text) }}]),
         )
     };
-    let long = "Name the seven days of the week in their order, and then the twelve months.";
-    let prompt = model.render(&asking(long)).await.ok()?;
+    let prompt = model.render(&asking(LONG_QUESTION)).await.ok()?;
     let mut request = asking("Hello");
     let is_forced = prober.backend.dialect().force_ids(&mut request, &prompt.unexpanded_ids);
     Some(is_forced && prober.prompt_tokens(&request).await? == prompt.token_ids.len())
 }
 
+/// The same with the ids that the backend itself makes of the long one.
+async fn takes_own_ids(prober: &Prober<'_>) -> Option<bool> {
+    let ids = tokenize::prompt_ids(prober.backend, &prober.asking(LONG_QUESTION), false).await?;
+    let mut request = prober.asking("Hello");
+    let is_forced = prober.backend.dialect().force_ids(&mut request, &ids);
+    Some(is_forced && prober.prompt_tokens(&request).await? == ids.len())
+}
+
 /// Whether an answer that ends when it is given the stop ids runs on without them.
 async fn misses_stop_ids(model: &Model, prober: &Prober<'_>) -> Option<bool> {
-    let mut request =
-        prober.request(json!([{"role": "user", "content": "What is the capital of France?"}]));
-    request.set("chat_template_kwargs", json!({"enable_thinking": false}));
+    let mut request = prober.asking("What is the capital of France?");
+    if model.has_thinking_switch() {
+        request.set("chat_template_kwargs", json!({"enable_thinking": false}));
+    }
     let mut with_ids = request.clone();
     with_ids.set("stop_token_ids", model.stop_ids());
     with_ids.set_max_tokens(ANSWER_TOKENS);

@@ -18,6 +18,7 @@ pub async fn recognise(backend: &Backend) -> Profile {
         Err(SendError::Exhausted(_)) => return Profile::clone(&backend.profile()),
         reply => reply.ok(),
     };
+    let is_silent = reply.as_ref().is_none_or(|reply| reply.status.is_server_error());
     let listing = reply.as_ref().and_then(Reply::json).unwrap_or_default();
     let models = listing["data"].as_array().map(Vec::as_slice).unwrap_or_default();
 
@@ -37,6 +38,17 @@ pub async fn recognise(backend: &Backend) -> Profile {
     if dialect.is_none() && needs_key {
         dialect = by_metrics(backend).await;
     }
+    if dialect.is_none() && models.is_empty() {
+        dialect = by_cluster_info(backend).await;
+    }
+    let known = backend.profile();
+    // A server that is too busy to answer is still the one that it was.
+    let dialect = dialect.or(known.dialect.filter(|_| is_silent)).unwrap_or(Dialect::Openai);
+    let is_known = known.dialect == Some(dialect) && !known.engine.is_empty();
+    let known = if is_known { Profile::clone(&known) } else { Profile::assumed_of(dialect) };
+    if is_silent {
+        return known;
+    }
 
     // vLLM lists each `--served-model-name` with the same root, and each adapter with a parent.
     let is_base = |model: &Value| {
@@ -49,10 +61,10 @@ pub async fn recognise(backend: &Backend) -> Profile {
         kept.filter_map(|model| Some(model["id"].as_str()?.to_owned())).collect()
     };
     Profile {
-        dialect: Some(dialect.unwrap_or(Dialect::Openai)),
+        needs_key,
         base_names: names(&is_base),
         adapters: names(&|model| !is_base(model)),
-        ..Profile::default()
+        ..known
     }
 }
 
@@ -66,6 +78,12 @@ fn by_owner(owner: &str) -> Option<Dialect> {
         "plumbline" => Dialect::Plumbline,
         _ => return None,
     })
+}
+
+/// trtllm-serve's front server for disaggregated serving lists no models.
+async fn by_cluster_info(backend: &Backend) -> Option<Dialect> {
+    let reply = backend.call(Credentials::Probe, "/cluster_info", None, TIMEOUT).await.ok()?;
+    reply.json()?.is_object().then_some(Dialect::Trtllm)
 }
 
 /// An API key doesn't cover `/metrics`.

@@ -195,12 +195,12 @@ catalog! {
         /// Prompts that differed from the canonical one.
         prompt_mismatches: Counter "prompt_mismatches_total" [
             backend: Backend,
-            kind: OneOf(&["text", "count", "placeholders", "moved_images", "joined_parts", "null_keys"])
+            kind: OneOf(&["text", "count", "placeholders", "moved_images", "joined_parts", "developer_role", "null_keys"])
         ];
         /// Requests sent with the canonical ids.
         prompts_enforced: Counter "prompts_enforced_total" [
             backend: Backend,
-            reason: OneOf(&["enforce", "profile", "moved_images", "joined_parts", "null_keys"])
+            reason: OneOf(&["enforce", "profile", "moved_images", "joined_parts", "developer_role", "null_keys"])
         ];
         /// Requests whose prompt could not be rendered, forced or compared.
         prompts_skipped: Counter "prompts_skipped_total" [

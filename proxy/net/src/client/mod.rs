@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, UPGRADE};
+use http::header::{ACCEPT, CONTENT_TYPE, UPGRADE};
 use http::uri::PathAndQuery;
 use http::{HeaderMap, Method, Request, StatusCode, Uri, Version};
 use http_body_util::{BodyExt, Limited};
@@ -169,7 +169,7 @@ impl HttpClient {
         }
     }
 
-    /// A `POST` of JSON if there is a body, else a `GET`.
+    /// A `POST` of JSON if there is a body, else a `GET`. A stream is read only if `Accept` asks for one.
     pub async fn call(
         &self,
         server: &BaseUrl,
@@ -182,16 +182,17 @@ impl HttpClient {
         if json.is_some() {
             headers.insert(CONTENT_TYPE, body::JSON);
         }
+        let wants_stream = headers.get(ACCEPT).is_some_and(|it| it == "text/event-stream");
         let request = Request::builder().method(method).uri(path);
         let mut request = (request.body(body::full(json.unwrap_or_default())))
             .map_err(|error| SendError::Cut(error.to_string()))?;
         *request.headers_mut() = headers;
         let exchange = async {
             let (head, body) = self.send(server, request).await?.into_parts();
-            // No stream was asked for, and one might never end.
-            let is_stream = headers::is_event_stream(&head.headers);
+            // A stream that wasn't asked for might never end.
+            let is_stray = !wants_stream && headers::is_event_stream(&head.headers);
             let body =
-                if is_stream { Bytes::new() } else { read_all(body, MAX_REPLY_BYTES).await? };
+                if is_stray { Bytes::new() } else { read_all(body, MAX_REPLY_BYTES).await? };
             Ok(Reply { status: head.status, headers: head.headers, body })
         };
         let start = Instant::now();

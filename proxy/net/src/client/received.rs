@@ -1,5 +1,6 @@
 //! The body of a server's response.
 
+use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -16,6 +17,8 @@ pub struct Received {
     body: Incoming,
     /// Declared after `body`, and so dropped after it: that lets a last empty chunk be skipped.
     checkout: Checkout,
+    /// What [`Received::peek`] has read.
+    ahead: VecDeque<Option<hyper::Result<Frame<Bytes>>>>,
 }
 
 struct Checkout {
@@ -30,7 +33,33 @@ impl Received {
         connection: Connection,
         reusable: Option<Arc<Reusable>>,
     ) -> Self {
-        Self { body, checkout: Checkout { connection: Some(connection), reusable } }
+        let checkout = Checkout { connection: Some(connection), reusable };
+        Self { body, checkout, ahead: VecDeque::new() }
+    }
+
+    /// Copies about so many bytes of its start into `start`. They can still be read.
+    pub async fn peek(&mut self, most: usize, start: &mut Vec<u8>) {
+        while start.len() < most {
+            let next = std::future::poll_fn(|cx| self.poll_socket(cx)).await;
+            let piece = next.as_ref().and_then(|it| it.as_ref().ok()?.data_ref()).cloned();
+            self.ahead.push_back(next);
+            match piece {
+                Some(piece) => start.extend_from_slice(&piece),
+                None => return,
+            }
+        }
+    }
+
+    fn poll_socket(&mut self, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let Self { body, checkout, .. } = self;
+        let frame = ready!(match &mut checkout.connection {
+            Some(Connection::Http1(connection)) => connection.poll_frame(body, cx),
+            _ => Pin::new(body).poll_frame(cx),
+        });
+        if frame.is_none() {
+            checkout.release();
+        }
+        Poll::Ready(frame)
     }
 }
 
@@ -58,22 +87,15 @@ impl Body for Received {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let Self { body, checkout } = self.get_mut();
-        let frame = ready!(match &mut checkout.connection {
-            Some(Connection::Http1(connection)) => connection.poll_frame(body, cx),
-            _ => Pin::new(body).poll_frame(cx),
-        });
-        if frame.is_none() {
-            checkout.release();
-        }
-        Poll::Ready(frame)
+        let this = self.get_mut();
+        this.ahead.pop_front().map_or_else(|| this.poll_socket(cx), Poll::Ready)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.ahead.is_empty() && self.body.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        if self.ahead.is_empty() { self.body.size_hint() } else { SizeHint::default() }
     }
 }

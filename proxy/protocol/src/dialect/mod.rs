@@ -1,30 +1,21 @@
-//! What differs between inference servers, as tables.
+//! What differs between inference servers, as tables. They say how to ask a server for something,
+//! and what to expect of one that can't be probed.
 
+mod messages;
 mod sampling;
 mod translate;
 
 use plumbline_config::Dialect;
 
-pub use sampling::{is_modelled, sampler};
-pub use translate::{REQUEST_ID_FIELDS, can_stream, translate};
+pub use messages::{adapt, hoist_system};
+pub use sampling::{SamplerSupport, Support, is_modelled, sampler};
+pub use translate::{REQUEST_ID_FIELDS, can_stream, drop_remote_blocks, translate};
 
 use crate::json::RequestJson;
 use crate::request::RequestInfo;
 
 /// Enough to change the next few tokens. `bench/steering.py` compares it with other ways.
 const NUDGE_PENALTY: f64 = 1.3;
-
-/// How a server is told to continue the last message.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Prefill {
-    /// `continue_final_message`.
-    Native,
-    /// The same name in `chat_template_kwargs`, if a probe shows that it reaches transformers.
-    ByTemplateVariable,
-    /// `continue_final_message`, if a probe shows that it is honoured.
-    Unknown,
-    Never,
-}
 
 /// Where a server wants the reasoning of a message that it is to continue.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,7 +49,32 @@ pub trait DialectTable: Copy {
 
     fn takes_stop_ids(self) -> bool;
 
-    fn prefill(self) -> Prefill;
+    /// Whether it is taken to continue an open message, until a probe shows.
+    fn takes_prefill(self) -> bool;
+
+    /// Starts its reasoning parser inside a thought or outside one, where forced ids don't.
+    fn start_parser(self, request: &mut RequestJson, in_reasoning: bool);
+
+    /// Asks for the size of the prompt in a stream's first chunk.
+    fn ask_early_usage(self, request: &mut RequestJson);
+
+    /// Whether the start of a stop string stays out of a stream.
+    fn holds_back_stop_strings(self) -> bool;
+
+    /// Whether `/health` waits for the scheduler, which a long prefill keeps busy.
+    fn has_slow_health(self) -> bool;
+
+    /// Whether it answers 400 for its own failures.
+    fn refuses_when_dead(self) -> bool;
+
+    /// Whether the `developer` role reaches a template that doesn't know it.
+    fn passes_developer_role(self) -> bool;
+
+    /// The fields that its `/v1/responses` accepts and ignores.
+    fn ignores_on_responses(self) -> &'static [&'static str];
+
+    /// Its name for the repetition penalty, if it has one.
+    fn repetition_penalty(self) -> Option<&'static str>;
 
     fn last_assistant(self) -> LastAssistant;
 
@@ -99,10 +115,6 @@ pub trait DialectTable: Copy {
 
     /// The limit of a completion that sets none.
     fn default_completion_tokens(self) -> Option<u64>;
-
-    /// Whether a response that was cut short ends in `response.incomplete`. The others end it in
-    /// `response.completed`, and their clients may wait for that.
-    fn ends_with_incomplete(self) -> bool;
 
     /// Whether logprobs can be asked for without the operator's word.
     fn logprobs_are_safe(self) -> bool;
@@ -148,12 +160,56 @@ impl DialectTable for Dialect {
         matches!(self, Self::Vllm | Self::Trtllm | Self::Sglang | Self::Plumbline)
     }
 
-    fn prefill(self) -> Prefill {
+    fn takes_prefill(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang | Self::Llamacpp | Self::Plumbline)
+    }
+
+    fn start_parser(self, request: &mut RequestJson, in_reasoning: bool) {
+        if self == Self::Trtllm {
+            request.set_within("chat_template_kwargs", "enable_thinking", in_reasoning);
+        }
+    }
+
+    fn ask_early_usage(self, request: &mut RequestJson) {
+        if matches!(self, Self::Vllm | Self::Trtllm | Self::Sglang) {
+            request.set_within("stream_options", "continuous_usage_stats", true);
+        }
+    }
+
+    fn holds_back_stop_strings(self) -> bool {
+        self != Self::Trtllm
+    }
+
+    fn has_slow_health(self) -> bool {
+        self == Self::Sglang
+    }
+
+    fn refuses_when_dead(self) -> bool {
+        self == Self::Trtllm
+    }
+
+    fn passes_developer_role(self) -> bool {
+        matches!(self, Self::Trtllm | Self::Sglang | Self::Edgellm)
+    }
+
+    fn ignores_on_responses(self) -> &'static [&'static str] {
+        const TRTLLM: [&str; 7] = [
+            "seed",
+            "stop",
+            "top_k",
+            "min_p",
+            "presence_penalty",
+            "frequency_penalty",
+            "repetition_penalty",
+        ];
+        if self == Self::Trtllm { &TRTLLM } else { &[] }
+    }
+
+    fn repetition_penalty(self) -> Option<&'static str> {
         match self {
-            Self::Vllm | Self::Sglang | Self::Llamacpp | Self::Plumbline => Prefill::Native,
-            Self::Trtllm => Prefill::ByTemplateVariable,
-            Self::Openai => Prefill::Unknown,
-            Self::Edgellm => Prefill::Never,
+            Self::Edgellm | Self::Openai => None,
+            Self::Llamacpp => Some("repeat_penalty"),
+            _ => Some("repetition_penalty"),
         }
     }
 
@@ -235,10 +291,6 @@ impl DialectTable for Dialect {
         matches!(self, Self::Vllm | Self::Sglang | Self::Openai).then_some(16)
     }
 
-    fn ends_with_incomplete(self) -> bool {
-        self == Self::Openai
-    }
-
     fn logprobs_are_safe(self) -> bool {
         // With speculative decoding, such a request has crashed trtllm-serve's workers.
         self != Self::Trtllm
@@ -255,6 +307,8 @@ impl DialectTable for Dialect {
             Self::Vllm => {
                 request.set("return_tokens_as_token_ids", true);
                 request.remove("include_reasoning");
+                // With `--logprobs-mode processed_logprobs`, its default penalty would show.
+                request.set("repetition_penalty", 1);
             }
             Self::Sglang => request.set("repetition_penalty", 1),
             _ => {}

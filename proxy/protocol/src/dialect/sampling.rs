@@ -21,6 +21,34 @@ const MODELLED: &str = "model messages prompt stream stream_options n seed stop 
 /// Above it nearly any token is likely, and special tokens drop out of the text unseen.
 const HOTTEST: f64 = 2.0;
 
+/// What a server does with a setting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Support {
+    #[default]
+    Unknown,
+    Honoured,
+    Ignored,
+    Refused,
+}
+
+/// What probes have shown of one server's sampler.
+#[derive(Clone, Copy, Default)]
+pub struct SamplerSupport {
+    pub penalties: Support,
+    pub min_p: Support,
+    pub seed: Support,
+    /// For the defaults in `generation_config.json`, of which the presence and frequency penalties
+    /// are apart.
+    pub shipped: Support,
+    pub shipped_penalties: Support,
+}
+
+impl Support {
+    pub fn is_lacking(self) -> bool {
+        matches!(self, Self::Ignored | Self::Refused)
+    }
+}
+
 pub fn is_modelled(field: &str) -> bool {
     MODELLED.split(' ').any(|known| known == field)
 }
@@ -30,7 +58,7 @@ pub fn is_modelled(field: &str) -> bool {
 /// `shipped` is the model's `generation_config.json`, and `declared` the operator's word on the
 /// server's defaults.
 pub fn sampler(
-    dialect: Dialect,
+    (dialect, support): (Dialect, SamplerSupport),
     request: &RequestJson,
     shipped: &Sampling,
     declared: &Sampling,
@@ -44,11 +72,7 @@ pub fn sampler(
 
     let mut sampler = Sampler::default();
     match dialect {
-        Dialect::Vllm | Dialect::Plumbline => apply(&mut sampler, shipped),
-        Dialect::Sglang => {
-            apply(&mut sampler, shipped);
-            sampler.repetition_scope = PenaltyScope::Answer;
-        }
+        Dialect::Sglang => sampler.repetition_scope = PenaltyScope::Answer,
         Dialect::Trtllm => sampler.count_scope = PenaltyScope::All,
         Dialect::Llamacpp => {
             (sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p) =
@@ -59,7 +83,29 @@ pub fn sampler(
             (sampler.repetition_scope, sampler.count_scope) = (scope, scope);
         }
         Dialect::Edgellm => (sampler.temperature, sampler.top_k, sampler.top_p) = (0.7, 50, 0.9),
-        Dialect::Openai => {}
+        Dialect::Vllm | Dialect::Plumbline | Dialect::Openai => {}
+    }
+    let mut shipped = *shipped;
+    let penalties = (shipped.presence_penalty.take(), shipped.frequency_penalty.take());
+    let takes_shipped = match support.shipped {
+        Support::Unknown => matches!(dialect, Dialect::Vllm | Dialect::Sglang | Dialect::Plumbline),
+        probed => probed == Support::Honoured,
+    };
+    if takes_shipped {
+        apply(&mut sampler, &shipped);
+    }
+    let (presence, frequency) = (penalties.0.unwrap_or(0.0), penalties.1.unwrap_or(0.0));
+    match support.shipped_penalties {
+        Support::Honoured => {
+            (sampler.presence_penalty, sampler.frequency_penalty) = (presence, frequency);
+        }
+        // Its releases differ. Unless someone sets them, that leaves no number.
+        Support::Unknown if dialect == Dialect::Vllm && takes_shipped => {
+            let unknown = |shipped: f64| if shipped == 0.0 { 0.0 } else { f64::NAN };
+            (sampler.presence_penalty, sampler.frequency_penalty) =
+                (unknown(presence), unknown(frequency));
+        }
+        _ => {}
     }
     apply(&mut sampler, declared);
 
@@ -83,12 +129,26 @@ pub fn sampler(
         asked.repetition_penalty = number(field);
     }
     apply(&mut sampler, &asked);
+    // Releases of trtllm-serve differ in these.
+    let is_in_doubt = |support| dialect == Dialect::Trtllm && support == Support::Unknown;
+    let penalties =
+        [sampler.repetition_penalty, sampler.presence_penalty, sampler.frequency_penalty];
+    is_readable &= !is_in_doubt(support.penalties) || penalties == [1.0, 0.0, 0.0];
+    is_readable &= !is_in_doubt(support.min_p) || sampler.min_p == 0.0;
+    if support.penalties == Support::Ignored {
+        (sampler.repetition_penalty, sampler.presence_penalty) = (1.0, 0.0);
+        sampler.frequency_penalty = 0.0;
+    }
+    if support.min_p == Support::Ignored {
+        sampler.min_p = 0.0;
+    }
     sampler.is_seeded = request.raw("seed").is_some();
     let is_sane = sampler.temperature <= HOTTEST
         && sampler.top_p > 0.0
         && sampler.min_p <= 1.0
         && (0.5..=2.0).contains(&sampler.repetition_penalty)
-        && sampler.presence_penalty.abs().max(sampler.frequency_penalty.abs()) <= 2.0;
+        && sampler.presence_penalty.abs() <= 2.0
+        && sampler.frequency_penalty.abs() <= 2.0;
     (is_readable && is_sane).then_some(sampler)
 }
 

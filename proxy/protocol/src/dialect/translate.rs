@@ -2,6 +2,7 @@
 
 use plumbline_config::Dialect::{self, Edgellm, Llamacpp, Plumbline, Sglang, Trtllm, Vllm};
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use crate::json::RequestJson;
 
@@ -19,6 +20,10 @@ const BINDING: &[(&str, &[Dialect])] = &[
     ("structural_tag", &[Vllm]),
     ("regex", &[Sglang]),
     ("ebnf", &[Sglang]),
+    ("extra_key", &[Sglang]),
+    ("stop_regex", &[Sglang]),
+    ("no_stop_trim", &[Sglang]),
+    ("custom_logit_processor", &[Sglang]),
     ("grammar", &[Llamacpp]),
     ("json_schema", &[Llamacpp]),
     ("allowed_token_ids", &[Vllm]),
@@ -31,10 +36,10 @@ const BINDING: &[(&str, &[Dialect])] = &[
     ("input_ids", &[Sglang]),
     ("kv_transfer_params", &[Vllm]),
     ("disaggregated_params", &[Trtllm]),
-    ("chat_template", &[Vllm, Trtllm]),
+    ("chat_template", &[Vllm]),
     ("documents", &[Vllm, Trtllm]),
     ("echo", &[Vllm, Trtllm]),
-    ("suffix", &[Vllm, Sglang]),
+    ("suffix", &[Vllm]),
     ("truncate_prompt_tokens", &[Vllm, Trtllm]),
     ("mm_processor_kwargs", &[Vllm, Trtllm]),
     ("continue_final_message", &[Vllm, Sglang, Llamacpp, Plumbline]),
@@ -106,6 +111,9 @@ pub fn translate(request: &mut RequestJson, target: Dialect) -> Result<(), &'sta
     if is_completion && matches!(target, Edgellm | Plumbline) {
         return Err("prompt");
     }
+    if is_completion && target == Trtllm && request.uses("cache_salt") {
+        return Err("cache_salt");
+    }
     // llama-server gives a completion's logprobs in chat's shape.
     if is_completion && target == Llamacpp && request.raw("logprobs").is_some() {
         return Err("logprobs");
@@ -118,7 +126,6 @@ pub fn translate(request: &mut RequestJson, target: Dialect) -> Result<(), &'sta
     }
     if target == Llamacpp {
         request.rename("repetition_penalty", "repeat_penalty");
-        rename_reasoning(request);
     } else {
         request.rename("repeat_penalty", "repetition_penalty");
     }
@@ -141,22 +148,36 @@ pub fn translate(request: &mut RequestJson, target: Dialect) -> Result<(), &'sta
     request.retain(|field| {
         honoured(field) || COMMON.split(' ').chain(accepted.split(' ')).any(|known| known == field)
     });
+    if is_completion {
+        request.remove("cache_salt");
+    }
+    drop_unknown_values(request);
     Ok(())
 }
 
-/// llama-server reads earlier turns' reasoning under one name only.
-fn rename_reasoning(request: &mut RequestJson) {
-    let Some(raw) = request.raw("messages").cloned() else { return };
-    if memchr::memmem::find(&raw, b"\"reasoning\"").is_none() {
-        return;
+/// What a server that refuses unknown fields refuses within known ones.
+fn drop_unknown_values(request: &mut RequestJson) {
+    let given = request.clone();
+    request.retain(|field| given.raw(field).is_some());
+    if let Some(mut options) = request.get::<Map<String, Value>>("stream_options") {
+        options.retain(|key, _| key == "include_usage" || key == "continuous_usage_stats");
+        request.set("stream_options", options);
     }
-    let messages: Vec<&RawValue> = serde_json::from_slice(&raw).unwrap_or_default();
-    let renamed = messages.iter().map(|message| {
-        let mut message = RequestJson::parse(raw.slice_ref(message.get().as_bytes()))?;
-        message.rename("reasoning", "reasoning_content");
-        serde_json::from_slice::<Box<RawValue>>(&message.to_bytes()).ok()
-    });
-    if let Some(messages) = renamed.collect::<Option<Vec<_>>>() {
-        request.set("messages", messages);
+    match request.get::<String>("reasoning_effort").as_deref() {
+        Some("minimal") => request.set("reasoning_effort", "low"),
+        Some("xhigh" | "max") => request.set("reasoning_effort", "high"),
+        _ => {}
+    }
+}
+
+/// A prefill server frees its blocks once they are read, so a second server has to prefill by itself.
+pub fn drop_remote_blocks(request: &mut RequestJson) {
+    const FIELD: &str = "kv_transfer_params";
+    let Some(given) = request.raw(FIELD).cloned().and_then(RequestJson::parse) else { return };
+    if given.uses("remote_block_ids") || given.uses("do_remote_prefill") {
+        request.remove(FIELD);
+        if let Some(ids) = given.get::<&RawValue>("prompt_token_ids") {
+            request.set_within(FIELD, "prompt_token_ids", ids);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod read;
 mod request;
+mod tools;
 mod write;
 
 use bytes::Bytes;

@@ -4,7 +4,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::chat_equivalent::{self, ChatEquivalent, Fidelity, Function, Message, Part};
+use super::tools::{self, Changes};
+use crate::chat_equivalent::{self, ChatEquivalent, Fidelity, Message, Part};
 use crate::json::RequestJson;
 use crate::lax;
 use crate::request::{ParsedRequest, RequestInfo};
@@ -49,6 +50,9 @@ struct Block<'a> {
     #[serde(borrow)]
     input: Option<&'a RawValue>,
     tool_use_id: Option<String>,
+    tool_name: Option<String>,
+    #[serde(borrow)]
+    tool: Option<&'a RawValue>,
     #[serde(borrow)]
     content: Option<&'a RawValue>,
 }
@@ -60,29 +64,20 @@ struct Source {
     data: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Tool<'a> {
-    name: String,
-    description: Option<String>,
-    #[serde(borrow)]
-    input_schema: Option<&'a RawValue>,
-    strict: Option<bool>,
-    defer_loading: Option<bool>,
-}
-
 pub fn read(original: RequestJson) -> Option<ParsedRequest> {
     let mut equivalent = ChatEquivalent::new(&original, CARRIED, KNOWN);
     equivalent.request.rename("stop_sequences", "stop");
+    let mut changes = Changes::default();
     if let Some(system) = original.get("system") {
-        add_system(&mut equivalent, system);
+        add_system(&mut equivalent, &mut changes, system);
     }
     for turn in original.get::<Vec<Turn>>("messages")? {
         match turn.role.as_str() {
-            "system" => add_system(&mut equivalent, turn.content),
-            _ => add_turn(&mut equivalent, turn),
+            "system" => add_system(&mut equivalent, &mut changes, turn.content),
+            _ => add_turn(&mut equivalent, &mut changes, turn),
         }
     }
-    add_tools(&mut equivalent, &original);
+    tools::add(&mut equivalent, &original, changes);
     let hides_reasoning = add_settings(&mut equivalent, &original);
     let has_side_effects = runs_tools(&original);
     let mut parsed = equivalent.finish(original)?;
@@ -115,8 +110,13 @@ fn blocks(content: &RawValue) -> Vec<Block<'_>> {
     }
 }
 
-fn add_system(equivalent: &mut ChatEquivalent, content: &RawValue) {
-    let blocks = blocks(content);
+fn add_system<'a>(
+    equivalent: &mut ChatEquivalent,
+    changes: &mut Changes<'a>,
+    content: &'a RawValue,
+) {
+    let mut blocks = blocks(content);
+    blocks.retain(|block| !block.note_in(changes));
     if blocks.iter().any(|block| block.kind != "text") {
         equivalent.at_best(Fidelity::Lost);
     }
@@ -126,25 +126,12 @@ fn add_system(equivalent: &mut ChatEquivalent, content: &RawValue) {
     if count != 1 || texts.len() != 1 {
         equivalent.at_best(Fidelity::Close);
     }
-    match equivalent.messages.first_mut().map(|first| (&*first.role, &mut first.parts[..])) {
-        _ if texts.is_empty() => {}
-        // Many templates refuse a system message that isn't the first.
-        Some(("system", [Part::Text(first)])) => {
-            first.extend(texts);
-            equivalent.at_best(Fidelity::Close);
-        }
-        Some(_) => {
-            let parts = vec![Part::Text(texts.concat())];
-            equivalent
-                .messages
-                .insert(0, Message { role: "system".into(), parts, ..Message::default() });
-            equivalent.at_best(Fidelity::Close);
-        }
-        None => equivalent.say("system", vec![Part::Text(texts.concat())]),
+    if !texts.is_empty() {
+        equivalent.say("system", vec![Part::Text(texts.concat())]);
     }
 }
 
-fn add_turn(equivalent: &mut ChatEquivalent, turn: Turn) {
+fn add_turn<'a>(equivalent: &mut ChatEquivalent, changes: &mut Changes<'a>, turn: Turn<'a>) {
     let mut message = Message { role: turn.role, ..Message::default() };
     for block in blocks(turn.content) {
         match block.kind.as_str() {
@@ -154,7 +141,8 @@ fn add_turn(equivalent: &mut ChatEquivalent, turn: Turn) {
                 let arguments = block.input.map_or("{}", RawValue::get);
                 message.calls.push(chat_equivalent::call(block.id, block.name, arguments));
             }
-            "tool_result" => add_result(equivalent, block),
+            "tool_result" => add_result(equivalent, changes, block),
+            _ if block.note_in(changes) => {}
             _ => message.parts.extend(part(equivalent, block)),
         }
     }
@@ -163,10 +151,27 @@ fn add_turn(equivalent: &mut ChatEquivalent, turn: Turn) {
     }
 }
 
+impl<'a> Block<'a> {
+    /// False if it is no block that changes the tools.
+    fn note_in(&self, changes: &mut Changes<'a>) -> bool {
+        match (&*self.kind, self.tool, self.tool_name.as_ref().or(self.name.as_ref())) {
+            ("tool_addition", Some(tool), _) => changes.add(tool),
+            ("tool_removal", Some(tool), _) => changes.remove(tool),
+            ("tool_reference", _, Some(name)) => changes.load(name),
+            _ => return false,
+        }
+        true
+    }
+}
+
 /// A tool's message takes only text, so its images follow in one of the user's.
-fn add_result(equivalent: &mut ChatEquivalent, result: Block) {
+fn add_result<'a>(equivalent: &mut ChatEquivalent, changes: &mut Changes<'a>, result: Block<'a>) {
     let (mut texts, mut images) = (Vec::new(), Vec::new());
     for block in result.content.map(blocks).unwrap_or_default() {
+        if block.note_in(changes) {
+            texts.extend(block.tool_name);
+            continue;
+        }
         match part(equivalent, block) {
             Some(Part::Text(text)) => texts.push(text),
             image => images.extend(image),
@@ -191,33 +196,6 @@ fn part(equivalent: &mut ChatEquivalent, block: Block) -> Option<Part> {
         equivalent.at_best(Fidelity::Lost);
     }
     part
-}
-
-fn add_tools(equivalent: &mut ChatEquivalent, original: &RequestJson) {
-    let tools: Vec<Tool> = original.get("tools").unwrap_or_default();
-    // One without a schema is run by the server, or has its definition there.
-    let is_plain = |tool: &Tool| tool.input_schema.is_some() && tool.defer_loading != Some(true);
-    if !tools.iter().all(is_plain) || (tools.is_empty() && original.uses("tools")) {
-        equivalent.at_best(Fidelity::Lost);
-    }
-    let function = |Tool { name, description, input_schema, strict, .. }| Function {
-        name,
-        description,
-        parameters: input_schema,
-        strict,
-    };
-    equivalent.offer(tools.into_iter().map(function).collect());
-
-    let choice: Value = original.get("tool_choice").unwrap_or_default();
-    match choice["type"].as_str() {
-        Some("any") => equivalent.choose_tool(json!("required")),
-        Some("none") => equivalent.choose_tool(json!("none")),
-        Some("tool") => equivalent.choose_tool(chat_equivalent::named_choice(&choice["name"])),
-        _ => {}
-    }
-    if lax::convert(&choice["disable_parallel_tool_use"]) == Some(true) {
-        equivalent.request.set("parallel_tool_calls", false);
-    }
 }
 
 /// Returns whether the client may not be shown the reasoning.

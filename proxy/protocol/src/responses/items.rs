@@ -4,6 +4,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::outline::Outline;
+use crate::aliases::CUSTOM_CALL;
 use crate::blocks::{self, Block, Blocks, Kind, Stage, set};
 use crate::event::CallDelta;
 
@@ -41,6 +42,13 @@ pub fn blocks_of(output: Option<&RawValue>) -> Blocks {
 /// An item that has no text yet.
 pub fn empty(kind: Kind, call: Option<&CallDelta>) -> Value {
     let mut item = match call {
+        Some(call) if call.extras.iter().any(|(_, value)| value == CUSTOM_CALL) => json!({
+            "id": blocks::new_id("ctc"),
+            "type": CUSTOM_CALL,
+            "call_id": blocks::call_id(call),
+            "name": call.name,
+            "input": "",
+        }),
         Some(call) => json!({
             "id": blocks::new_id("fc"),
             "type": "function_call",

@@ -1,10 +1,12 @@
 //! `/v1/responses`.
 
+pub mod alias_reader;
 mod items;
 mod outline;
 mod output;
 pub(crate) mod read;
 mod request;
+mod tools;
 mod write;
 
 use bytes::Bytes;

@@ -8,6 +8,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::items;
+use crate::aliases::{Alias, CUSTOM_CALL};
 use crate::blocks::MAX_BLOCKS;
 use crate::event::{CallDelta, Chunk, Delta, Finish, Frame, Payload, Reader, Silence, Usage};
 
@@ -118,12 +119,10 @@ impl ResponseReader {
                 Chunk::frame(Frame::BlockStart)
             }
             "function_call" | "custom_tool_call" if self.calls.len() < MAX_BLOCKS => {
-                let call = CallDelta {
-                    index: self.calls.len(),
-                    id: item.call_id.unwrap_or_default(),
-                    name: item.name.unwrap_or_default(),
-                    ..CallDelta::default()
-                };
+                let (index, id) = (self.calls.len(), item.call_id.unwrap_or_default());
+                let mut call = CallDelta { index, id, ..CallDelta::default() };
+                let (name, is_custom) = (item.name.unwrap_or_default(), item.kind == CUSTOM_CALL);
+                Alias { namespace: item.namespace, name, is_custom }.apply(&mut call);
                 self.calls.push(Call { item_id, has_arguments: false });
                 let delta = Delta { calls: vec![call], tokens: 1, ..Delta::default() };
                 Chunk { frame: Frame::BlockStart, ..Chunk::of(delta) }
@@ -188,6 +187,7 @@ struct WireItem {
     id: Option<String>,
     call_id: Option<String>,
     name: Option<String>,
+    namespace: Option<String>,
     arguments: Option<String>,
     input: Option<String>,
 }

@@ -4,7 +4,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::chat_equivalent::{self, ChatEquivalent, Fidelity, Function, Message, Part};
+use super::tools;
+use crate::aliases::Alias;
+use crate::chat_equivalent::{self, ChatEquivalent, Fidelity, Message, Part};
 use crate::json::RequestJson;
 use crate::request::{ParsedRequest, RequestInfo};
 
@@ -45,7 +47,12 @@ struct Item<'a> {
     call_id: Option<String>,
     name: Option<String>,
     namespace: Option<String>,
-    arguments: Option<String>,
+    #[serde(borrow)]
+    arguments: Option<&'a RawValue>,
+    input: Option<String>,
+    /// Those that a search for tools has found.
+    #[serde(borrow)]
+    tools: Option<&'a RawValue>,
     encrypted_content: Option<String>,
 }
 
@@ -55,35 +62,26 @@ struct WirePart {
     image_url: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Tool<'a> {
-    #[serde(rename = "type")]
-    kind: String,
-    name: Option<String>,
-    description: Option<String>,
-    #[serde(borrow)]
-    parameters: Option<&'a RawValue>,
-    strict: Option<bool>,
-}
-
 pub fn read(original: RequestJson) -> Option<ParsedRequest> {
     let mut equivalent = ChatEquivalent::new(&original, CARRIED, KNOWN);
     equivalent.request.rename("max_output_tokens", "max_tokens");
     if let Some(text) = original.get::<String>("instructions").filter(|text| !text.is_empty()) {
         equivalent.say("system", vec![Part::Text(text)]);
     }
+    let mut found = Vec::new();
     match original.get("input") {
         Some(text) => equivalent.say("user", vec![Part::Text(text)]),
-        None => add_items(&mut equivalent, original.get("input").unwrap_or_default()),
+        None => found = add_items(&mut equivalent, original.get("input").unwrap_or_default()),
     }
-    add_tools(&mut equivalent, &original);
+    let aliases = tools::add(&mut equivalent, &original, &found);
     add_settings(&mut equivalent, &original);
     let is_watched_only = original.uses("background") || original.uses("conversation");
     // A stored prompt may bring tools of its own.
     let has_side_effects = is_watched_only || original.uses("prompt") || runs_tools(&original);
     let is_stored = is_stored(&original);
     let mut parsed = equivalent.finish(original)?;
-    parsed.info = RequestInfo { is_watched_only, has_side_effects, is_stored, ..parsed.info };
+    parsed.info =
+        RequestInfo { aliases, is_watched_only, has_side_effects, is_stored, ..parsed.info };
     Some(parsed)
 }
 
@@ -107,17 +105,20 @@ fn runs_tools(request: &RequestJson) -> bool {
         && !request.get("tools").is_some_and(|tools: Vec<Kind>| tools.iter().all(is_harmless))
 }
 
-fn add_items(equivalent: &mut ChatEquivalent, items: Vec<&RawValue>) {
-    let mut is_unfinished = false;
+/// Gives the lists of tools that searches have found.
+fn add_items<'a>(equivalent: &mut ChatEquivalent, items: Vec<&'a RawValue>) -> Vec<&'a RawValue> {
+    let (mut is_unfinished, mut found) = (false, Vec::new());
     for item in items {
         let item: Item = serde_json::from_str(item.get()).unwrap_or_default();
         is_unfinished = matches!(item.status.as_deref(), Some("in_progress" | "incomplete"));
+        found.extend(item.tools);
         add_item(equivalent, item);
     }
     // vLLM continues such an item, and other servers answer it.
     if is_unfinished || equivalent.messages.iter().all(|message| message.role == "system") {
         equivalent.at_best(Fidelity::Lost);
     }
+    found
 }
 
 fn add_item(equivalent: &mut ChatEquivalent, item: Item) {
@@ -138,15 +139,22 @@ fn add_item(equivalent: &mut ChatEquivalent, item: Item) {
                 assistant(equivalent, |last| last.reasoning.is_empty()).reasoning = text;
             }
         }
-        (Some("function_call"), _) if item.namespace.is_none() => {
-            let call = chat_equivalent::call(
-                item.call_id,
-                item.name,
-                item.arguments.as_deref().unwrap_or("{}"),
-            );
+        (Some(kind @ ("function_call" | "custom_tool_call" | "tool_search_call")), _) => {
+            let given = item.arguments.map_or("{}", RawValue::get);
+            let arguments = match item.input {
+                Some(input) => json!({"input": input}).to_string(),
+                None => serde_json::from_str(given).unwrap_or_else(|_| given.to_owned()),
+            };
+            let name = item.name.unwrap_or_else(|| kind.trim_end_matches("_call").to_owned());
+            let name = Alias { namespace: item.namespace, name, is_custom: false }.chat_name();
+            let call = chat_equivalent::call(item.call_id, Some(name), &arguments);
             assistant(equivalent, |_| true).calls.push(call);
         }
-        (Some("function_call_output"), _) => {
+        (Some("tool_search_output"), _) => {
+            let found = item.tools.map_or("[]", RawValue::get).to_owned();
+            equivalent.answer_call(item.call_id, vec![Part::Text(found)]);
+        }
+        (Some("function_call_output" | "custom_tool_call_output"), _) => {
             let parts = parts(equivalent, item.output);
             equivalent.answer_call(item.call_id, parts);
         }
@@ -185,32 +193,6 @@ fn parts(equivalent: &mut ChatEquivalent, content: Option<&RawValue>) -> Vec<Par
         equivalent.at_best(Fidelity::Lost);
     }
     parts
-}
-
-fn add_tools(equivalent: &mut ChatEquivalent, original: &RequestJson) {
-    let tools: Vec<Tool> = original.get("tools").unwrap_or_default();
-    // Any other kind is run by the server, or given to the model in a way of the server's own.
-    let are_functions = tools.iter().all(|tool| tool.kind == "function");
-    if !are_functions || (tools.is_empty() && original.uses("tools")) {
-        equivalent.at_best(Fidelity::Lost);
-    }
-    let function = |Tool { kind, name, description, parameters, strict }| Function {
-        name: name.unwrap_or(kind),
-        description,
-        parameters,
-        strict,
-    };
-    equivalent.offer(tools.into_iter().map(function).collect());
-    match original.get("tool_choice") {
-        None => {}
-        Some(word @ Value::String(_)) => equivalent.choose_tool(word),
-        Some(choice) => {
-            equivalent.choose_tool(chat_equivalent::named_choice(&choice["name"]));
-            if choice["type"] != "function" {
-                equivalent.at_best(Fidelity::Lost);
-            }
-        }
-    }
 }
 
 fn add_settings(equivalent: &mut ChatEquivalent, original: &RequestJson) {

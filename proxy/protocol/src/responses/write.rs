@@ -13,7 +13,6 @@ use super::items;
 use super::output::Output;
 use crate::blocks::{self, set, take};
 use crate::chunks::unix_time;
-use crate::dialect::DialectTable;
 use crate::event::{Event, Finish, Payload, Usage, json_of};
 use crate::format::{AnswerContext, Marker, Piece, Whole, Writer, error_message, write_named};
 use crate::{json, sse};
@@ -218,10 +217,8 @@ impl Writer for Answer {
         self.output.end_all(out, self.status());
         self.usage = usage;
         let response = self.to_json();
-
-        let names_status = self.context.dialect.ends_with_incomplete();
-        let name = if names_status { self.status() } else { "completed" };
-        self.output.emit(out, name, json!({"response": response}));
+        // Codex takes `response.completed` for success, whatever its status says.
+        self.output.emit(out, self.status(), json!({"response": response}));
         self.stored = Some(response);
     }
 

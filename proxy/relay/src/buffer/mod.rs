@@ -27,7 +27,7 @@ use rescue::{Rescue, Rescued};
 pub use restart::Restart;
 
 use crate::attempt::{self, ChoiceState, Recovery};
-use crate::continuation::{ExactJoin, Means, ResumePoint};
+use crate::continuation::{ExactJoin, ResumePoint};
 use crate::delivered::Delivered;
 use crate::log::AnswerLog;
 use crate::onset;
@@ -126,13 +126,10 @@ impl Buffer {
             Fault::Loop(alarm) => self.cut(&log.exchange, alarm),
             _ => (None, None),
         };
-        let join = alarm.zip(kept.as_ref()).map(|(LoopAlarm { choice, .. }, delivered)| {
-            let means = Means::WholeWords;
-            ExactJoin::new(
-                fault,
-                ResumePoint { choice, delivered, ahead: "", left_out: "", means },
-                None,
-            )
+        let join = alarm.zip(kept.as_ref()).map(|(LoopAlarm { choice, channel, .. }, kept)| {
+            let whole = self.texts.get(&choice).map_or("", |it| it.prose(channel));
+            let ahead = whole.get(kept.prose(channel).len()..).unwrap_or_default();
+            ExactJoin::new(fault, ResumePoint::new(choice, kept, ahead), None)
         });
         (choice.cannot_steer, choice.is_running) = (join.is_none(), self.source.has_open_choices());
         let (mut rescue, resumed) =

@@ -7,7 +7,6 @@ use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use plumbline_net::body::{self, Response};
 use plumbline_net::offload::{is_large, offload};
-use plumbline_protocol::chat::Chat;
 use plumbline_protocol::event::{Payload, Reader, Usage};
 use plumbline_protocol::format::{Piece, Whole};
 use plumbline_protocol::request::Medium;
@@ -158,6 +157,6 @@ fn to_keep(response: &[u8]) -> Option<Value> {
 
 /// An answer from the chat route, in the client's API.
 fn retell(exchange: &Exchange, chat: &[u8]) -> Option<Vec<u8>> {
-    let Payload::Chunk(chunk) = Reader::whole(&mut Chat, chat) else { return None };
+    let Payload::Chunk(chunk) = exchange.chat_reader().whole(chat) else { return None };
     exchange.api.format().retell(exchange.answer_context(), &chunk)
 }

@@ -4,6 +4,9 @@
 //! under a repetition penalty, so that the repeat doesn't start again. The second writes the rest
 //! with the client's own settings, since a penalty on all of it would spoil code and JSON.
 
+mod by_ids;
+mod by_prefill;
+mod by_prompt;
 mod race;
 mod request;
 mod resume_point;
@@ -26,7 +29,8 @@ use crate::loop_monitor::Marks;
 use crate::source::Source;
 pub use race::Race;
 use request::{Continuation, Plan};
-pub use resume_point::{Means, ResumePoint};
+use resume_point::Means;
+pub use resume_point::ResumePoint;
 
 pub struct ExactJoin<'a> {
     fault: Fault,
@@ -93,7 +97,7 @@ impl Attempt for ExactJoin<'_> {
         self.second_best = None;
         self.race.take_if(|_| steers);
         if steers && self.point.delivered.is_json(&log.exchange) {
-            self.point.means = Means::WithoutGrammar;
+            self.point.means.lacks_grammar = true;
         }
         let exchange = Arc::clone(&log.exchange);
         let planning = Continuation::plan(&exchange, backend, steers, self.point);
@@ -108,7 +112,8 @@ impl Attempt for ExactJoin<'_> {
         let may_drop_grammar = self.fault.cause() == Cause::Loop
             && !plan.lacks_grammar
             && self.point.delivered.is_json(&exchange);
-        self.second_best = second_best.or(may_drop_grammar.then_some(Means::WithoutGrammar));
+        let without_grammar = Means { lacks_grammar: true, ..Means::default() };
+        self.second_best = second_best.or(may_drop_grammar.then_some(without_grammar));
         self.plan = Some(plan);
         Ok(request)
     }
@@ -150,7 +155,7 @@ impl Attempt for ExactJoin<'_> {
     fn rephrase(&mut self, miss: Miss) -> bool {
         let means =
             self.second_best.take().filter(|_| matches!(miss, Miss::Rejected | Miss::Diverged));
-        self.point.means = means.unwrap_or(Means::WholeWords);
+        self.point.means = means.unwrap_or_default();
         means.is_some()
     }
 }

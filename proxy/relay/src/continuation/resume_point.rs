@@ -2,13 +2,17 @@
 
 use plumbline_guard::Channel;
 use plumbline_protocol::request::RequestInfo;
-use plumbline_protocol::think::{self, Stretch};
+use plumbline_protocol::think::{Stretch, Tags};
 
 use crate::delivered::Delivered;
-use crate::seam::Seam;
+use crate::onset;
+use crate::seam::{Parser, Seam};
 
 /// A longer run of letters is not a word that a cut could have split to any harm.
 const LONGEST_WORD_BYTES: usize = 48;
+
+/// So many code points of held text show how a word that the client has half of goes on.
+const WORD_AHEAD: usize = 64;
 
 /// Where an answer stands.
 #[derive(Clone, Copy)]
@@ -22,15 +26,37 @@ pub struct ResumePoint<'a> {
     pub means: Means,
 }
 
-/// How much of the answer the next backend is handed, in the order in which they are tried.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Means {
-    /// All but a last word that may be split, which it has to write again.
-    WholeWords,
-    Everything,
-    Nothing,
-    /// All of it, which is JSON, and not its grammar. The whole has to be checked afterwards.
-    WithoutGrammar,
+/// How the next backend is to be handed the answer.
+#[derive(Clone, Copy, Default)]
+pub struct Means {
+    /// The first that may be tried.
+    pub method: Method,
+    /// A last word that may be split is handed over too. Otherwise it has to be written again.
+    pub splits_word: bool,
+    /// It is JSON, and goes without its grammar. The whole has to be checked afterwards.
+    pub lacks_grammar: bool,
+}
+
+/// In the order in which they are tried.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Method {
+    /// Ids that the model's tokenizer has made.
+    #[default]
+    Ids,
+    Prefill,
+    /// Ids that the backend's own has made.
+    ShownIds,
+    Regenerate,
+}
+
+impl Method {
+    pub fn next(self) -> Self {
+        match self {
+            Self::Ids => Self::Prefill,
+            Self::Prefill => Self::ShownIds,
+            Self::ShownIds | Self::Regenerate => Self::Regenerate,
+        }
+    }
 }
 
 /// The part of an answer that a backend is handed.
@@ -40,16 +66,19 @@ pub struct Prefix {
     pub in_reasoning: bool,
 }
 
-impl ResumePoint<'_> {
+impl<'a> ResumePoint<'a> {
+    pub fn new(choice: usize, delivered: &'a Delivered, ahead: &'a str) -> Self {
+        let ahead = &ahead[..onset::byte_of(ahead, WORD_AHEAD)];
+        Self { choice, delivered, ahead, left_out: "", means: Means::default() }
+    }
+
     /// The answer up to a token boundary, and the seam that makes up the difference to what the
     /// client has.
-    ///
-    /// A `blind` reasoning parser starts in a fixed state, whatever it is handed.
     pub fn take_up(
         self,
         info: &RequestInfo,
         through_template: bool,
-        blind: bool,
+        parser: Parser,
     ) -> (Prefix, Seam) {
         let (channel, text) = self.delivered.last_passage();
         let in_reasoning = channel == Channel::Reasoning;
@@ -57,7 +86,7 @@ impl ResumePoint<'_> {
         let may_be_split = !info.stop.is_empty();
         // A template may trim trailing whitespace, and the model would then write it again. And a
         // blind parser shows its state only if some text comes before the closing tag.
-        let mut kept = if may_be_split || through_template || (blind && in_reasoning) {
+        let mut kept = if may_be_split || through_template || (parser.is_blind && in_reasoning) {
             text.trim_end()
         } else {
             // A lone space is the first half of the next word's token.
@@ -69,7 +98,7 @@ impl ResumePoint<'_> {
             let before_word = text.trim_end_matches(is_letter);
             if let Some(word_end) = self.ahead.find(|c| !is_letter(c)) {
                 lead = &self.ahead[..word_end];
-            } else if self.means == Means::WholeWords
+            } else if !self.means.splits_word
                 && text.len() - before_word.len() <= LONGEST_WORD_BYTES
             {
                 kept = before_word.trim_end();
@@ -82,8 +111,8 @@ impl ResumePoint<'_> {
             (self.delivered.reasoning.clone(), passage)
         };
         let seam =
-            Seam::within(self.choice, self.delivered, info, (&text[kept.len()..], lead), blind);
-        (Prefix { reasoning, content, in_reasoning }, seam)
+            Seam::within(self.choice, self.delivered, info, (&text[kept.len()..], lead), parser);
+        (Prefix { reasoning, content, in_reasoning }, seam.before(self.ahead))
     }
 }
 
@@ -94,8 +123,8 @@ fn is_letter(c: char) -> bool {
 
 impl Prefix {
     /// The text as the model wrote it after `prompt`.
-    pub fn stretches(&self, prompt: &str) -> Vec<Stretch> {
-        think::stretches(prompt, &self.reasoning, &self.content, !self.in_reasoning)
+    pub fn stretches(&self, tags: Tags, prompt: &str) -> Vec<Stretch> {
+        tags.stretches(prompt, &self.reasoning, &self.content, !self.in_reasoning)
     }
 
     /// All that the model wrote, without our tags.

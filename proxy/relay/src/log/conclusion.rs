@@ -46,6 +46,7 @@ impl AnswerLog {
             outcome,
             first_tried,
             first_attempt,
+            was_busy: self.was_busy,
             origin,
             rescued: self.rescued,
             events: std::mem::take(&mut self.events),

@@ -42,6 +42,7 @@ pub struct AnswerLog {
     rescued: Option<Cause>,
     /// Whether the client is left with a loop at the answer's end, or with a broken answer.
     pub is_flawed: bool,
+    was_busy: bool,
     /// Whether another response than the origin's has taken over.
     handed_over: bool,
     concluded: bool,
@@ -73,6 +74,7 @@ impl AnswerLog {
             events: Vec::new(),
             rescued: None,
             is_flawed: false,
+            was_busy: false,
             handed_over: false,
             concluded: false,
             parts: Vec::new(),
@@ -112,6 +114,7 @@ impl AnswerLog {
     /// Holds a fault against its backend, once, if it shows that the backend failed.
     pub fn fault(&mut self, backend: &Backend, fault: Fault) {
         use Fault::{Aborted, Cut, Error, Stall, Unreachable};
+        self.was_busy |= fault == Fault::Busy && backend.id == self.first_tried.id;
         if matches!(fault, Unreachable | Cut | Error | Stall | Aborted) {
             self.backend_failed(backend, fault.cause());
         }

@@ -13,12 +13,9 @@ use serde_json::Value;
 use super::{Stream, loose_join};
 use crate::attempt::{self, Recovery};
 use crate::buffer::{Buffer, Restart};
-use crate::continuation::{ExactJoin, Means, Race, ResumePoint};
+use crate::continuation::{ExactJoin, Race, ResumePoint};
 use crate::onset;
 use crate::source;
-
-/// So many code points of held text show how a word that the client has half of goes on.
-const WORD_AHEAD: usize = 64;
 
 impl Stream {
     pub(super) async fn recover(&mut self) {
@@ -87,13 +84,9 @@ impl Stream {
         };
         let shortened = (end < text.len()).then(|| delivered.up_to(channel, end));
         let (from, ahead) = (Arc::clone(leg.source.backend()), leg.held_prose(choice, channel));
-        let point = ResumePoint {
-            choice,
-            delivered: shortened.as_ref().unwrap_or(delivered),
-            ahead: &ahead[..onset::byte_of(&ahead, WORD_AHEAD)],
-            left_out: &text[end..],
-            means: Means::WholeWords,
-        };
+        let handed = shortened.as_ref().unwrap_or(delivered);
+        let point =
+            ResumePoint { left_out: &text[end..], ..ResumePoint::new(choice, handed, &ahead) };
         let log = &mut self.log;
         let recovery = match alarm {
             Some(alarm) => {

@@ -6,7 +6,8 @@ use std::time::Duration;
 use plumbline_canonicalizer::Prompt;
 use plumbline_config::CanonicalizeMode;
 use plumbline_fleet::health::State;
-use plumbline_protocol::dialect::{DialectTable, LastAssistant};
+use plumbline_protocol::dialect::{self, DialectTable, LastAssistant};
+use plumbline_protocol::json::RequestJson;
 use plumbline_protocol::request::Resume;
 use tokio::sync::OnceCell;
 
@@ -26,6 +27,10 @@ const OWN_RENDERING: [&str; 5] = [
     "mm_processor_kwargs",
     "apply_chat_template",
 ];
+
+pub fn has_own_ids(request: &RequestJson) -> bool {
+    OWN_IDS.iter().any(|field| request.uses(field))
+}
 
 /// A request's canonical prompt, rendered when it is first needed. Most requests never need it
 /// before their answer is complete.
@@ -66,7 +71,7 @@ impl Exchange {
             Some("other_api")
         } else {
             (is_prefill
-                || self.has_own_ids()
+                || has_own_ids(&self.request.chat)
                 || OWN_RENDERING.iter().any(|field| self.request.chat.uses(field)))
             .then_some("own_prompt")
         }
@@ -78,16 +83,21 @@ impl Exchange {
             || !(name.is_empty() || self.generation.is_our_model(name))
     }
 
-    pub fn has_own_ids(&self) -> bool {
-        OWN_IDS.iter().any(|field| self.request.chat.uses(field))
-    }
-
     /// The canonical prompt. If there is none, the request goes through as it came.
     pub async fn prompt(&self) -> Option<&Prompt> {
         let (Canonical(prompt), model) =
             (self.canonical.as_ref()?, self.generation.model.as_ref()?);
         let render = async || {
-            let rendered = model.render(&self.request.chat).await;
+            let mut rendered = model.render(&self.request.chat).await;
+            // As servers do on their other routes, for a template that takes only one.
+            if rendered.is_err()
+                && self.request.original.is_some()
+                && self.request.info.has_inline_system
+            {
+                let mut request = self.request.chat.clone();
+                dialect::hoist_system(&mut request, "");
+                rendered = model.render(&request).await;
+            }
             if let Err(error) = &rendered {
                 self.metrics().prompts_skipped.count(["render_failed"]);
                 // A template's message may quote the request.

@@ -2,7 +2,7 @@
 
 use plumbline_canonicalizer::Prompt;
 use plumbline_config::CanonicalizeMode;
-use plumbline_fleet::backend::Backend;
+use plumbline_fleet::backend::{Backend, Change};
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::json::RequestJson;
 use serde_json::Value;
@@ -10,16 +10,38 @@ use serde_json::Value;
 use super::Exchange;
 
 /// Adds to `request` what the plan wants forced: the prompt's ids, and the ids that end a turn.
-pub async fn enforce(exchange: &Exchange, backend: &Backend, request: &mut RequestJson) {
+/// False if that is nothing.
+pub async fn enforce(exchange: &Exchange, backend: &Backend, request: &mut RequestJson) -> bool {
     if exchange.request.original.is_some() {
-        return;
+        return false;
     }
-    if is_forced(exchange, backend).await
-        && let Some(prompt) = exchange.prompt().await
-    {
+    let is_forced = is_forced(exchange, backend).await;
+    if is_forced && let Some(prompt) = exchange.prompt().await {
         backend.dialect().force_ids(request, &prompt.unexpanded_ids);
+        let tags = backend.profile().think_tags;
+        let tags = tags.filter(|it| it.is_open(&prompt.text) || it.is_skipped(&prompt.text));
+        if let Some(tags) = tags {
+            start_parser(exchange, backend, request, tags.is_open(&prompt.text));
+        }
     }
-    add_stop_ids(exchange, backend, request).await;
+    add_stop_ids(exchange, backend, request).await || is_forced
+}
+
+/// For a request with forced ids, which a reasoning parser may not look at.
+pub fn start_parser(
+    exchange: &Exchange,
+    backend: &Backend,
+    request: &mut RequestJson,
+    in_reasoning: bool,
+) {
+    if exchange.generation.model.as_ref().is_some_and(|model| model.has_thinking_switch()) {
+        backend.dialect().start_parser(request, in_reasoning);
+    }
+}
+
+/// Whatever is added has to be taken back if it is refused, and these requests are sent only once.
+fn may_change(exchange: &Exchange, backend: &Backend) -> bool {
+    !exchange.request.info.has_side_effects && !backend.refuses(Change::Ids, &exchange.request)
 }
 
 /// Only chat's prompts are forced: the probes show that ids are honoured on that route alone.
@@ -41,8 +63,12 @@ pub async fn ids_for_continuing<'a>(
     if is_allowed && is_same { forcible(exchange, backend).await } else { None }
 }
 
-pub async fn add_stop_ids(exchange: &Exchange, backend: &Backend, request: &mut RequestJson) {
-    let Some(model) = &exchange.generation.model else { return };
+pub async fn add_stop_ids(
+    exchange: &Exchange,
+    backend: &Backend,
+    request: &mut RequestJson,
+) -> bool {
+    let Some(model) = &exchange.generation.model else { return false };
     let is_wanted = match exchange.plan.canonicalize {
         CanonicalizeMode::Enforce => true,
         CanonicalizeMode::Auto => {
@@ -51,14 +77,19 @@ pub async fn add_stop_ids(exchange: &Exchange, backend: &Backend, request: &mut 
         CanonicalizeMode::Verify | CanonicalizeMode::Off => false,
     };
     let is_possible = backend.dialect().takes_stop_ids() && !model.stop_ids().is_empty();
-    if is_wanted && is_possible && !request.uses("ignore_eos") && exchange.prompt().await.is_some()
-    {
+    let is_added = is_wanted
+        && is_possible
+        && !request.uses("ignore_eos")
+        && may_change(exchange, backend)
+        && exchange.prompt().await.is_some();
+    if is_added {
         let mut ids: Vec<u32> = request.get("stop_token_ids").unwrap_or_default();
         ids.extend(model.stop_ids());
         ids.sort_unstable();
         ids.dedup();
         request.set("stop_token_ids", ids);
     }
+    is_added
 }
 
 pub fn reason_to_force(exchange: &Exchange, backend: &Backend) -> Option<&'static str> {
@@ -83,6 +114,8 @@ pub fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'static st
         Some("moved_images")
     } else if dialect.joins_parts(info) {
         Some("joined_parts")
+    } else if info.has_developer && dialect.passes_developer_role() {
+        Some("developer_role")
     } else if backend.profile().adds_null_keys
         && lacks_tool_keys(exchange, dialect.adds_strict_key())
     {
@@ -96,10 +129,10 @@ pub fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'static st
 async fn forcible<'a>(exchange: &'a Exchange, backend: &Backend) -> Option<&'a Prompt> {
     let (info, profile) = (&exchange.request.info, backend.profile());
     let takes_ids = if info.media == 0 { profile.takes_ids } else { profile.takes_ids_with_images };
-    if takes_ids { exchange.prompt().await } else { None }
+    if takes_ids && may_change(exchange, backend) { exchange.prompt().await } else { None }
 }
 
-fn template_agrees(exchange: &Exchange, backend: &Backend) -> bool {
+pub fn template_agrees(exchange: &Exchange, backend: &Backend) -> bool {
     let profile = backend.profile();
     let picks_tools =
         || exchange.request.chat.get::<Value>("tool_choice").is_some_and(|choice| choice != "auto");

@@ -20,10 +20,12 @@ use plumbline_metrics::Metrics;
 use plumbline_net::headers;
 use plumbline_protocol::api::Api;
 use plumbline_protocol::defect::{self, Expected};
+use plumbline_protocol::dialect::Support;
 use plumbline_protocol::format::AnswerContext;
 use plumbline_protocol::request::ParsedRequest;
 use tokio::time::Instant;
 
+pub use canonical::has_own_ids;
 pub use kept::KeptExchange;
 pub use outgoing::{Outgoing, Overrides};
 pub use translate::CannotMove;
@@ -145,9 +147,10 @@ impl Exchange {
     }
 
     /// Whether the same backend may well give another answer if it is asked again.
-    pub fn is_sampled(&self) -> bool {
+    pub fn is_sampled(&self, backend: &Backend) -> bool {
         let request = self.request.original_json().unwrap_or(&self.request.chat);
-        let is_seeded = request.get::<i64>("seed").is_some_and(|seed| seed >= 0);
+        let is_seeded = request.get::<i64>("seed").is_some_and(|seed| seed >= 0)
+            && backend.profile().sampler.seed != Support::Ignored;
         request.get("temperature") != Some(0.0) && request.get("top_k") != Some(1) && !is_seeded
     }
 

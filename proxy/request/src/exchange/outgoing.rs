@@ -1,18 +1,21 @@
 //! Writes and sends the requests that one exchange makes of its backends.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::{Method, Request, Uri};
-use plumbline_fleet::backend::Backend;
-use plumbline_net::client::{NewConnection, Received, SendError};
+use plumbline_fleet::backend::{Backend, Change};
+use plumbline_net::client::{NewConnection, Received, Reply, SendError};
 use plumbline_net::headers;
 use plumbline_net::offload::offload;
 use plumbline_protocol::api::Choice;
 use plumbline_protocol::chat::{self, Chat};
-use plumbline_protocol::dialect::{self, DialectTable};
+use plumbline_protocol::dialect::{self, DialectTable, Support};
 use plumbline_protocol::event::Reader;
 use plumbline_protocol::format::Format;
+use plumbline_protocol::json::RequestJson;
 use plumbline_protocol::request::{Content, Resume};
+use plumbline_protocol::responses::alias_reader::AliasReader;
 use serde_json::json;
 
 use super::{CannotMove, Exchange, force};
@@ -35,6 +38,26 @@ pub struct Outgoing {
     pub content: Content,
     /// `as_chat` is set only if the chat equivalent takes the place of the client's request.
     pub overrides: Overrides,
+    /// The same without what Plumbline has added of its own accord, for if this is refused.
+    pub unchanged: Option<Box<Outgoing>>,
+    /// That includes ids.
+    has_ids: bool,
+}
+
+impl Outgoing {
+    fn new(content: Content, overrides: Overrides) -> Self {
+        Self { content, overrides, unchanged: None, has_ids: false }
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = Change> + use<> {
+        let is_streamed = self
+            .unchanged
+            .as_ref()
+            .is_some_and(|it| it.overrides.as_stream != self.overrides.as_stream);
+        [(self.has_ids, Change::Ids), (is_streamed, Change::Stream)]
+            .into_iter()
+            .filter_map(|(has, change)| has.then_some(change))
+    }
 }
 
 impl Exchange {
@@ -53,20 +76,77 @@ impl Exchange {
             .original
             .clone()
             .unwrap_or_else(|| Content::Json(self.request.chat.clone()));
-        Outgoing { content, overrides: Overrides::default() }
+        Outgoing::new(content, Overrides::default())
     }
 
     /// The request for `backend`, with the canonical ids if the plan calls for them.
     pub async fn outgoing(
         self: &Arc<Self>,
         backend: &Arc<Backend>,
-        overrides: Overrides,
+        mut overrides: Overrides,
     ) -> Result<Outgoing, CannotMove> {
+        let would_leak_stop =
+            !self.request.info.stop.is_empty() && !backend.dialect().holds_back_stop_strings();
+        overrides.as_stream &= !(would_leak_stop || backend.refuses(Change::Stream, &self.request));
         let mut outgoing = self.restate(backend, overrides).await?;
-        if let Content::Json(request) = &mut outgoing.content {
-            force::enforce(self, backend, request).await;
+        if overrides.as_stream && !self.request.info.stream {
+            let whole = self.restate(backend, Overrides { as_stream: false, ..overrides });
+            outgoing.unchanged = Some(Box::new(whole.await?));
         }
+        self.enforce(backend, &mut outgoing).await;
         Ok(outgoing)
+    }
+
+    /// Adds what the plan wants forced, in a way that can be taken back.
+    pub async fn enforce(&self, backend: &Backend, outgoing: &mut Outgoing) {
+        let Content::Json(request) = &mut outgoing.content else { return };
+        let before = request.clone();
+        outgoing.has_ids = force::enforce(self, backend, request).await;
+        if outgoing.has_ids && outgoing.unchanged.is_none() {
+            outgoing.unchanged =
+                Some(Box::new(Outgoing::new(Content::Json(before), outgoing.overrides)));
+        }
+    }
+
+    /// For a `change` that `backend` has refused, in a request that it then took as it came.
+    pub(crate) fn note_refusal(&self, backend: &Backend, change: Change) {
+        backend.note_refusal(change, &self.request);
+        let what = match change {
+            Change::Ids => "token ids",
+            Change::Stream => "a stream",
+        };
+        tracing::warn!(
+            request_id = self.id,
+            trace_id = self.trace_id(),
+            backend = backend.name(),
+            "the backend refuses {what} in requests like this one, which now go to it as they come"
+        );
+    }
+
+    /// The reply to the request for its first token alone, not streamed.
+    pub async fn ask_one_token(
+        self: &Arc<Self>,
+        backend: &Arc<Backend>,
+        as_chat: bool,
+        timeout: Duration,
+    ) -> Option<Reply> {
+        if self.request.info.has_side_effects {
+            return None;
+        }
+        let mut sent =
+            self.outgoing(backend, Overrides { as_chat, ..Overrides::default() }).await.ok()?;
+        let Content::Json(request) = &mut sent.content else { return None };
+        if as_chat {
+            request.ask_one_token()
+        } else {
+            self.api.ask_one_token(request)
+        }
+        // NaN logprobs would turn the answer into an error.
+        request.retain(|field| {
+            !field.contains("logprobs") && !dialect::REQUEST_ID_FIELDS.contains(&field)
+        });
+        let uri = self.uri_of(&sent);
+        backend.call(self.credentials(), uri.path(), sent.content.json(), timeout).await.ok()
     }
 
     /// The request in the words of `backend`.
@@ -99,6 +179,7 @@ impl Exchange {
         let mut request = match self.request.original.as_ref().filter(|_| !overrides.as_chat) {
             None => {
                 let mut request = self.translate(narrowed(self.request.chat.clone()), backend)?;
+                self.adapt(&mut request, backend);
                 if overrides.as_stream || (overrides.as_chat && self.request.info.stream) {
                     request.set("stream", true);
                     request.set("stream_options", json!({"include_usage": true}));
@@ -107,6 +188,7 @@ impl Exchange {
             }
             Some(Content::Json(original)) => {
                 let mut request = narrowed(original.clone());
+                self.drop_what_is_spent(&mut request);
                 if let Some(alias) = self.alias_at(backend)? {
                     request.set("model", alias);
                 }
@@ -121,13 +203,17 @@ impl Exchange {
                     Some(alias) => self.api.with_model(&self.headers, body, &alias),
                     None => Some(body.clone()),
                 };
-                return Ok(Outgoing { content: Content::Raw(body.ok_or(CannotMove)?), overrides });
+                return Ok(Outgoing::new(Content::Raw(body.ok_or(CannotMove)?), overrides));
             }
         };
-        if overrides.is_nudged && !(self.can_be_nudged() && backend.dialect().nudge(&mut request)) {
+        let refuses_penalties = backend.profile().sampler.penalties == Support::Refused;
+        if overrides.is_nudged
+            && !(self.can_be_nudged()
+                && (refuses_penalties || backend.dialect().nudge(&mut request)))
+        {
             return Err(CannotMove);
         }
-        Ok(Outgoing { content: Content::Json(request), overrides })
+        Ok(Outgoing::new(Content::Json(request), overrides))
     }
 
     /// The model's name at `backend`, if that is another. Fails if the request can't go there.
@@ -142,7 +228,22 @@ impl Exchange {
     }
 
     pub fn reader(&self, sent: &Outgoing) -> Box<dyn Reader> {
-        self.format_of(sent.overrides).reader(&self.request.info, &sent.content)
+        match sent.overrides.as_chat {
+            true => Box::new(self.chat_reader()),
+            false => self.api.format().reader(&self.request.info, &sent.content),
+        }
+    }
+
+    /// For the answer to its chat equivalent.
+    pub fn chat_reader(&self) -> AliasReader {
+        AliasReader::new(&self.request.info.aliases)
+    }
+
+    /// Takes out what can be used only once, if some backend has had the request.
+    pub(super) fn drop_what_is_spent(&self, request: &mut RequestJson) {
+        if !self.sent_to.lock().is_empty() {
+            dialect::drop_remote_blocks(request);
+        }
     }
 
     pub fn uri_of(&self, sent: &Outgoing) -> Uri {

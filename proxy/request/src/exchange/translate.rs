@@ -30,6 +30,10 @@ impl Exchange {
             );
             CannotMove
         };
+        self.drop_what_is_spent(&mut request);
+        if backend.id != first.id && request.uses("cache_salt") && theirs.may_drop_salt() {
+            return Err(cannot_move("cache_salt"));
+        }
         let name = &self.request.info.model;
         let is_adapter = self.names_adapter();
         if is_adapter && !self.keeps_adapter(backend) {
@@ -58,6 +62,23 @@ impl Exchange {
             request.set("model", alias);
         }
         Ok(request)
+    }
+
+    /// What [`Exchange::translate`] leaves out, since it takes rewriting the messages.
+    pub(super) fn adapt(&self, request: &mut RequestJson, backend: &Backend) {
+        let (info, first) = (&self.request.info, self.generation.fleet.written_for());
+        let (ours, theirs) = (first.profile(), backend.profile());
+        let is_equivalent = self.request.original.is_some();
+        if is_equivalent && info.has_inline_system && !theirs.takes_inline_system {
+            dialect::hoist_system(request, "");
+        }
+        if self.api.refers_to_stored_responses() {
+            request.retain(|field| !first.dialect().ignores_on_responses().contains(&field));
+        }
+        let is_presumed_alike = ours.dialect.is_none() && backend.config.role == Role::Serve;
+        if is_equivalent || (ours.dialect != theirs.dialect && !is_presumed_alike) {
+            dialect::adapt(request, info, backend.dialect());
+        }
     }
 
     /// Whether it ends in the assistant's message without saying that this is to be continued.
@@ -111,6 +132,8 @@ impl Exchange {
             return Err(CannotMove);
         }
         let mut request = self.translate(self.request.chat.clone(), backend)?;
+        dialect::drop_remote_blocks(&mut request);
+        self.adapt(&mut request, backend);
         force::enforce(self, backend, &mut request).await;
         Ok(request)
     }

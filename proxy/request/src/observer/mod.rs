@@ -52,6 +52,8 @@ pub struct Report<'a> {
     pub first_tried: &'a Arc<Backend>,
     /// `None` if it was refused or abandoned before anything was seen.
     pub first_attempt: Option<FirstAttempt>,
+    /// The backend that was tried first had no room for the request.
+    pub was_busy: bool,
     /// The backend that began the answer.
     pub origin: &'a Arc<Backend>,
     /// Why it was last rescued.

@@ -5,7 +5,7 @@ use plumbline_net::offload::is_large;
 use plumbline_protocol::event::{Chunk, Delta, Event, Finish, Frame, Payload};
 use plumbline_protocol::json;
 
-use super::{Framing, MAX_RESPONSE_BYTES, Next, Upstream, is_json, progress};
+use super::{Framing, MAX_RESPONSE_BYTES, Next, Upstream, blame, is_json, progress};
 use crate::fault::Fault;
 
 impl Upstream {
@@ -27,6 +27,7 @@ impl Upstream {
     pub(super) fn read(&mut self) -> Next {
         let closed = self.closed();
         match (&mut self.framing, closed) {
+            _ if self.inquiry.is_some() => Next::Pending,
             (Framing::Events(splitter, reader), _) => match splitter.next_event() {
                 Some(raw) => {
                     let event = Event::read(raw, &mut **reader);
@@ -80,6 +81,7 @@ impl Upstream {
         match end {
             Ok(()) if reader.may_end() => {}
             _ if self.progress.is_finished() => {}
+            Ok(()) | Err(Fault::Cut) if closed.is_some() => return self.inquire(None),
             Ok(()) => return self.fail(Fault::Cut),
             Err(fault) => return self.fail(fault),
         }
@@ -98,11 +100,15 @@ impl Upstream {
                 }
                 self.progress.finish();
             }
+            Payload::Error { .. }
+                if !self.progress.has_output() && blame::says_busy(&event.raw) =>
+            {
+                self.error_event = Some(event.raw);
+                return self.fail(Fault::Busy);
+            }
             // Once the model has written, the request was good enough, whatever the code says.
-            Payload::Error { is_clients: true } if !self.progress.has_output() => {
-                self.progress.finish();
-                self.ahead.push_back(Next::Event(event));
-                return Next::Fault(Fault::Refused);
+            Payload::Error { .. } if !self.progress.has_output() => {
+                return self.inquire(Some(event));
             }
             Payload::Error { .. } => {
                 self.error_event = Some(event.raw);
@@ -140,12 +146,16 @@ impl Upstream {
             Payload::Unreadable if is_missing || (!is_plain && json::is_truncated(&event.raw)) => {
                 self.fail(Fault::Cut)
             }
+            // trtllm-serve answers a fatal error so.
+            Payload::Unreadable if event.raw.trim_ascii() == b"null" && !is_plain => {
+                self.fail(Fault::Error)
+            }
             Payload::Error { .. } => self.classify(event),
             _ => Next::Event(event),
         }
     }
 
-    fn fail(&mut self, fault: Fault) -> Next {
+    pub(super) fn fail(&mut self, fault: Fault) -> Next {
         self.framing = Framing::Ended;
         Next::Fault(fault)
     }

@@ -7,7 +7,9 @@
 //! A response that isn't streamed reads as a single event, and bare audio as one for each piece. So
 //! every sink, in every mode, meets the same faults in the same way.
 
+pub mod blame;
 mod classify;
+mod inquiry;
 mod progress;
 mod sending;
 mod silence;
@@ -40,6 +42,7 @@ pub use whole::{MAX_RESPONSE_BYTES, WholeBody};
 
 use crate::exchange::{Exchange, Outgoing, Overrides};
 use crate::fault::Fault;
+use inquiry::Inquiry;
 use plumbline_net::body::{self, Response};
 use progress::Progress;
 use silence::{Flags, SilenceWatch};
@@ -65,6 +68,10 @@ pub struct Upstream {
     ahead: VecDeque<Next>,
     error_event: Option<Bytes>,
     is_event_stream: bool,
+    /// Where that isn't what its status says.
+    true_fault: Option<Fault>,
+    /// It has failed before any output, and the server is being asked why.
+    inquiry: Option<Box<Inquiry>>,
 }
 
 enum Framing {
@@ -131,6 +138,8 @@ impl Upstream {
             ahead: VecDeque::new(),
             error_event: None,
             is_event_stream,
+            true_fault: None,
+            inquiry: None,
         }
     }
 
@@ -142,6 +151,7 @@ impl Upstream {
     pub fn status_fault(&self) -> Option<Fault> {
         let encoding = self.head.headers.get(CONTENT_ENCODING);
         match self.head.status {
+            _ if self.true_fault.is_some() => self.true_fault,
             status if status.is_server_error() => Some(Fault::Error),
             status if status.is_success() && encoding.is_none_or(|it| it == "identity") => None,
             _ => Some(Fault::Refused),
@@ -180,6 +190,10 @@ impl Upstream {
     /// Returns when more has arrived, and at `wake` at the latest. Gives the new bytes as they came.
     /// Nothing is lost if it is cancelled.
     pub async fn wait(&mut self, wake: Option<Instant>) -> Option<Bytes> {
+        if self.inquiry.is_some() {
+            self.settle_inquiry().await;
+            return None;
+        }
         if let Framing::Parsing(parsing) = &mut self.framing {
             let (parsed, at) = (parsing.await, self.ahead.len());
             self.framing = Framing::Ended;

@@ -14,6 +14,7 @@ pub struct Progress {
     choices: SmallVec<[Choice; 8]>,
     unfinished: usize,
     has_output: bool,
+    has_events: bool,
     /// The latest data can't be read, and may have held the finish.
     ends_unread: bool,
 }
@@ -24,12 +25,14 @@ impl Progress {
             choices: smallvec![Choice::Unseen; choices],
             unfinished: choices,
             has_output: false,
+            has_events: false,
             ends_unread: false,
         }
     }
 
     pub fn note(&mut self, event: &Event) {
         self.has_output = self.has_output || has_output(event);
+        self.has_events |= !matches!(event.payload, Payload::Comment);
         match &event.payload {
             Payload::Unreadable => self.ends_unread = true,
             Payload::Chunk(chunk) => {
@@ -52,6 +55,10 @@ impl Progress {
     /// Whether the server has generated anything.
     pub fn has_output(&self) -> bool {
         self.has_output
+    }
+
+    pub fn has_events(&self) -> bool {
+        self.has_events
     }
 
     pub fn is_finished(&self) -> bool {

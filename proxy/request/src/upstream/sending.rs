@@ -11,11 +11,12 @@ use plumbline_net::client::{Received, SendError};
 use tokio::time::Instant;
 
 use super::silence::SilenceWatch;
-use super::{Upstream, flags, timeouts};
+use super::{Upstream, blame, flags, timeouts};
 use crate::exchange::{Exchange, Outgoing, Overrides};
 use crate::fault::Fault;
 
-type Sent = Result<(http::Response<Received>, Outgoing), SendError>;
+/// With the fault of the response, if its status doesn't tell it.
+type Sent = Result<(http::Response<Received>, Outgoing, Option<Fault>), SendError>;
 
 /// Dropping it aborts the request.
 pub struct Sending {
@@ -82,9 +83,10 @@ impl Sending {
         };
         let Self { exchange, lease, sent_at, silence, .. } = self;
         match sent {
-            Ok((response, sent)) => Head::Arrived(Box::new(Upstream::new(
-                exchange, lease, sent_at, silence, response, &sent,
-            ))),
+            Ok((response, sent, true_fault)) => {
+                let upstream = Upstream::new(exchange, lease, sent_at, silence, response, &sent);
+                Head::Arrived(Box::new(Upstream { true_fault, ..upstream }))
+            }
             Err(SendError::Refused(_)) => Head::Failed(Fault::Unreachable),
             Err(SendError::Cut(_)) => Head::Failed(Fault::Cut),
             Err(SendError::TimedOut) => Head::Failed(Fault::Stall),
@@ -96,25 +98,48 @@ impl Sending {
     pub async fn resumed(&mut self) {
         (&mut self.response).await;
         let sent = Pin::new(&mut self.response).output_mut();
-        if !matches!(sent, Some(Ok((response, _))) if response.status().is_success()) {
+        if !matches!(sent, Some(Ok((response, ..))) if response.status().is_success()) {
             std::future::pending().await
         }
     }
 }
 
-/// Another kind of server than the client wrote for may lack the route, and is then asked by chat.
 async fn send(exchange: Arc<Exchange>, backend: Arc<Backend>, mut request: Outgoing) -> Sent {
+    let mut taken_back = Vec::new();
     loop {
-        let response = exchange.send(&backend, &request).await?;
-        let lacks_route = matches!(response.status().as_u16(), 404 | 405 | 501)
-            && exchange.has_chat_equivalent()
-            && !request.overrides.as_chat
-            && backend.dialect() != exchange.generation.fleet.written_for().dialect();
-        let as_chat = Overrides { as_chat: true, ..request.overrides };
-        if lacks_route && let Ok(equivalent) = exchange.restate(&backend, as_chat).await {
-            request = equivalent;
-        } else {
-            return Ok((response, request));
+        let mut response = exchange.send(&backend, &request).await?;
+        let status = response.status();
+        if status.is_success() {
+            taken_back.into_iter().for_each(|it| exchange.note_refusal(&backend, it));
+            return Ok((response, request, None));
+        }
+        // Boxed, since few requests come this way.
+        let fault = Box::pin(blame::of_status(&exchange, &backend, &mut response)).await;
+        let next = match status.as_u16() {
+            400 | 422 if fault.is_none() => {
+                taken_back.extend(request.changes());
+                request.unchanged.take().map(|unchanged| *unchanged)
+            }
+            404 | 405 | 501 => Box::pin(by_chat(&exchange, &backend, &request)).await,
+            _ => None,
+        };
+        match next {
+            Some(next) => request = next,
+            None => return Ok((response, request, fault)),
         }
     }
+}
+
+/// Another server than the client wrote for may lack the route, and is then asked by chat.
+async fn by_chat(
+    exchange: &Arc<Exchange>,
+    backend: &Arc<Backend>,
+    sent: &Outgoing,
+) -> Option<Outgoing> {
+    let first = exchange.generation.fleet.written_for();
+    let is_other = backend.id != first.id;
+    if !(is_other && exchange.has_chat_equivalent()) || sent.overrides.as_chat {
+        return None;
+    }
+    exchange.restate(backend, Overrides { as_chat: true, ..sent.overrides }).await.ok()
 }

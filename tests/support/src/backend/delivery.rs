@@ -83,7 +83,7 @@ impl Delivery<'_, '_> {
                     }
                     Fault::EndEarly => return self.out.end(),
                     Fault::DoneEarly => return self.end_with(&self.api.closing_event()),
-                    Fault::Error => return self.fail(500, at),
+                    Fault::Error => return self.fail(self.backend.crash_code, at),
                     Fault::ErrorCoded(code) => return self.fail(code, at),
                     _ => {}
                 }

@@ -9,6 +9,7 @@ mod delivery;
 mod parser;
 pub mod presets;
 mod prompt;
+mod releases;
 mod routes;
 mod running;
 mod script;
@@ -18,6 +19,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::Value;
 
+pub use releases::{Penalties, Release};
 pub use running::RunningBackend;
 pub use script::{Fault, Framing, Script};
 
@@ -55,6 +57,10 @@ pub enum Health {
     /// With 503.
     Fails,
     Hangs,
+    /// After so many seconds, as SGLang's does during a long prefill.
+    PassesAfter(u64),
+    /// It passes, and every generation gets 400, as from a trtllm-serve whose engine has died.
+    HidesDeath,
 }
 
 /// A status and a message.
@@ -72,7 +78,25 @@ pub struct MockBackend {
     pub entry: &'static str,
     /// It lacks completions, responses and messages. Only vLLM starts out with them.
     pub serves_only_chat: bool,
+    pub missing_routes: &'static [&'static str],
     pub keeps_connections: bool,
+    /// It closes an open message and begins a new one, as vLLM does for gpt-oss.
+    pub ignores_prefill: bool,
+    /// Its template puts an empty thought before an open message that has none, as Qwen3's does.
+    pub closes_thoughts: bool,
+    /// It counts a stream's tokens only at its end, whatever it is asked.
+    pub lacks_early_usage: bool,
+    pub penalties: Penalties,
+    /// A longer prompt gets 400, or from trtllm-serve a stream without events.
+    pub max_prompt: usize,
+    /// The code of the error event for a failure of its engine.
+    pub crash_code: u16,
+    /// It ends a response that was cut short in `response.incomplete`.
+    pub ends_with_incomplete: bool,
+    pub writes_reasoning_as: &'static str,
+    pub reads_reasoning_as: &'static [&'static str],
+    /// Its reasoning parser sees no prefill.
+    pub parser_is_blind: bool,
     /// A release from before forced ids, which ignores them.
     pub ignores_ids: bool,
     /// Its operator's template puts this after each message.
@@ -96,6 +120,8 @@ struct State {
     /// With the start of the paths that get it.
     canned: Option<(&'static str, Canned)>,
     health: Health,
+    /// Another release has taken its place, unnoticed, as in a pool.
+    has_begun_to_ignore_ids: bool,
     cut_after_events: Option<usize>,
     requests: Vec<Request>,
     calls: Vec<Call>,
@@ -115,6 +141,8 @@ pub struct Call {
     pub ids: Vec<u32>,
     pub images: usize,
     pub is_forced: bool,
+    /// The server applies a repetition penalty to it.
+    pub is_penalised: bool,
     /// The part of the answer that the prompt already holds.
     pub prefix: String,
     /// The response's body, so far.
@@ -142,7 +170,25 @@ impl MockBackend {
             key: None,
             entry: "",
             serves_only_chat: dialect != Dialect::Vllm,
+            missing_routes: &[],
             keeps_connections: true,
+            ignores_prefill: false,
+            closes_thoughts: false,
+            lacks_early_usage: false,
+            penalties: Penalties::Honoured,
+            max_prompt: usize::MAX,
+            crash_code: 500,
+            ends_with_incomplete: dialect == Dialect::Sglang,
+            writes_reasoning_as: if dialect == Dialect::Vllm {
+                "reasoning"
+            } else {
+                "reasoning_content"
+            },
+            reads_reasoning_as: match dialect {
+                Dialect::Llamacpp => &["reasoning_content"],
+                _ => &["reasoning_content", "reasoning"],
+            },
+            parser_is_blind: false,
             ignores_ids: false,
             after_message: "",
             between_parts: "",
@@ -154,6 +200,7 @@ impl MockBackend {
                 script_for: Arc::new(|_| Script::of(STORY)),
                 canned: None,
                 health: Health::Passes,
+                has_begun_to_ignore_ids: false,
                 cut_after_events: None,
                 requests: Vec::new(),
                 calls: Vec::new(),

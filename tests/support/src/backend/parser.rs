@@ -69,6 +69,7 @@ impl MockBackend {
 
     fn first_state(&self, call: &Call) -> State {
         let sees_prefill = match self.dialect {
+            _ if self.parser_is_blind => false,
             Vllm | Llamacpp => true,
             // It looks at the last message, which forced ids leave as it was.
             Sglang => !call.is_forced,
@@ -76,7 +77,10 @@ impl MockBackend {
         };
         let is_inside = match sees_prefill && !call.prefix.is_empty() {
             true => call.prefix.contains("<think>") && !call.prefix.contains("</think>"),
-            false => self.starts_in_reasoning,
+            false => {
+                self.starts_in_reasoning
+                    && call.body["chat_template_kwargs"]["enable_thinking"] != false
+            }
         };
         if is_inside { State::Reasoning } else { State::Content }
     }

@@ -3,11 +3,12 @@
 use serde_json::{Value, json};
 
 use super::Dialect::{Edgellm, Llamacpp, Sglang, Trtllm, Vllm};
-use super::{Call, MockBackend, Refusal};
+use super::{Call, MockBackend, Penalties, Refusal};
 use crate::Request;
 use crate::model::chatml::{IMAGE, image_tokens};
 
 const ASSISTANT: &str = "<|im_start|>assistant\n";
+const NO_THOUGHT: &str = "<think>\n\n</think>\n\n";
 const OPENAI_FIELDS: &str = "model messages stream stream_options n seed stop temperature top_p \
     top_k min_p max_tokens max_completion_tokens frequency_penalty presence_penalty logit_bias \
     repetition_penalty logprobs top_logprobs tools tool_choice response_format \
@@ -25,7 +26,7 @@ impl MockBackend {
         self.check(&body)?;
         let mut images = images(&body)?;
         let forced = match self.dialect {
-            _ if self.ignores_ids => &Value::Null,
+            _ if self.ignores_ids || self.state().has_begun_to_ignore_ids => &Value::Null,
             Vllm if images.is_empty() => &body["kv_transfer_params"]["prompt_token_ids"],
             Trtllm => &body["prompt_token_ids"],
             Sglang => &body["input_ids"],
@@ -42,7 +43,24 @@ impl MockBackend {
         let turn = prompt.rsplit_once(ASSISTANT);
         let prefix = turn.map_or("", |(_, prefix)| prefix).to_owned();
         let (images, sent) = (images.len(), Vec::new());
-        Ok(Call { request, body, prompt, ids, images, is_forced, prefix, sent, aborted: false })
+        let (is_penalised, aborted) = (false, false);
+        let call = Call {
+            request,
+            body,
+            prompt,
+            ids,
+            images,
+            is_forced,
+            is_penalised,
+            prefix,
+            sent,
+            aborted,
+        };
+        require(
+            !call.is_nudged() || self.penalties != Penalties::Refused,
+            "no penalties when decoding speculatively",
+        )?;
+        Ok(Call { is_penalised: call.is_nudged() && self.penalties == Penalties::Honoured, ..call })
     }
 
     fn check(&self, body: &Value) -> Result<(), Refusal> {
@@ -77,7 +95,7 @@ impl MockBackend {
                 require(!(wants_ids && body["stream"] == true), "no ids in a chat stream")?;
                 require(body["top_k"] != 0, "top_k must be -1 or at least 1")
             }
-            Trtllm => require(body["top_k"].as_i64().is_none_or(|k| k >= 0), "top_k is negative"),
+            Trtllm => check_for_trtllm(body),
             Edgellm => {
                 let mut kwargs = body["chat_template_kwargs"].as_object().into_iter().flatten();
                 let is_known = |key: &str| ["enable_thinking", "reasoning_effort"].contains(&key);
@@ -93,6 +111,7 @@ impl MockBackend {
         let ends_with_assistant = messages.last().is_some_and(|last| last["role"] == "assistant");
         let asked = &body["continue_final_message"];
         let continues = match self.dialect {
+            _ if self.ignores_prefill => false,
             Vllm | Sglang => *asked == true,
             Trtllm => body["chat_template_kwargs"]["continue_final_message"] == true,
             Llamacpp => *asked != false,
@@ -105,11 +124,15 @@ impl MockBackend {
             let tools: Value = tools.iter().map(|tool| self.dump(tool)).collect();
             text += &format!("<|im_start|>tools\n{tools}<|im_end|>\n");
         }
-        for message in &messages {
-            let (role, said) = (message["role"].as_str().unwrap(), self.flatten(message));
+        for (at, message) in messages.iter().enumerate() {
+            let (role, mut said) = (message["role"].as_str().unwrap(), self.flatten(message));
+            let is_last_answer = role == "assistant" && at + 1 == messages.len();
+            if self.closes_thoughts && is_last_answer && message["reasoning"].is_null() {
+                said.insert_str(0, NO_THOUGHT);
+            }
             text += &format!("<|im_start|>{role}\n{said}<|im_end|>\n{}", self.after_message);
         }
-        if prefill.is_some() || body["add_generation_prompt"] != false {
+        if prefill.is_some() || self.ignores_prefill || body["add_generation_prompt"] != false {
             text += ASSISTANT;
         }
         text + &prefill.map_or_else(String::new, |message| match self.dialect {
@@ -117,6 +140,10 @@ impl MockBackend {
                 format!("<think>\n{}", message["reasoning_content"].as_str().unwrap().trim_start())
             }
             Llamacpp => self.flatten(&message),
+            _ if self.closes_thoughts && message["reasoning"].is_null() => {
+                format!("{NO_THOUGHT}{}", self.flatten(&message))
+            }
+            _ if self.closes_thoughts => self.flatten(&message),
             Sglang => message["content"].as_str().unwrap().to_owned(),
             // As the templates of Llama 3.1 and Gemma 3 do.
             _ => self.flatten(&message).trim_end().to_owned(),
@@ -124,8 +151,7 @@ impl MockBackend {
     }
 
     fn flatten(&self, message: &Value) -> String {
-        let other_name = message["reasoning"].as_str().filter(|_| self.dialect != Llamacpp);
-        let reasoning = (message["reasoning_content"].as_str().or(other_name))
+        let reasoning = (self.reads_reasoning_as.iter().find_map(|name| message[name].as_str()))
             .map_or_else(String::new, |text| format!("<think>\n{}\n</think>\n\n", text.trim()));
         let Some(parts) = message["content"].as_array() else {
             return reasoning + message["content"].as_str().unwrap_or_default();
@@ -177,6 +203,7 @@ impl MockBackend {
         let ids = match (self.dialect, path) {
             (Llamacpp, "/apply-template") => return Ok(json!({"prompt": self.render(body)})),
             (Llamacpp, "/tokenize") => self.model.encode(body["content"].as_str().unwrap()),
+            (Trtllm, "/_internal/tokenize") => self.model.encode(body["prompt"].as_str().unwrap()),
             (Vllm | Sglang, "/tokenize") => match body["prompt"].as_str() {
                 Some(text) => self.model.encode(text),
                 None if self.dialect == Sglang => self.model.encode(&self.render(body)),
@@ -186,6 +213,35 @@ impl MockBackend {
         };
         Ok(json!({"count": ids.len(), "tokens": ids}))
     }
+}
+
+fn check_for_trtllm(body: &Value) -> Result<(), Refusal> {
+    let keys_of = |object: &Value| {
+        Vec::from_iter(object.as_object().into_iter().flatten().map(|it| it.0.clone()))
+    };
+    let are_among = |object, known: &str| {
+        keys_of(object).iter().all(|key| known.split(' ').any(|it| it == key))
+    };
+    for field in ["top_k", "min_p", "repetition_penalty", "n", "tool_choice"] {
+        require(body.get(field) != Some(&Value::Null), &format!("{field} is null"))?;
+    }
+    for tool in body["tools"].as_array().into_iter().flatten() {
+        require(
+            are_among(&tool["function"], "name description parameters strict"),
+            "extra key in a tool",
+        )?;
+    }
+    let is_chosen = body["tool_choice"].is_object() || body["tool_choice"] == "required";
+    require(
+        !is_chosen || body["prompt_token_ids"].is_null(),
+        "tool_choice excludes prompt_token_ids",
+    )?;
+    require(body["reasoning_effort"] != "minimal", "unknown reasoning_effort")?;
+    require(
+        are_among(&body["stream_options"], "include_usage continuous_usage_stats"),
+        "extra stream option",
+    )?;
+    require(body["top_k"].as_i64().is_none_or(|k| k >= 0), "top_k is negative")
 }
 
 /// How many tokens each image takes.

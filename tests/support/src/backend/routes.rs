@@ -8,7 +8,8 @@ use super::Dialect::{Sglang, Trtllm};
 use super::api::{Api, Generation};
 use super::delivery::Delivery;
 use super::{Call, Health, MockBackend, Refusal, Script};
-use crate::{JSON, QUESTION, RESPONSES, Request, ResponseWriter};
+use crate::server::cut;
+use crate::{EVENT_STREAM, JSON, QUESTION, RESPONSES, Request, ResponseWriter};
 
 impl MockBackend {
     pub(super) fn handle(&self, request: Request, out: &mut ResponseWriter) -> io::Result<()> {
@@ -31,16 +32,36 @@ impl MockBackend {
         let (route, body) = (request.route(), request.json());
         let api = Api::of(route).filter(|api| *api == Api::Chat || !self.serves_only_chat);
         let answer = match (route, api) {
+            _ if self.missing_routes.contains(&route) => Err((404, "Not Found".into())),
             _ if route.starts_with("/v1") && !is_let_in => Err((401, "Unauthorized".into())),
+            (_, Some(_)) if request.method == "GET" => Err((405, "Method Not Allowed".into())),
+            (_, Some(_)) if health == Health::HidesDeath => {
+                Err((400, "the executor has shut down".into()))
+            }
             (_, Some(api)) => match self.calls_of(api, &request, &body) {
+                Ok(calls) if calls[0].ids.len() > self.max_prompt => {
+                    if self.dialect == Trtllm && body["stream"] == true {
+                        return out.head(200, &[("content-type", EVENT_STREAM)]).and(cut());
+                    }
+                    Err((400, "the prompt is too long".into()))
+                }
                 Ok(calls) => return self.generate(api, &body, &calls, out),
                 Err(refusal) => Err(refusal),
             },
             ("/health", _) => match health {
-                Health::Passes => Ok(json!({})),
+                Health::Passes | Health::HidesDeath => Ok(json!({})),
+                Health::PassesAfter(seconds) => {
+                    std::thread::sleep(std::time::Duration::from_secs(seconds));
+                    Ok(json!({}))
+                }
                 Health::Fails => Err((503, "the engine is dead".into())),
                 Health::Hangs => return out.hang(),
             },
+            ("/cluster_info", _)
+                if self.dialect == Trtllm && self.missing_routes == ["/v1/models"] =>
+            {
+                Ok(json!({"is_ready": true}))
+            }
             ("/v1/models", _) => Ok(self.listing()),
             _ if route.starts_with(RESPONSES) => self.state().stored.at(route),
             _ => self.read_back(route, &body),
@@ -83,6 +104,9 @@ impl MockBackend {
         let script_for = self.state().script_for.clone();
         let script = |call: &Call| match is_own || self.scripts_all_prompts {
             true => script_for(call),
+            false if call.prompt.contains("red red") && !call.is_penalised => {
+                Script::of("red red red")
+            }
             false if self.starts_in_reasoning => Script::of("Easy.</think>That would be Paris."),
             false => Script::of("That would be Paris, I believe."),
         };

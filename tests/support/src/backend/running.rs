@@ -50,6 +50,10 @@ impl RunningBackend {
         self.backend.state().canned = Some((route, canned));
     }
 
+    pub fn begin_to_ignore_ids(&self) {
+        self.backend.state().has_begun_to_ignore_ids = true;
+    }
+
     pub fn set_health(&self, health: Health) {
         self.backend.state().health = health;
     }
@@ -92,6 +96,15 @@ impl RunningBackend {
     /// The bodies of the requests to this route, or to one below it.
     pub fn requests_to(&self, route: &str) -> Vec<Value> {
         let requests = self.requests().into_iter();
-        requests.filter(|seen| seen.path.starts_with(route)).map(|seen| seen.json()).collect()
+        let asks_if_it_exists = |seen: &Request| {
+            seen.method == "GET"
+                && seen.path == route
+                && route.starts_with("/v1/")
+                && route != "/v1/models"
+        };
+        requests
+            .filter(|seen| seen.path.starts_with(route) && !asks_if_it_exists(seen))
+            .map(|seen| seen.json())
+            .collect()
     }
 }

@@ -12,10 +12,19 @@ pub fn render(generation: &Generation) -> Rendered {
         "id": new_id("chatcmpl"), "object": "chat.completion.chunk", "created": 1,
         "model": generation.backend.name,
     });
+    let options = &generation.call().body["stream_options"];
+    let has_early_usage = options["continuous_usage_stats"] == true
+        && matches!(dialect, Vllm | Trtllm | Sglang)
+        && !generation.backend.lacks_early_usage;
     let event = |field: &str, value: Value, end: &str| {
         let mut chunk = envelope.clone();
         chunk["choices"] = json!([]);
         chunk[field] = value;
+        if has_early_usage && field == "choices" {
+            let (read, _) = generation.usage();
+            chunk["usage"] =
+                json!({"prompt_tokens": read, "completion_tokens": 0, "total_tokens": read});
+        }
         format!("data: {chunk}{end}\n\n")
     };
     let mut out = Rendered::default();
@@ -37,7 +46,6 @@ pub fn render(generation: &Generation) -> Rendered {
             out.events.push(event("choices", json!([choice]), ""));
         }
     }
-    let options = &generation.call().body["stream_options"];
     if options["include_usage"].as_bool().unwrap_or(dialect == Trtllm && options.is_object()) {
         out.events.push(event("usage", generation.openai_usage(), ""));
     }
@@ -95,8 +103,7 @@ impl Generation<'_> {
             delta["content"] = json!(step.content);
         }
         if !step.reasoning.is_empty() || dialect == Trtllm {
-            delta[if dialect == Vllm { "reasoning" } else { "reasoning_content" }] =
-                json!(step.reasoning);
+            delta[self.backend.writes_reasoning_as] = json!(step.reasoning);
         }
         if !step.calls.is_empty() {
             let calls = step.calls.iter().map(|(index, name, arguments)| match name {

@@ -67,7 +67,10 @@ pub fn render(generation: &Generation) -> Rendered {
                 (json!({"type": "message", "role": "assistant", "content": []}), "output_text")
             }
             name => {
-                let item = json!({"type": "function_call", "call_id": new_id("call"), "name": name, "arguments": ""});
+                let mut item = json!({"type": "function_call", "call_id": new_id("call"), "name": name, "arguments": ""});
+                if let Some((namespace, name)) = name.split_once("__") {
+                    (item["namespace"], item["name"]) = (json!(namespace), json!(name));
+                }
                 (item, "function_call_arguments")
             }
         };
@@ -103,6 +106,7 @@ pub fn render(generation: &Generation) -> Rendered {
     });
     response["usage"] =
         json!({"input_tokens": input, "output_tokens": output, "total_tokens": input + output});
-    emit("completed", json!({"response": response}));
+    let is_named = generation.backend.ends_with_incomplete && response["status"] == "incomplete";
+    emit(if is_named { "incomplete" } else { "completed" }, json!({"response": response}));
     Rendered { whole: response, ..out }
 }
