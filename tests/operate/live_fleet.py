@@ -78,7 +78,9 @@ def moody(server):
             elif mood == "loop":
                 words = ("The keeper climbed the stairs each evening, " * 40).split()
                 deltas = [{"role": "assistant"}, *({"content": f" {word}"} for word in words)]
-                chunks = ({"id": "1", "choices": [{"index": 0, "delta": d}]} for d in deltas)
+                choices = [{"index": 0, "delta": delta} for delta in deltas]
+                choices[-1]["finish_reason"] = "length"
+                chunks = ({"id": "1", "choices": [choice]} for choice in choices)
                 events = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
                 self.answer(200, "text/event-stream", events.encode())
             else:

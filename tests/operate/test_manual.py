@@ -20,8 +20,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LARGE_MODELS = ["Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
 # These need a GPU, a cluster or a container engine, or are the builds, tests and benchmarks.
 NOT_RUN = re.compile(
-    r"(\w+=\S+ )*(cargo|python|pytest|compute-sanitizer|docker|kubectl|vllm|trtllm-serve|cd|tar"
-    r"|sha256sum|scripts/|fuzz/|tests/|\.ci/)"
+    r"(\w+=\S+ )*(cargo|python|pytest|source|compute-sanitizer|docker|kubectl|vllm|trtllm-serve"
+    r"|cd|tar|sha256sum|scripts/|fuzz/|tests/|\.ci/)"
 )
 PRELUDE = r"""
 set -euo pipefail

@@ -24,7 +24,7 @@ TEMPLATES = {
     "qwen3.5": (THINK, ANSWER),
     "glm4.5": (THINK, ANSWER),
     "glm4.7-flash": (THINK, ANSWER),
-    "kimi-k2-thinking": (THINK, ANSWER),
+    "kimi-k2-thinking": (THINK, ANSWER | {"tool_calls": [CALL]}),
     "nemotron3-nano": (THINK, ANSWER),
     "deepseek-v3.1": (THINK, None),
     "deepseek-r1-distill": (THINK, None),

@@ -198,3 +198,25 @@ def test_the_shadow_scores_every_api(serve, llama):
     # The first token of the plain completion.
     assert proxy.metrics().total("plumbline_shadow_skipped_total", reason="other_api") == 1
     assert checks(result="mismatch") == 0
+
+
+def test_a_turn_with_a_thought_and_tools_gets_both_shadow_checks(serve, llama):
+    proxy = serve(backend("llama", llama), sample=1)
+    proxy.wait_for(lambda: proxy.status()["reference"] == "up")
+    thought = {"type": "thinking", "thinking": "A greeting.", "signature": ""}
+    turns = [
+        {"role": "user", "content": "Hello."},
+        {"role": "assistant", "content": [thought, {"type": "text", "text": "Hello!"}]},
+        {"role": "user", "content": CAPITAL},
+    ]
+    tools = [{"name": "atlas", "description": "Finds a place.", "input_schema": {"type": "object"}}]
+
+    messages_of(proxy).create(
+        model=MODEL, messages=turns, tools=tools, max_tokens=5, extra_body={"temperature": 0}
+    )
+
+    def count(metric, **labels):
+        return proxy.metrics().total(f"plumbline_shadow_{metric}_total", **labels)
+
+    proxy.wait_for(lambda: count("checks") >= 2 or count("skipped"))
+    assert count("checks", result="match") == 2

@@ -100,6 +100,29 @@ def test_the_reference_shadows_an_image_request(serve, vllm):
     )
 
 
+@pytest.mark.parametrize("route", ["responses", "messages"])
+def test_an_image_on_another_api_gets_every_check(serve, vllm, route):
+    proxy = serve(backend("vllm", vllm), model=MODEL, sample=1)
+    url, question = STRIP["image_url"]["url"], "What colour is this?"
+    if route == "responses":
+        picture = {"type": "input_image", "image_url": url, "detail": "auto"}
+        turn = user(picture, {"type": "input_text", "text": question})
+        fields = {"input": [turn], "max_output_tokens": 8}
+    else:
+        source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+        turn = user({"type": "image", "source": source}, text(question))
+        fields = {"messages": [turn], "max_tokens": 8}
+
+    servers.post(f"{proxy.url}/v1/{route}", {"model": MODEL, "temperature": 0, **fields})
+
+    def count(metric, **labels):
+        return proxy.metrics().total(f"plumbline_{metric}_total", **labels)
+
+    proxy.wait_for(lambda: count("shadow_checks") + count("shadow_skipped") >= 2)
+    proxy.wait_for(lambda: count("prompt_checks") + count("prompts_skipped"))
+    assert (count("shadow_checks", result="match"), count("prompt_checks", result="same")) == (2, 1)
+
+
 def test_check_passes_the_server_and_fails_a_dump_of_wrong_embeddings(plumbline, vllm, tmp_path):
     request, dump = tmp_path / "request.json", tmp_path / "dump.safetensors"
     messages = [user(STRIP, text("What colour is this?"))]

@@ -76,6 +76,26 @@ fn deferred_tools_and_inline_system_messages_go_on_as_vllm_has_them() {
 }
 
 #[test]
+fn an_answer_about_an_image_goes_on_with_the_image() {
+    let url = png(56, 56)["image_url"]["url"].take();
+    let data = url.as_str().unwrap().split_once(',').unwrap().1;
+    let source = json!({"type": "base64", "media_type": "image/png", "data": data});
+    let requests = [
+        (RESPONSES, "input", json!({"type": "input_image", "image_url": url}), "input_text"),
+        (MESSAGES, "messages", json!({"type": "image", "source": source}), "text"),
+    ];
+    let (a, b) = (healthy_backend(), healthy_backend());
+    let proxy = Proxy::in_front_of(&[&a, &b], "");
+    a.cut_after_events(Some(9));
+    for (route, field, image, text) in requests {
+        let turn = json!({"role": "user", "content": [{"type": text, "text": QUESTION}, image]});
+        assert_eq!(proxy.ask(route, json!({"stream": true, field: [turn]})).content(), STORY);
+        let Call { images, prefix, .. } = b.last_call();
+        assert!(images == 1 && !prefix.is_empty(), "{route}");
+    }
+}
+
+#[test]
 fn a_response_that_the_guard_ends_is_never_completed() {
     let a = scripted_backend(looping());
     let text =

@@ -78,8 +78,7 @@ pub async fn fails_beside_peers(audit: &Audit, backend: &Backend) -> bool {
     if peers.is_empty() {
         return false;
     }
-    let asked = questions(&audit.generation.name_at(backend));
-    let compared = asked.into_iter().map(|Question { mut request, .. }| async move {
+    let compare = |Question { mut request, .. }| async move {
         if !matches!(inspect(audit, backend, &request, ANSWER_TOKENS).await, Ok((_, Some(_)))) {
             return false;
         }
@@ -91,6 +90,16 @@ pub async fn fails_beside_peers(audit: &Audit, backend: &Backend) -> bool {
             }
         }
         false
-    });
-    join_all(compared).await.into_iter().filter(|&fails| fails).count() >= FAILING_ANSWERS
+    };
+    let failures = async |asked: Vec<Question>| {
+        join_all(asked.into_iter().map(compare)).await.into_iter().filter(|&fails| fails).count()
+    };
+    // NaN logits under a grammar crash llama-server, so those are asked only if they can decide.
+    let (under_grammar, free): (Vec<_>, _) = (questions(&audit.generation.name_at(backend)))
+        .into_iter()
+        .partition(|it| it.request.uses("response_format"));
+    let failed = failures(free).await;
+    let is_open = (failed..=failed + under_grammar.len()).contains(&FAILING_ANSWERS);
+    failed >= FAILING_ANSWERS
+        || (is_open && failed + failures(under_grammar).await >= FAILING_ANSWERS)
 }
