@@ -24,7 +24,7 @@ TEMPLATES = {
     "qwen3.5": (THINK, ANSWER),
     "glm4.5": (THINK, ANSWER),
     "glm4.7-flash": (THINK, ANSWER),
-    "kimi-k2-thinking": (THINK, ANSWER | {"tool_calls": [CALL]}),
+    "kimi-k2-thinking": (THINK, None),
     "nemotron3-nano": (THINK, ANSWER),
     "deepseek-v3.1": (THINK, None),
     "deepseek-r1-distill": (THINK, None),
@@ -127,7 +127,7 @@ def test_a_thought_goes_on_in_the_right_prompt_or_not_at_all(
     tokenizer.save_pretrained(tmp_path)
     request = {"model": "m", "messages": [USER], "chat_template_kwargs": THINKING, "stream": True}
     bare = rendered(tokenizer, request)
-    expected = bare + BEGUN
+    expected = bare + ("" if tags[0] in bare else tags[0]) + BEGUN
     if finished:
         whole = request | {"messages": [USER, finished], "add_generation_prompt": False}
         expected = rendered(tokenizer, whole).partition(THOUGHT)[0] + BEGUN

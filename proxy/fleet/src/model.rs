@@ -206,15 +206,14 @@ fn think_tags(canonicalizer: &Canonicalizer) -> Option<Tags> {
     let user = json!({"role": "user", "content": "Hello"});
     let answer = json!({"role": "assistant", "reasoning_content": THOUGHT, "content": "Hi"});
     let prompt = render(json!([user]), false);
-    // Some templates keep a thought only before a tool call.
-    let mut calling = answer.clone();
-    calling["tool_calls"] = json!([{"id": "call12345", "type": "function", "function": {"name": "f", "arguments": {}}}]);
-    let mut forms = [answer, calling].into_iter().map(|it| render(json!([user, it]), true));
-    let rendered = match forms.find(|text| text.contains(THOUGHT)) {
-        Some(text) => text,
-        // A template that opens the thought itself, and writes no line break, wants none.
-        None if prompt.ends_with(tags.open) => [&prompt, THOUGHT, tags.close].concat(),
-        None => return Some(tags),
+    // A template that opens a thought, or shows an empty one, without a line break wants none.
+    let rendered = match render(json!([user, answer]), true) {
+        text if text.contains(THOUGHT) => text,
+        _ if prompt.ends_with(tags.open) => [&prompt, THOUGHT, tags.close].concat(),
+        text if text.contains(&[tags.open, tags.close].concat()) => {
+            [&prompt, tags.open, THOUGHT, tags.close].concat()
+        }
+        text => text,
     };
     Some(tags.spaced_as(&prompt, &rendered, THOUGHT))
 }

@@ -113,3 +113,22 @@ fn sglang_is_not_down_while_its_health_waits_for_a_prefill() {
     wait_until("three slow checks", || a.requests_to("/health").len() >= before + 3);
     assert!(proxy.states() == ["healthy"] && !proxy.log().contains("backend is down"));
 }
+
+#[test]
+fn a_server_that_dies_of_a_probe_is_not_asked_it_again() {
+    let a = MockBackend::new(Vllm).with(|it| it.scripts_all_prompts = true);
+    let a = a.script_by(|call| match call.body["seed"].is_null() {
+        true => Script::of(STORY),
+        false => Script::fails(Fault::Queue),
+    });
+    let a = a.start();
+    let seeded = || a.requests_to(CHAT).iter().filter(|it| !it["seed"].is_null()).count();
+    let proxy = Proxy::start(&config_for(&[&a], ""), &[]);
+    wait_until("a seed is sent", || seeded() > 0);
+    a.crash();
+    proxy.logged("won't be done again");
+    let before = seeded();
+    a.come_up();
+    proxy.wait_for_states(&["healthy"]);
+    assert_eq!(seeded(), before);
+}

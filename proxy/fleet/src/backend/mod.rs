@@ -65,6 +65,7 @@ pub struct BackendState {
     profile: ArcSwap<Profile>,
     /// Something has shown that the profile is out of date.
     pub is_profile_doubted: AtomicBool,
+    pub(crate) died_of_sampler_probes: AtomicBool,
     /// For each [`Change`], a bit for each [`Shape`] of request in which it was refused.
     refusals: [AtomicU64; 2],
     /// When it was last asked whether it is dead, and whether it was.
@@ -90,6 +91,7 @@ impl BackendState {
             recheck: Notify::new(),
             profile: ArcSwap::from_pointee(profile),
             is_profile_doubted: AtomicBool::new(false),
+            died_of_sampler_probes: AtomicBool::new(false),
             refusals: Default::default(),
             last_seen_dead: Default::default(),
             down: Flag::default(),

@@ -1,9 +1,10 @@
 //! Finds out which settings a backend's sampler honours, and what its logprobs are.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 
 use plumbline_config::{Dialect, Sampling};
-use plumbline_protocol::dialect::{DialectTable, Support};
+use plumbline_protocol::dialect::{DialectTable, SamplerSupport, Support};
 use serde_json::{Value, json};
 
 use super::prober::{Prober, Refused};
@@ -18,10 +19,30 @@ const HOT: f64 = 2.0;
 
 type Answer = Option<Result<String, Refused>>;
 
+/// These take a server down paths that its traffic may never take. If it dies of them, asking again
+/// after its restart would keep it dead.
 pub(super) async fn probe(model: Option<&Model>, prober: &Prober<'_>, profile: &mut Profile) {
+    let backend = prober.backend;
+    if !prober.is_complete() || backend.died_of_sampler_probes.load(Relaxed) {
+        return;
+    }
+    probe_each(model, prober, profile).await;
+    if backend.is_gone().await {
+        backend.died_of_sampler_probes.store(true, Relaxed);
+        profile.sampler = SamplerSupport::default();
+        tracing::warn!(
+            backend = backend.name(),
+            "the backend went down while its sampler was probed, which won't be done again"
+        );
+    }
+}
+
+async fn probe_each(model: Option<&Model>, prober: &Prober<'_>, profile: &mut Profile) {
     let support = &mut profile.sampler;
     support.penalties = penalties(prober).await.unwrap_or(support.penalties);
-    support.seed = seed(prober).await.unwrap_or(support.seed);
+    if prober.backend.dialect().seeds_are_safe() {
+        support.seed = seed(prober).await.unwrap_or(support.seed);
+    }
     // The rest matters only to the reference.
     let Some(model) = model else { return };
     support.min_p = min_p(prober).await.unwrap_or(support.min_p);

@@ -119,6 +119,9 @@ pub trait DialectTable: Copy {
     /// Whether logprobs can be asked for without the operator's word.
     fn logprobs_are_safe(self) -> bool;
 
+    /// Whether a seed can be sent to it unasked.
+    fn seeds_are_safe(self) -> bool;
+
     /// Asks for the `top` likeliest tokens, by id where the server can.
     fn ask_logprobs(self, request: &mut RequestJson, top: usize);
 
@@ -294,6 +297,11 @@ impl DialectTable for Dialect {
     fn logprobs_are_safe(self) -> bool {
         // With speculative decoding, such a request has crashed trtllm-serve's workers.
         self != Self::Trtllm
+    }
+
+    fn seeds_are_safe(self) -> bool {
+        // A seeded draw has a kernel of its own there, and a build that lacks it exits.
+        self != Self::Sglang
     }
 
     fn ask_logprobs(self, request: &mut RequestJson, top: usize) {
