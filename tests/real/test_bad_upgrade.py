@@ -37,7 +37,7 @@ def upgrade(plumbline, stack, llama, tmp_path):
     def start(new, *settings, share):
         config = f"state_dir = '{tmp_path}'\n" + "".join(settings)
         config += table("rollout", steps=[share], min_step="0s")
-        config += table("rollout.margins", loops=0.6, errors=0.6, length=0.6)
+        config += table("rollout.margins", loops=0.6, errors=0.6, length=0.6, broken=0.6)
         config += backend("old", llama) + backend("new", new, role="canary")
         proxy = stack.enter_context(servers.serve(plumbline, config, probed=False))
         stack.callback(lambda: print(proxy.log()))
