@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::FormatName;
+
 /// Why a model could not be loaded, or a request has no canonical prompt.
 ///
 /// Each message is complete: no variant has a `source`.
@@ -44,6 +46,22 @@ pub enum Error {
     /// The model has neither a chat template nor a profile.
     #[error("model {0} has no chat template; give it a template or a profile")]
     NoTemplate(String),
+    /// The model's prompts are made by code whose rules are not known here.
+    #[error("the prompt format of {model} is not known: {reason}")]
+    UnknownFormat {
+        /// The model as the user named it.
+        model: String,
+        /// What makes its prompts.
+        reason: String,
+    },
+    /// The maker's format has no place for something in the request.
+    #[error("{format} format: {reason}")]
+    Format {
+        /// The format.
+        format: FormatName,
+        /// What it has no place for.
+        reason: String,
+    },
     /// The request is malformed, or asks for something that has no canonical form.
     #[error("bad request: {0}")]
     Request(String),

@@ -1,8 +1,8 @@
 //! Model files, chat templates, tokens and placeholders, exactly as Hugging Face has them.
 //!
 //! [`ModelFiles`] finds a model's files. From them a [`Canonicalizer`] turns chat requests into
-//! [`Prompt`]s: the text that transformers would render, encoded by the model's `tokenizer.json`,
-//! with each image's placeholder expanded as its processor would.
+//! [`Prompt`]s: the text that transformers would render, or the maker's own encoder where a model
+//! has one, as ids, with each image's placeholder expanded as its processor would.
 //!
 //! ```no_run
 //! use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Settings};
@@ -22,6 +22,7 @@ mod canonicalizer;
 mod chat;
 mod error;
 mod files;
+mod format;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
 mod profile;
@@ -33,6 +34,7 @@ mod vision;
 pub use canonicalizer::{Canonicalizer, Options, Settings};
 pub use error::Error;
 pub use files::ModelFiles;
+pub use format::FormatName;
 pub use plumbline_jinja::LocalTime;
 pub use prompt::{Grid, Placeholder, Prompt};
 pub use request::image_urls;

@@ -73,6 +73,11 @@ impl Request {
         self.body.field(name)
     }
 
+    /// A template's variable that is not null.
+    pub fn variable(&self, name: &str) -> Option<&Value> {
+        self.variables.get(name).filter(|value| !value.is_none())
+    }
+
     pub fn images(&self) -> impl Iterator<Item = Option<&str>> {
         images(&self.media)
     }

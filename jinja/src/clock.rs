@@ -25,8 +25,14 @@ impl FromStr for LocalTime {
 }
 
 impl LocalTime {
-    pub(crate) fn now() -> Self {
+    /// The present, in this machine's zone.
+    pub fn now() -> Self {
         Self(jiff::Zoned::now().datetime())
+    }
+
+    /// The day, as in `2026-01-15`.
+    pub fn date(self) -> String {
+        self.0.date().to_string()
     }
 
     /// As glibc writes it in the C locale.

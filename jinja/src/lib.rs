@@ -36,6 +36,7 @@ mod template;
 pub use clock::LocalTime;
 pub use python::dumps::to_json;
 pub use python::loads::Loader;
+pub use python::print::to_text;
 pub use python::strings::is_space;
 pub use python::{Buffer, Dict, Exception, Kind, MAX_TEXT_BYTES, Result, Seq, Text, Value};
 pub use template::Template;

@@ -76,12 +76,14 @@ pub fn run(args: Args) -> Result<Outcome> {
         match prompt {
             Ok(_) => {}
             // That a model won't take a request is an answer, unlike a line that is no request.
-            Err(Error::Template(_) | Error::Image(_)) => refused += 1,
+            Err(Error::Template(_) | Error::Format { .. } | Error::Image(_)) => refused += 1,
             Err(error) => first_bad = first_bad.or(Some((line.number, error))),
         }
     }
     if refused > 0 {
-        tracing::warn!("the model's template or processor refused {refused} of the requests");
+        tracing::warn!(
+            "the model's template, format or processor refused {refused} of the requests"
+        );
     }
     if let Some((number, error)) = first_bad {
         bail!("{}, line {number}: {error}", args.file.display());

@@ -1,5 +1,6 @@
 //! `apply_chat_template`: choosing a model's template, fitting messages to it, and rendering.
 
+mod kimi;
 mod probe;
 mod reshape;
 mod sources;
@@ -8,9 +9,13 @@ use plumbline_jinja::{self as jinja, Dict, Template, Value, exception, is_space}
 
 use crate::canonicalizer::Configs;
 use crate::request::Request;
+use crate::tokenizer::is_kimi;
 use crate::{Error, LocalTime, ModelFiles, Options, Tokenizer};
+pub use kimi::as_vllm_for_kimi;
+use kimi::{Kimi, TOOLS_VARIABLE};
 use probe::{Capabilities, Probe};
 pub use reshape::joined;
+pub use sources::{own_template, python_tokenizer};
 
 /// transformers appends this to the text to continue, and cuts the output where it turns up.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -26,11 +31,14 @@ pub struct Chat {
     plain: Option<Result<Loaded, String>>,
     /// For requests with tools, if that is another template.
     with_tools: Option<Result<Loaded, String>>,
+    kimi: Option<Kimi>,
 }
 
 struct Loaded {
     template: Template,
     capabilities: Capabilities,
+    /// It prints tools from a variable that only Kimi's Python tokenizer supplies.
+    prints_typescript: bool,
 }
 
 impl Chat {
@@ -43,15 +51,24 @@ impl Chat {
         let load = |source: String| {
             let template = Template::parse(&source).map_err(|error| error.to_string())?;
             let capabilities = Probe { template: &template, variables }.capabilities(&source);
-            Ok(Loaded { template, capabilities })
+            Ok(Loaded {
+                template,
+                capabilities,
+                prints_typescript: source.contains(TOOLS_VARIABLE),
+            })
         };
         let model = files.name().to_owned();
+        let mut kimi = None;
+        if is_kimi(&configs.tokenizer) {
+            let code = python_tokenizer(files, configs)?.map(|(_, code)| code);
+            kimi = Some(Kimi::new(code.as_deref()));
+        }
         if let Some(chosen) = chosen {
             let loaded = load(sources::chosen(files, configs, chosen)?).map_err(Error::Template)?;
-            return Ok(Self { model, plain: Some(Ok(loaded)), with_tools: None });
+            return Ok(Self { model, plain: Some(Ok(loaded)), with_tools: None, kimi });
         }
         let (plain, with_tools) = sources::own(files, configs)?;
-        let chat = Self { model, plain: plain.map(load), with_tools: with_tools.map(load) };
+        let chat = Self { model, plain: plain.map(load), with_tools: with_tools.map(load), kimi };
         if let Some(Err(reason)) = chat.plain.iter().chain(&chat.with_tools).find(|t| t.is_err()) {
             tracing::warn!("a chat template of {} does not parse: {reason}", chat.model);
         }
@@ -65,12 +82,14 @@ impl Chat {
         options: Options,
         image_marker: Option<&str>,
     ) -> Result<String, Error> {
-        let has_tools = request.variables.get("tools").is_some_and(|tools| !tools.is_none());
+        let has_tools = request.variable("tools").is_some();
         let loaded = self.with_tools.as_ref().filter(|_| has_tools).or(self.plain.as_ref());
         let loaded = loaded.ok_or_else(|| Error::NoTemplate(self.model.clone()))?;
-        let Loaded { template, capabilities } =
-            loaded.as_ref().map_err(|e| Error::Template(e.clone()))?;
-        let render = |messages| render(template, messages, request, options.now);
+        let loaded = loaded.as_ref().map_err(|e| Error::Template(e.clone()))?;
+        let Loaded { template, capabilities, .. } = loaded;
+        let variables =
+            self.variables(loaded, request).map_err(|e| Error::Template(e.to_string()))?;
+        let render = |messages| render(template, messages, &variables, request, options.now);
         let reshaped = |capabilities: &Capabilities| {
             render(reshape::messages(&request.messages, capabilities, image_marker)?)
         };
@@ -90,6 +109,26 @@ impl Chat {
         text.map_err(|error| Error::Template(error.to_string()))
     }
 
+    /// The request's variables, and those that the model's Python code would add.
+    fn variables(&self, loaded: &Loaded, request: &Request) -> jinja::Result<Dict> {
+        let mut variables = request.variables.filtered(|_, _| true)?;
+        if let Some(kimi) = &self.kimi {
+            kimi.supply(&mut variables, loaded.prints_typescript)?;
+        } else if loaded.prints_typescript
+            && request.variable("tools").is_some_and(Value::is_true)
+            && request.variable(TOOLS_VARIABLE).is_none()
+        {
+            return Err(exception!(
+                "it needs `{TOOLS_VARIABLE}` from Python, and the model's tokenizer is not Kimi's"
+            ));
+        }
+        Ok(variables)
+    }
+
+    pub fn is_kimi(&self) -> bool {
+        self.kimi.is_some()
+    }
+
     pub fn has_thinking_switch(&self) -> bool {
         self.plain.iter().flatten().any(|loaded| loaded.capabilities.thinking_switch)
     }
@@ -97,7 +136,7 @@ impl Chat {
     /// The tokens with which the templates end an assistant's turn.
     pub fn stop_ids(&self, tokenizer: &Tokenizer, variables: &Dict) -> Vec<u32> {
         let templates = self.plain.iter().chain(&self.with_tools).flatten();
-        let end_of_turn = |Loaded { template, capabilities }: &Loaded| {
+        let end_of_turn = |Loaded { template, capabilities, .. }: &Loaded| {
             Probe { template, variables }.end_of_turn(capabilities, tokenizer)
         };
         templates.filter_map(end_of_turn).collect()
@@ -107,12 +146,13 @@ impl Chat {
 fn render(
     template: &Template,
     mut messages: Vec<Value>,
+    variables: &Dict,
     request: &Request,
     now: Option<LocalTime>,
 ) -> jinja::Result<String> {
     let last = messages.last_mut().filter(|_| request.continue_final_message);
     let continued = last.map(mark_for_continuing).transpose()?;
-    let variables = request.variables.with("messages", Value::list(messages)?)?;
+    let variables = variables.with("messages", Value::list(messages)?)?;
     let steps = request.bytes.saturating_mul(STEPS_PER_BYTE).saturating_add(BASE_STEPS);
     let mut text = template.render(&variables, now, steps.min(MAX_STEPS))?;
     if let Some(continued) = continued {

@@ -36,6 +36,23 @@ pub fn own(
     Ok((plain, with_tools))
 }
 
+pub fn own_template(files: &ModelFiles, configs: &Configs) -> Result<Option<String>, Error> {
+    Ok(own(files, configs)?.0)
+}
+
+/// The name and the source of the model's own tokenizer class, which is read and never run.
+pub fn python_tokenizer(
+    files: &ModelFiles,
+    configs: &Configs,
+) -> Result<Option<(String, String)>, Error> {
+    let classes = configs.tokenizer["auto_map"]["AutoTokenizer"].as_array();
+    let class = classes.into_iter().flatten().find_map(Value::as_str);
+    // The class may be in another repository, as in `owner/name--module.Class`.
+    let module = class.and_then(|class| Some(class.rsplit("--").next()?.rsplit_once('.')?.0));
+    let Some(file) = module.map(|module| format!("{module}.py")) else { return Ok(None) };
+    Ok(files.text(&file)?.map(|code| (file, code)))
+}
+
 /// Template files replace all the templates in `tokenizer_config.json`.
 fn of_tokenizer(
     files: &ModelFiles,

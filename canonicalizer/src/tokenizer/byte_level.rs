@@ -3,6 +3,7 @@
 //! The library spends most of its time copying each word with the offsets of all its bytes, which
 //! nobody here reads. This uses the same patterns and the same model on slices of the text.
 
+use plumbline_jinja::is_space;
 use serde_json::Value;
 use tokenizers::utils::SysRegex;
 use tokenizers::{Model, Result};
@@ -12,8 +13,12 @@ use super::bounded;
 use super::bytes::char_of_byte;
 
 /// The split that `ByteLevel` makes itself under `use_regex`.
-const GPT2_PATTERN: &str =
+pub const GPT2_PATTERN: &str =
     r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+/// Kimi's tokenizer first cuts a text into so many characters, and then cuts each run of white
+/// space, or of anything else, into so many.
+const KIMI_TEXT_CHARS: usize = 400_000;
+const KIMI_RUN_CHARS: usize = 25_000;
 
 pub struct ByteLevel {
     nfc: bool,
@@ -24,6 +29,7 @@ pub struct ByteLevel {
 enum Split {
     Pattern(SysRegex),
     EachDigit,
+    KimiLengths,
 }
 
 impl ByteLevel {
@@ -48,6 +54,10 @@ impl ByteLevel {
             splits.push(Split::Pattern(SysRegex::new(GPT2_PATTERN).ok()?));
         }
         Some(Self { nfc, splits })
+    }
+
+    pub fn cut_as_kimi(&mut self) {
+        self.splits.insert(0, Split::KimiLengths);
     }
 
     /// Whether the normalizer is sure to leave this text as it is.
@@ -100,8 +110,20 @@ fn each_word(
             let digits = text.match_indices(char::is_numeric);
             digits.map(|(at, digit)| (at, at + digit.len())).try_for_each(isolate)?;
         }
+        Split::KimiLengths if text.len() <= KIMI_RUN_CHARS => {}
+        Split::KimiLengths => kimi_cuts(text).map(|at| (at, at)).try_for_each(isolate)?,
     }
     each_word(later, &text[done..], visit)
+}
+
+fn kimi_cuts(text: &str) -> impl Iterator<Item = usize> {
+    let (mut run, mut in_space) = (0, false);
+    text.char_indices().enumerate().filter_map(move |(count, (at, c))| {
+        let goes_on = std::mem::replace(&mut in_space, is_space(c)) == in_space;
+        let is_cut = count % KIMI_TEXT_CHARS == 0 || goes_on && run == KIMI_RUN_CHARS;
+        run = if goes_on && !is_cut { run + 1 } else { 1 };
+        is_cut.then_some(at)
+    })
 }
 
 fn steps<'a>(stage: &'a Value, sequence_key: &str) -> &'a [Value] {

@@ -1,31 +1,35 @@
-//! `tokenizer.json` as shipped, behind one small type.
+//! A model's tokenizer, whichever files it ships in, behind one small type.
 
 mod byte_level;
 mod bytes;
 mod cache;
+mod load;
 mod pieces;
 mod special;
+mod tekken;
+mod vocabulary;
 
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::str::FromStr;
 use std::sync::OnceLock;
 
-use tokenizers::{Encoding, Model, OffsetType, PreTokenizer};
+use tokenizers::{AddedVocabulary, Encoding, Model, OffsetType, PreTokenizer};
 
-use crate::{Error, ModelFiles};
+use crate::Error;
 use byte_level::ByteLevel;
 use bytes::ByteTable;
 use cache::Cache;
+pub(crate) use load::{FILE, is_kimi};
 use pieces::{Piece, Splitter};
 pub(crate) use special::SpecialTokens;
+pub(crate) use tekken::Tekken;
 
-const FILE: &str = "tokenizer.json";
 /// The library needs about a hundred times the size of what it is given at once.
 const MAX_STRETCH_BYTES: usize = 4 << 20;
 
-/// Turns text into token ids and back, exactly as the model's `tokenizer.json` says.
+/// Turns text into token ids and back, exactly as the model's files say.
 pub struct Tokenizer {
+    file: &'static str,
     inner: tokenizers::Tokenizer,
     special: HashSet<u32>,
     bytes: OnceLock<ByteTable>,
@@ -35,17 +39,9 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    pub(crate) fn load(files: &ModelFiles) -> Result<Self, Error> {
-        let json = files.text(FILE)?.ok_or_else(|| files.missing(FILE))?;
-        let bad = |error| files.bad_file(FILE, error);
-        let mut inner = guarded(|| tokenizers::Tokenizer::from_str(&json)).map_err(bad)?;
-        // Leftovers of training: transformers also turns both off unless a call asks for them.
-        inner.with_padding(None).with_truncation(None).map_err(bad)?;
-        let added = inner.get_added_tokens_decoder();
-        let special = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        let splitter = Splitter::new(&inner).map_err(|error| files.bad_file(FILE, error))?;
-        let (byte_level, bytes, cache) = (ByteLevel::of(&inner), OnceLock::new(), Cache::default());
-        Ok(Self { inner, special, bytes, splitter, byte_level, cache })
+    /// The model's file that holds the vocabulary.
+    pub fn file(&self) -> &'static str {
+        self.file
     }
 
     /// The ids of a text. Adds no special tokens.
@@ -65,19 +61,31 @@ impl Tokenizer {
             // The library's own switch would need a second copy of the whole vocabulary.
             let mut added = self.inner.get_added_vocabulary().clone();
             added.set_encode_special_tokens(true);
-            let mut words =
-                added.extract_and_normalize(self.inner.get_normalizer(), bounded(text)?);
-            if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
-                pre_tokenizer.pre_tokenize(&mut words)?;
-            }
-            words.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
-            let ids = words.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec();
+            let ids = self.encode_finding(&added, text)?;
             if ids.iter().any(|&id| self.is_special(id)) {
                 return Err("the text can only be written with a special token".into());
             }
             Ok(ids)
         };
         guarded(encode).map_err(failed)
+    }
+
+    /// A stretch of a prompt in which no added token is looked for, special or not.
+    pub(crate) fn encode_plain(&self, text: &str) -> Result<Vec<u32>, Error> {
+        if !self.splitter.finds_token(text) {
+            return self.encode_prompt(text, false);
+        }
+        guarded(|| self.encode_finding(&AddedVocabulary::new(), text)).map_err(failed)
+    }
+
+    /// The library's own steps, with other added tokens than the model's.
+    fn encode_finding(&self, added: &AddedVocabulary, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let mut words = added.extract_and_normalize(self.inner.get_normalizer(), bounded(text)?);
+        if let Some(pre_tokenizer) = self.inner.get_pre_tokenizer() {
+            pre_tokenizer.pre_tokenize(&mut words)?;
+        }
+        words.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
+        Ok(words.into_encoding(None, 0, OffsetType::None)?.get_ids().to_vec())
     }
 
     /// Like [`Self::encode`], for a text whose pieces are likely to come again.

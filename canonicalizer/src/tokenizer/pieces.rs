@@ -62,6 +62,10 @@ impl Splitter {
         })
     }
 
+    pub fn finds_token(&self, text: &str) -> bool {
+        self.raw_search.is_match(text) || self.normalized_search.is_match(text)
+    }
+
     /// A piece's leading token and the text after it, if no other added token takes part.
     /// That holds only as long as normalizing leaves the text and the tokens as they are.
     pub fn split_leading_token<'a>(&self, piece: Piece<'a>) -> Option<(Option<u32>, &'a str)> {

@@ -6,9 +6,11 @@
 mod config;
 mod exif;
 mod gemma3;
+mod gemma4;
 mod idefics3;
 pub mod image;
 mod internvl;
+mod kimi;
 mod llava_next;
 mod qwen;
 mod settings;
@@ -25,8 +27,15 @@ pub use image::data_url_bytes;
 use image::{Image, Size};
 pub use settings::{Cut, ImageSettings};
 
-const FAMILIES: [&Family; 5] =
-    [&qwen::FAMILY, &idefics3::FAMILY, &gemma3::FAMILY, &llava_next::FAMILY, &internvl::FAMILY];
+const FAMILIES: [&Family; 7] = [
+    &qwen::FAMILY,
+    &idefics3::FAMILY,
+    &gemma3::FAMILY,
+    &gemma4::FAMILY,
+    &kimi::FAMILY,
+    &llava_next::FAMILY,
+    &internvl::FAMILY,
+];
 
 /// A special token's name in the tokenizer's config, and its usual text.
 type SpecialToken = (&'static str, &'static str);

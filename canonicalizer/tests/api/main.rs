@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests may panic too")]
 
 mod corpus;
+mod formats;
 mod images;
 mod limits;
 mod loading;

@@ -50,6 +50,11 @@ impl Buffer {
         Ok(())
     }
 
+    /// Appends each of `texts`.
+    pub fn push_all(&mut self, texts: &[&str]) -> Result<()> {
+        texts.iter().try_for_each(|text| self.push(text))
+    }
+
     pub(crate) fn push_char(&mut self, c: char) -> Result<()> {
         self.push(c.encode_utf8(&mut [0; 4]))
     }
@@ -79,6 +84,11 @@ impl Buffer {
         let mut buffer = Self::default();
         write(&mut buffer)?;
         Ok(buffer.into_string().into())
+    }
+
+    /// What has been written so far.
+    pub fn as_str(&self) -> &str {
+        &self.string
     }
 
     /// What has been written.
