@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use plumbline_config::Dialect;
 use plumbline_net::offload::offload;
+use plumbline_protocol::dialect;
 use plumbline_protocol::json::RequestJson;
 use serde_json::{Value, json};
 
@@ -50,6 +51,14 @@ pub(crate) async fn shown_ids(backend: &Backend, request: &RequestJson) -> Optio
     };
     let mut body = request.clone();
     body.retain(|field| TOKENIZE_FIELDS.contains(&field));
+    // Its chat route reads `reasoning_content`, and `/tokenize` doesn't.
+    if backend.dialect() == Dialect::Vllm {
+        body = offload(body.size(), move || {
+            dialect::name_reasoning_twice(&mut body);
+            body
+        })
+        .await;
+    }
     let mut reply = match backend.dialect() {
         // These reach the template in a real request and not in `/tokenize`.
         Dialect::Vllm | Dialect::Sglang if request.uses("documents") => return None,

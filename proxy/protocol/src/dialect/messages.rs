@@ -21,12 +21,7 @@ pub fn adapt(request: &mut RequestJson, info: &RequestInfo, target: Dialect) {
         Llamacpp => edit_each(request, "messages", "\"reasoning\"", |message| {
             message.rename("reasoning", "reasoning_content");
         }),
-        // Its releases differ in which name they read.
-        Vllm => edit_each(request, "messages", "\"reasoning_content\"", |message| {
-            if let Some(thought) = message.get::<String>("reasoning_content") {
-                message.set("reasoning", thought);
-            }
-        }),
+        Vllm => name_reasoning_twice(request),
         Trtllm | Edgellm => edit_each(request, "tools", "\"function\"", |tool| {
             tool.retain(|key| key == "type" || key == "function");
             if let Some(mut function) = tool.raw("function").cloned().and_then(RequestJson::parse) {
@@ -36,6 +31,17 @@ pub fn adapt(request: &mut RequestJson, info: &RequestInfo, target: Dialect) {
         }),
         _ => {}
     }
+}
+
+/// vLLM's releases and routes differ in which of the two names of a message's reasoning they read.
+pub fn name_reasoning_twice(request: &mut RequestJson) {
+    edit_each(request, "messages", "\"reasoning_content\"", |message| {
+        if message.get::<String>("reasoning").is_none()
+            && let Some(thought) = message.get::<String>("reasoning_content")
+        {
+            message.set("reasoning", thought);
+        }
+    });
 }
 
 /// Makes one system message, at the front, of all that are the system's or the developer's.

@@ -7,7 +7,7 @@ mod translate;
 
 use plumbline_config::Dialect;
 
-pub use messages::{adapt, hoist_system};
+pub use messages::{adapt, hoist_system, name_reasoning_twice};
 pub use sampling::{SamplerSupport, Support, is_modelled, sampler};
 pub use translate::{REQUEST_ID_FIELDS, can_stream, drop_remote_blocks, translate};
 
