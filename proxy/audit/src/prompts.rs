@@ -99,7 +99,7 @@ async fn verify(model: &Model, job: &Job, limit: &mut ReadBackLimit) -> Result<(
     let mut request = exchange.request_for(backend).await.map_err(|_| "unreported")?;
     let has_media = prompt.media > 0;
     let ids = if may_ask { tokenize::prompt_ids(backend, &request, has_media).await } else { None };
-    if !exchange.request.info.renders_as_chat {
+    if !renders_as_chat(exchange, model) {
         same_on_chat(job, &request, prompt, ids.as_deref(), may_ask).await.ok_or("other_api")?;
     }
     // trtllm-serve writes the start of a chosen tool's call into the prompt.
@@ -119,7 +119,13 @@ async fn verify(model: &Model, job: &Job, limit: &mut ReadBackLimit) -> Result<(
         }
         (None, None) => return Err("unreported"),
     };
-    let matching = reported.compare(prompt, tokenizer);
+    let matching = match is_forced {
+        true => reported.compare(prompt, tokenizer),
+        false => model
+            .judge(&request, prompt, &reported, &backend.profile())
+            .await
+            .ok_or("unknown_format")?,
+    };
     // The same text split another way changes the count too, and only ids could tell.
     let is_limited = !is_forced && !may_ask && tokenize::reads_back(backend, has_media);
     if matching == PromptMatch::Count && is_limited {
@@ -137,6 +143,13 @@ async fn verify(model: &Model, job: &Job, limit: &mut ReadBackLimit) -> Result<(
     }
     record(audit, backend, Some(exchange), &reported, matching, fault, describe);
     Ok(())
+}
+
+/// Whether the request's prompt is sure to be that of its chat form. With a maker's format, each of
+/// a server's APIs may have its own way to the encoder.
+pub(crate) fn renders_as_chat(exchange: &Exchange, model: &Model) -> bool {
+    exchange.request.info.renders_as_chat
+        && (exchange.request.original.is_none() || model.format().is_none())
 }
 
 /// Servers differ in how they put another API's request into chat's words. So its chat equivalent

@@ -137,7 +137,7 @@ async fn assess_part(
         || match count.zip(case.used.count) {
             Some((answered, probed)) => answered == probed,
             None => {
-                exchange.request.info.renders_as_chat
+                crate::prompts::renders_as_chat(exchange, model)
                     || !part.handed.0.is_empty()
                     || !part.handed.1.is_empty()
             }

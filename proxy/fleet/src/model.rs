@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
-use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Prompt, Settings, Tokenizer};
+use plumbline_canonicalizer::{Canonicalizer, FormatName, ModelFiles, Prompt, Settings, Tokenizer};
 use plumbline_config::{Config, Mode, Sampling};
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
@@ -30,6 +30,8 @@ pub struct Model {
     pub think_tags: Option<Tags>,
     /// The commit of a Hugging Face model.
     pub revision: Option<String>,
+    /// Why no chat request has a canonical prompt, if the model's format is not known.
+    pub unknown_format: Option<String>,
     inputs: Inputs,
 }
 
@@ -73,6 +75,10 @@ impl Model {
             profile: config.profile.clone(),
         };
         let canonicalizer = Canonicalizer::load(&files, settings)?;
+        let unknown_format = canonicalizer.unknown_format().map(|error| error.to_string());
+        if let Some(why) = &unknown_format {
+            tracing::warn!("chat prompts are neither compared nor enforced: {why}");
+        }
         let generation = files.json("generation_config.json")?.unwrap_or_default();
         let is_declared = |&id: &u32| match &generation["eos_token_id"] {
             Value::Array(ids) => ids.iter().any(|declared| *declared == id),
@@ -88,11 +94,14 @@ impl Model {
         sampling.presence_penalty = generation["presence_penalty"].as_f64();
         sampling.frequency_penalty = generation["frequency_penalty"].as_f64();
         // The cache keeps a commit's files in `snapshots/COMMIT`.
-        let folder = files.get("tokenizer.json")?.and_then(|file| Some(file.parent()?.to_owned()));
+        let folder = files
+            .get(canonicalizer.tokenizer().file())?
+            .and_then(|file| Some(file.parent()?.to_owned()));
         let snapshot = folder
             .filter(|folder| folder.parent().is_some_and(|above| above.ends_with("snapshots")));
         Ok(Arc::new(Self {
             sampling,
+            unknown_format,
             think_tags: think_tags(&canonicalizer),
             revision: snapshot.and_then(|folder| Some(folder.file_name()?.to_str()?.to_owned())),
             has_undeclared_stop_ids: !canonicalizer.stop_ids().iter().all(is_declared),
@@ -169,11 +178,20 @@ impl Model {
         self.canonicalizer.has_profile()
     }
 
+    /// The maker's format, if prompts come from one.
+    pub fn format(&self) -> Option<FormatName> {
+        self.canonicalizer.format()
+    }
+
+    pub(crate) fn has_variants(&self) -> bool {
+        self.canonicalizer.has_variants()
+    }
+
     pub fn has_thinking_switch(&self) -> bool {
         self.canonicalizer.has_thinking_switch()
     }
 
-    async fn work<T: Send + 'static>(
+    pub(crate) async fn work<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Canonicalizer) -> Result<T, BoxError> + Send + 'static,
     ) -> Result<T, String> {

@@ -33,6 +33,8 @@ pub struct Profile {
     pub leading_ids: usize,
     /// It renders a plain chat as the canonical text.
     pub template_agrees: bool,
+    /// For a model with a maker's format: it should map requests to that format as we do.
+    pub is_held_to_format: bool,
     /// It renders tools as the canonical text, apart from any null keys.
     pub tools_agree: bool,
     /// It fills a tool's missing keys with nulls, and they reach the prompt.

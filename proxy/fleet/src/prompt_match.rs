@@ -1,11 +1,16 @@
 //! Says where a backend's prompt leaves the canonical one.
 
 use plumbline_canonicalizer::{Prompt, Tokenizer};
+use plumbline_protocol::json::RequestJson;
+
+use crate::model::Model;
+use crate::profile::Profile;
 
 /// Tokens shown on each side of the first difference.
 const CONTEXT_TOKENS: usize = 4;
 
 /// What a backend says of the prompt that it used.
+#[derive(Clone)]
 pub enum Reported {
     Ids(Vec<u32>),
     Count(usize),
@@ -44,6 +49,14 @@ impl Reported {
         match self {
             Self::Ids(_) => "ids",
             Self::Count(_) => "count",
+        }
+    }
+
+    /// Empty if it told only a count.
+    fn ids(&self) -> &[u32] {
+        match self {
+            Self::Ids(ids) => ids,
+            Self::Count(_) => &[],
         }
     }
 
@@ -92,6 +105,51 @@ impl Reported {
             theirs.len(),
             ours.len(),
         )
+    }
+}
+
+impl Model {
+    /// How a backend's prompt agrees with one of the others that a healthy server may make of
+    /// `request`. An error leaves that open.
+    pub(crate) async fn match_variant(
+        &self,
+        request: &RequestJson,
+        reported: &Reported,
+    ) -> Result<Option<PromptMatch>, String> {
+        if !self.has_variants() {
+            return Ok(None);
+        }
+        let (mut request, reported) = (request.clone(), reported.clone());
+        self.work(move |canonicalizer| {
+            request.respell();
+            let json = request.to_bytes();
+            let variants = canonicalizer.variants(str::from_utf8(&json)?, reported.ids());
+            let mut all = variants.map(|it| reported.compare(&it, canonicalizer.tokenizer()));
+            Ok(all.find(|matching| matching.agrees()))
+        })
+        .await
+    }
+
+    /// Compares the prompt that a backend made of `request` by itself with the canonical one.
+    ///
+    /// `None` if they differ and that proves nothing: a maker's format leaves it to each server how
+    /// a request becomes a conversation, and only vLLM's way is known.
+    pub async fn judge(
+        &self,
+        request: &RequestJson,
+        prompt: &Prompt,
+        reported: &Reported,
+        profile: &Profile,
+    ) -> Option<PromptMatch> {
+        let matching = reported.compare(prompt, self.tokenizer());
+        if matching.agrees() {
+            return Some(matching);
+        }
+        let variant = self.match_variant(request, reported).await.ok()?;
+        // vLLM has a flag that leaves the tools out of such a prompt.
+        let may_hide_tools = request.get::<String>("tool_choice").is_some_and(|it| it == "none");
+        let is_held = self.format().is_none() || (profile.is_held_to_format && !may_hide_tools);
+        variant.or(is_held.then_some(matching))
     }
 }
 

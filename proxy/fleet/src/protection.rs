@@ -29,7 +29,7 @@ pub fn all(generation: &Generation, backend: &Backend, has_reference: bool) -> V
     let compares = |finding: Finding| match &generation.model {
         _ if mode == Mode::Bypass => Err("`mode = \"bypass\"` only relays".into()),
         None => Err(NO_MODEL.into()),
-        Some(_) => finding,
+        Some(model) => model.unknown_format.clone().map_or(finding, Err),
     };
     let scores = |finding: Finding| match has_reference {
         true => compares(finding),
@@ -161,8 +161,14 @@ fn steer(generation: &Generation, backend: &Backend) -> Finding {
 }
 
 fn prompt_check(generation: &Generation, backend: &Backend) -> Finding {
+    let format = generation.model.as_ref().and_then(|model| model.format());
     match generation.config.canonicalize.mode {
         CanonicalizeMode::Off => Err("`canonicalize.mode` is `off`".into()),
+        _ if let Some(format) = format.filter(|_| !backend.profile().is_held_to_format) => {
+            Err(format!(
+                "its way of writing the {format} format is not known, so a difference is no mismatch"
+            ))
+        }
         _ if tokenize::reads_back(backend, false) => Ok("by its ids".into()),
         _ => Ok("by their length alone".into()),
     }

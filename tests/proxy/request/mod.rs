@@ -3,6 +3,7 @@
 mod canonical_prompts;
 mod credentials;
 mod deferred_model;
+mod makers_formats;
 mod reordered_images;
 mod take_back;
 mod traces;

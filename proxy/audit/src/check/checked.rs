@@ -99,10 +99,13 @@ impl CheckedRequest {
             self.observed.as_ref().map(|observed| (observed.matching, observed.reported.means()));
         let prompt = match matching {
             None => Some("The backend tells nothing of its prompt, so prompts were not compared."),
-            Some((PromptMatch::Split, _)) => Some(
+            Some((None, _)) => Some(
+                "The backend's prompt is not the one that vLLM writes in this model's format. Servers differ in that, so it is not counted as a fault.",
+            ),
+            Some((Some(PromptMatch::Split), _)) => Some(
                 "The backend splits the same prompt text into other tokens, as transformers 5 does for some tokenizers. That is no fault.",
             ),
-            Some((PromptMatch::Same, "count")) => Some(
+            Some((Some(PromptMatch::Same), "count")) => Some(
                 "The backend tells only its prompt's length, and a wrong prompt can have the right one.",
             ),
             Some(_) => None,

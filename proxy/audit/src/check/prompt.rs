@@ -20,7 +20,8 @@ const ROWS: usize = 7;
 /// The backend's prompt, as far as it can be known.
 pub struct Observed {
     pub reported: Reported,
-    pub matching: PromptMatch,
+    /// `None` if it differs in a way that may be the server's right.
+    pub matching: Option<PromptMatch>,
     /// The ids weren't reported, but follow from how the server flattens parts.
     is_inferred: bool,
 }
@@ -49,7 +50,7 @@ pub async fn observe(
         .map(Reported::Ids)
         .or(used.count.map(|count| Reported::Count(count as usize)))?;
     Some(Observed {
-        matching: reported.compare(prompt, context.model.tokenizer()),
+        matching: context.model.judge(request, prompt, &reported, &context.backend.profile()).await,
         reported,
         is_inferred,
     })
@@ -109,7 +110,10 @@ pub fn edit_parts(request: &RequestJson, edit: impl Fn(&mut Vec<Value>)) -> Requ
 }
 
 pub fn finding(context: CheckContext<'_>, checked: &CheckedRequest) -> Option<Finding> {
-    let observed = checked.observed.as_ref().filter(|observed| !observed.matching.agrees())?;
+    let observed =
+        checked.observed.as_ref().filter(|it| it.matching.is_some_and(|it| !it.agrees()))?;
+    let owner =
+        context.model.format().map_or("Hugging Face".into(), |it| format!("the {it} format"));
     let ours = &checked.prompt.token_ids;
     let mut finding = Finding::default();
     finding.kind = Stage::Prompt;
@@ -117,19 +121,19 @@ pub fn finding(context: CheckContext<'_>, checked: &CheckedRequest) -> Option<Fi
     match &observed.reported {
         Reported::Count(count) => {
             finding.summary = format!(
-                "The backend counts {count} prompt tokens, where Hugging Face's prompt has {}.",
+                "The backend counts {count} prompt tokens, where {owner}'s prompt has {}.",
                 ours.len()
             )
         }
         Reported::Ids(theirs) => {
             let at = ours.iter().zip(theirs).take_while(|(ours, theirs)| ours == theirs).count();
-            let what = if observed.matching == PromptMatch::Placeholders {
+            let what = if observed.matching == Some(PromptMatch::Placeholders) {
                 "An image's placeholders differ"
             } else {
                 "The prompt differs"
             };
             finding.summary = format!(
-                "{what} at token {at}: the backend has {} tokens, and Hugging Face {}.",
+                "{what} at token {at}: the backend has {} tokens, and {owner} {}.",
                 theirs.len(),
                 ours.len()
             );
@@ -163,8 +167,11 @@ fn cause(context: CheckContext<'_>, checked: &CheckedRequest, observed: &Observe
         _ if observed.is_inferred => {
             "The server joins a message's text parts with newlines and moves its images to the front (its ids are inferred from its token count); `plumbline serve` sends it the right ids."
         }
-        _ if observed.matching == PromptMatch::Placeholders => {
+        _ if observed.matching == Some(PromptMatch::Placeholders) => {
             "The server sizes images in another way: compare its pixel limits with the model's preprocessor_config.json."
+        }
+        _ if context.model.format().is_some() => {
+            "The server writes the maker's format in another way than vLLM 0.32, or has other default template variables: give those as model.template_kwargs."
         }
         Reported::Ids(theirs) if visible(theirs) == visible(&checked.prompt.token_ids) => {
             "The server's chat template differs from the model's in whitespace."

@@ -4,7 +4,7 @@ pub mod plain;
 pub mod probe;
 mod tokens;
 
-use plumbline_canonicalizer::{Prompt, image_urls};
+use plumbline_canonicalizer::{FormatName, Prompt, image_urls};
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::model::Model;
 use plumbline_fleet::tokenize;
@@ -156,7 +156,7 @@ pub async fn assess(
     if endpoint.is_vllm && backend.config.tolerance.is_none() {
         tolerance = Tolerance::new(tolerance.get() * NOISY_REFERENCE);
     }
-    let token_ids = ids_used(&case).await?;
+    let token_ids = ids_used(&case, model).await?;
     let server = (backend.dialect(), backend.profile().sampler);
     let sampler = dialect::sampler(server, request, &model.sampling, &backend.config.sampling)
         .filter(|sampler| endpoint.can_replay(sampler));
@@ -213,7 +213,7 @@ pub async fn assess(
 }
 
 /// The prompt as the backend had it, so that a difference in prompts isn't taken for one in logits.
-async fn ids_used(case: &Case<'_>) -> Result<Vec<u32>, Skip> {
+async fn ids_used(case: &Case<'_>, model: &Model) -> Result<Vec<u32>, Skip> {
     let Case { backend, prompt, used, .. } = case;
     if !prompt.expanded {
         return Err("remote_media");
@@ -227,6 +227,10 @@ async fn ids_used(case: &Case<'_>) -> Result<Vec<u32>, Skip> {
         ids = tokenize::prompt_ids(backend, case.request, prompt.media > 0).await;
     }
     let is_presumed = ids.is_none() && !case.is_forced;
+    // The backend's date may be another, and the count wouldn't show it.
+    if is_presumed && model.format() == Some(FormatName::Harmony) {
+        return Err("unreported");
+    }
     let ids = ids.unwrap_or_else(|| prompt.token_ids.clone());
     let agrees = match used.count {
         Some(count) => count == ids.len() as u64,

@@ -1,6 +1,6 @@
 //! Finds out, with prompts of our own, how a backend treats prompts.
 
-use plumbline_canonicalizer::Prompt;
+use plumbline_canonicalizer::{FormatName, Prompt};
 use plumbline_config::Dialect;
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::json::RequestJson;
@@ -34,7 +34,8 @@ pub(super) async fn probe_tokenizer(
     profile.answers_probes = answered.is_ok();
     let counted = answered.ok().as_ref().and_then(prober::prompt_tokens);
     let shown = tokenize::shown_ids(backend, &request).await;
-    profile.misreads_prompts = counted.zip(shown).is_some_and(|(count, ids)| count != ids.len());
+    profile.misreads_prompts = counted.zip(shown).is_some_and(|(count, ids)| count != ids.len())
+        || misreads_format(model, prober).await.unwrap_or(false);
 
     let ids = |text| tokenize::raw_ids(backend, Credentials::Probe, &prober.model, text, false);
     if backend.dialect() == Dialect::Trtllm {
@@ -49,6 +50,18 @@ pub(super) async fn probe_tokenizer(
         }
         break;
     }
+}
+
+/// Whether what it shows of a maker's format leaves its chat route's prompt past a plain question.
+async fn misreads_format(model: Option<&Model>, prober: &Prober<'_>) -> Option<bool> {
+    let format = model?.format()?;
+    // vLLM's `/tokenize` renders gpt-oss by its template.
+    if format == FormatName::Harmony && prober.backend.dialect() == Dialect::Vllm {
+        return Some(true);
+    }
+    let request = prober.request(agents_chat());
+    let shown = tokenize::shown_ids(prober.backend, &request).await?;
+    Some(prober.prompt_tokens(&request).await? != shown.len())
 }
 
 /// Gives the first prompt and what the backend made of it, if those differ.
@@ -80,6 +93,7 @@ async fn probe_with_model(
     let dialect = prober.backend.dialect();
     (profile.template_agrees, profile.tools_agree, profile.adds_null_keys) = Default::default();
     (profile.takes_ids, profile.takes_ids_with_images) = Default::default();
+    profile.is_held_to_format = false;
     let chat = prober.request(json!([
         {"role": "user", "content": "Name a colour."},
         {"role": "assistant", "content": "Blue."},
@@ -87,11 +101,19 @@ async fn probe_with_model(
     ]));
     // A model profile may know single turns only.
     let chat = if model.has_profile() { prober.asking("Name a colour.") } else { chat };
+    let chat = if model.format().is_some() { prober.request(agents_chat()) } else { chat };
     let prompt = model.render(&chat).await.ok()?;
     let reported = report(prober, &chat).await;
     profile.template_agrees =
         reported.as_ref().is_some_and(|it| it.compare(&prompt, model.tokenizer()).agrees());
-    let mismatch = reported.filter(|_| !profile.template_agrees && !model.has_profile());
+    if let Some(reported) = reported.as_ref().filter(|_| model.format().is_some()) {
+        let agrees = profile.template_agrees;
+        profile.is_held_to_format = is_held_to_format(model, prober, &chat, reported, agrees).await;
+        // A server with rules of its own may agree on this chat and not on the next.
+        profile.template_agrees &= profile.is_held_to_format;
+    }
+    let is_held = !model.has_profile() && (model.format().is_none() || profile.is_held_to_format);
+    let mismatch = reported.filter(|_| !profile.template_agrees && is_held);
     if profile.template_agrees {
         (profile.tools_agree, profile.adds_null_keys) =
             probe_tools(model, prober, chat).await.unwrap_or_default();
@@ -104,6 +126,42 @@ async fn probe_with_model(
         profile.misses_stop_ids = misses_stop_ids(model, prober).await.unwrap_or(false);
     }
     Some((prompt, mismatch?))
+}
+
+/// Whether it is a vLLM that writes the maker's format as we do, or in no healthy way at all.
+async fn is_held_to_format(
+    model: &Model,
+    prober: &Prober<'_>,
+    chat: &RequestJson,
+    reported: &Reported,
+    agrees: bool,
+) -> bool {
+    if prober.backend.dialect() != Dialect::Vllm {
+        false
+    } else if !agrees {
+        model.match_variant(chat, reported).await == Ok(None)
+    } else if model.format() == Some(FormatName::Mistral) {
+        // The checkpoint's template may agree on this chat too, and only a template takes variables.
+        let mut request = prober.asking("Name a colour.");
+        request.set("chat_template_kwargs", json!({"probe": true}));
+        prober.chat(&request).await.is_some_and(|answered| answered.is_err())
+    } else {
+        true
+    }
+}
+
+/// Servers agree on a plain chat in a maker's format, and part ways on instructions and results.
+fn agents_chat() -> Value {
+    const ID: &str = "a1B2c3D4e";
+    let function = json!({"name": "palette", "arguments": r#"{"count":1}"#});
+    json!([
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Name a colour."},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": ID, "type": "function", "function": function}]},
+        {"role": "tool", "tool_call_id": ID, "content": r#"{"colours":["blue"]}"#},
+        {"role": "assistant", "content": "Blue."},
+        {"role": "user", "content": "Name another."},
+    ])
 }
 
 async fn report(prober: &Prober<'_>, request: &RequestJson) -> Option<Reported> {

@@ -207,6 +207,7 @@ catalog! {
             reason: OneOf(&[
                 "other_model", "own_prompt", "render_failed", "cannot_force", "unknown_size",
                 "count_only", "rationed", "unreported", "queue_full", "other_api", "expired",
+                "unknown_format",
             ])
         ];
     }
@@ -227,7 +228,7 @@ catalog! {
                 "other_model", "own_prompt", "render_failed", "prompt_differs", "cannot_move",
                 "media", "remote_media", "rotated_image", "constrained", "steered", "parsed",
                 "no_text", "nan", "probe_share", "probe_failed", "probe_refused", "logprobs_off",
-                "no_logprobs", "other_api", "unreported", "expired",
+                "no_logprobs", "other_api", "unreported", "expired", "unknown_format",
             ])
         ];
         /// Scores of random samples, from 0 (sound) to 1. Its count is the shadow's coverage.

@@ -67,6 +67,8 @@ impl Exchange {
                 == LastAssistant::Prefill;
         if self.names_other_model() {
             Some("other_model")
+        } else if self.generation.model.as_ref().is_some_and(|it| it.unknown_format.is_some()) {
+            Some("unknown_format")
         } else if self.request.info.resume != Resume::AsChat {
             Some("other_api")
         } else {

@@ -108,7 +108,9 @@ pub fn reason_to_force(exchange: &Exchange, backend: &Backend) -> Option<&'stati
 /// count is all that trtllm-serve reports.
 pub fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'static str> {
     let (info, dialect) = (&exchange.request.info, backend.dialect());
-    if !template_agrees(exchange, backend) {
+    // These are faults against a template. A maker's format has its own rule for each case.
+    let has_format = exchange.generation.model.as_ref().is_some_and(|it| it.format().is_some());
+    if has_format || !template_agrees(exchange, backend) {
         None
     } else if info.media > 0 && dialect.moves_images() {
         Some("moved_images")
