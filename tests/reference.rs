@@ -170,7 +170,7 @@ fn an_unusable_key_stops_the_start_and_is_not_shown() {
 #[cfg(target_os = "linux")]
 fn every_working_thread_can_be_kept_to_idle_cores() {
     const SCHED_IDLE: &str = "5";
-    let server = Server::start(&["--when-idle"]);
+    let server = Server::start(&["--in-background"]);
     let threads = std::fs::read_dir(format!("/proc/{}/task", server.child.id())).unwrap();
     let policies = threads.filter_map(|thread| {
         let stat = std::fs::read_to_string(thread.unwrap().path().join("stat")).unwrap();

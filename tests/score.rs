@@ -7,6 +7,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Output, Stdio};
 
+use plumbline_test_support::hub::{self, MockHub};
 use plumbline_test_support::{merged, plumbline, tiny_model};
 use serde_json::{Value, json};
 
@@ -135,34 +136,65 @@ fn nan_weights_give_an_error_and_no_scores() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
-fn a_model_larger_than_memory_is_refused_unopened() {
+fn a_checkpoint_larger_than_memory_is_scored() {
     let model = tiny_model::write();
+    let expected = rows(&score(model.path(), &[], ROW));
+    let bytes = 1_u64 << 40;
+    let header =
+        json!({"mtp.unread": {"dtype": "U8", "shape": [bytes], "data_offsets": [0, bytes]}});
+    let header = header.to_string();
+    let mut large = File::create(model.path().join("large.safetensors")).unwrap();
+    large.write_all(&[&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
     // Sparse, so it takes no disk.
-    File::create(model.path().join("model.safetensors")).unwrap().set_len(8 << 40).unwrap();
-    assert_refused(model.path(), &[], "does not fit: it needs 8.0 TiB");
+    large.set_len(8 + header.len() as u64 + bytes).unwrap();
+    fs::rename(model.path().join("model.safetensors"), model.path().join("small.safetensors"))
+        .unwrap();
+    let index = json!({"weight_map": {"a": "small.safetensors", "b": "large.safetensors"}});
+    fs::write(model.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+    assert_eq!(rows(&score(model.path(), &[], ROW)), expected);
+}
+
+#[test]
+fn overrides_change_the_config_as_editing_it_would() {
+    let yarn = json!({"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2});
+    let (overridden, edited) = (tiny_model::write(), tiny_model::write());
+    let scaled = json!({"rope_scaling": {"type": "linear", "factor": 3, "rope_theta": 7}});
+    edit_config(overridden.path(), scaled);
+    edit_config(edited.path(), json!({"rope_scaling": yarn, "rope_theta": 7}));
+    let overrides = json!({"rope_parameters": yarn}).to_string();
+    let scores = rows(&score(overridden.path(), &["--config-overrides", &overrides], ROW));
+    assert_eq!(scores, rows(&score(edited.path(), &[], ROW)));
+    assert_ne!(scores, rows(&score(overridden.path(), &[], ROW)));
+    assert_refused(edited.path(), &["--config-overrides", r#"{"logit_scale": 2}"#], "logit_scale");
 }
 
 #[test]
 fn what_is_not_implemented_is_refused_by_name_before_any_weights_are_needed() {
     for (changes, words) in [
-        (json!({"model_type": "gemma3"}), "gemma3"),
+        (json!({"model_type": "rwkv"}), "rwkv"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "SequenceClassification"),
         (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
-        (json!({"rope_scaling": {"type": "longrope"}}), "longrope"),
+        (json!({"rope_scaling": {"type": "ntk"}}), "ntk"),
+        (json!({"rope_scaling": {"type": "dynamic", "alpha": 1000}}), "alpha"),
+        (json!({"logit_scale": 0.5}), "logit_scale"),
+        (json!({"layer_types": ["sliding_attention"]}), "layer_types"),
+        (json!({"sliding_window": 2}), "sliding_window"),
+        (json!({"model_type": "mistral", "architectures": null, "llama_4_scaling": {}}), "llama_4"),
         (json!({"rope_parameters": {"rope_type": "llama3"}}), "`factor` is missing"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "awq", "version": "gemv"}}), "gemv"),
+        (json!({"quantization_config": {"quant_method": "gptq", "bits": 3}}), "`bits` is 3"),
+        (json!({"quantization_config": {"checkpoint_format": "gptq_v2"}}), "gptq_v2"),
         (json!({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}), "NVFP4_AWQ"),
-        (json!({"quantization_config": {"format": "pack-quantized"}}), "pack-quantized"),
+        (json!({"quantization_config": {"format": "marlin-24"}}), "marlin-24"),
         (json!({"quantization_config": {"weight_block_size": [96, 128]}}), "weight_block_size"),
-        (json!({"quantization_config": {"quantization": {"quant_algo": "MXFP8"}}}), "MXFP8"),
+        (json!({"quantization_config": {"quantization": {"quant_algo": "INT8_SQ"}}}), "INT8_SQ"),
         (
             json!({"quantization_config": {"quantized_layers": {"lm_head": {"quant_algo": "W4A8_AWQ"}}}}),
             "W4A8",
         ),
-        (json!({"text_config": {"quantization_config": {"quant_method": "gptq"}}}), "gptq"),
-        (json!({"compression_config": {"format": "int-quantized"}}), "int-quantized"),
+        (json!({"text_config": {"quantization_config": {"quant_method": "hqq"}}}), "hqq"),
+        (json!({"compression_config": {"format": "sparse-bitmask"}}), "sparse-bitmask"),
         (json!({"num_attention_heads": 0}), "num_attention_heads"),
         (json!({"num_hidden_layers": 1u64 << 40}), "num_hidden_layers"),
         (json!({"hidden_size": "16"}), "hidden_size"),
@@ -178,7 +210,7 @@ fn what_is_not_implemented_is_refused_by_name_before_any_weights_are_needed() {
 fn a_config_that_does_not_match_its_weights_names_the_tensor() {
     for (changes, words) in [
         (json!({"intermediate_size": 17}), "layers.0.mlp.gate_proj.weight has shape [16, 16]"),
-        (json!({"num_hidden_layers": 2}), "layers.1.input_layernorm.weight is missing"),
+        (json!({"num_hidden_layers": 2}), "layers.1.self_attn.q_proj.weight is missing"),
     ] {
         let model = tiny_model::write();
         edit_config(model.path(), changes);
@@ -197,9 +229,9 @@ fn modelopt_is_known_under_each_of_its_spellings() {
         edit_config(model.path(), json!({"quantization_config": settings}));
         assert!(score(model.path(), &[], ROW).status.success(), "{settings}");
     }
-    for file in [json!({"quant_algo": "MXFP8"}), json!({"quantization": {"quant_algo": "MXFP8"}})] {
+    for file in [json!({"quant_algo": "W4A8"}), json!({"quantization": {"quant_algo": "W4A8"}})] {
         fs::write(model.path().join("hf_quant_config.json"), file.to_string()).unwrap();
-        assert_refused(model.path(), &[], "hf_quant_config.json: `quant_algo` is \"MXFP8\"");
+        assert_refused(model.path(), &[], "hf_quant_config.json: `quant_algo` is \"W4A8\"");
     }
 }
 
@@ -216,4 +248,23 @@ fn a_tensor_that_goes_unused_is_named_unless_it_is_known_to_be_spare() {
     assert_eq!(warnings(&[spare, "mtp.fc.weight", "model.layers.0.mlp.up_proj.input_scale"]), "");
     let warning = warnings(&[spare, bias]);
     assert!(warning.contains(" 1 of") && warning.contains(bias), "{warning}");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn weights_without_room_are_refused_before_their_download() {
+    let config = fs::read_to_string(tiny_model::write().path().join("config.json")).unwrap();
+    let (hub, home) = (MockHub::start(String::new(), ""), tempfile::tempdir().unwrap());
+    hub.state().checkpoint = Some((config, 1 << 55));
+    let run = |words: &[&str]| {
+        let mut command = plumbline();
+        command.args(words).args(["--model", hub::MODEL, "--device=cpu"]).env_clear();
+        let output = command.env("HF_HOME", home.path()).env("HF_ENDPOINT", &hub.url).output();
+        String::from_utf8(output.unwrap().stderr).unwrap()
+    };
+    assert!(run(&["score", "-"]).contains("needs 32.0 PiB more on disk"));
+    // As `serve` runs it.
+    let refusal = run(&["reference", "--listen=127.0.0.1:0", "--in-background"]);
+    assert!(refusal.contains("a download of that size is not started"), "{refusal}");
+    assert!(!hub.state().requests.iter().any(|request| request.contains("/blob")));
 }

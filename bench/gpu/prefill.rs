@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use half::bf16;
 use plumbline_kernels::{
-    Attention, Batch, Block, Cuda, CudaOptions, Device, Dtype, Expert, GatedDeltaNet, GatedMlp,
-    Linear, Moe, Network, Precision, Readout, Result, RmsNorm, Rope, Sequence, Storage, Tensor,
+    Activation, Attention, Batch, Block, Convolution, Cuda, CudaOptions, Device, Dtype,
+    GatedDeltaNet, HeadStep, Heads, Linear, Mlp, Moe, Network, Operation, Precision, Readout,
+    Result, RmsNorm, Rope, Router, Sequence, Storage, Tensor,
 };
 use rayon::prelude::*;
 
@@ -99,24 +100,28 @@ impl Builder<'_> {
         let [heads, kv_heads, head_dim] =
             ["num_attention_heads", "num_key_value_heads", "head_dim"]
                 .map(|name| self.config.get(name));
-        Ok(Block::Attention(Attention {
-            norm: self.input_norm()?,
-            q_proj: self
-                .random
-                .linear((1 + usize::from(self.hybrid)) * heads * head_dim, self.hidden)?,
-            k_proj: self.random.linear(kv_heads * head_dim, self.hidden)?,
-            v_proj: self.random.linear(kv_heads * head_dim, self.hidden)?,
-            o_proj: self.random.linear(self.hidden, heads * head_dim)?,
-            q_norm: Some(norm(1.0, head_dim)?),
-            k_norm: Some(norm(1.0, head_dim)?),
-            norm_after_rope: false,
-            gated: self.hybrid,
-            heads,
-            kv_heads,
-            head_dim,
-            scale: (head_dim as f32).sqrt().recip(),
-            sliding_window: None,
-        }))
+        let pairs = head_dim / if self.hybrid { 8 } else { 2 };
+        let rope = Rope::new((0..pairs).map(|pair| 1e6f32.powf(-(pair as f32) / pairs as f32)));
+        let steps = vec![HeadStep::Norm(norm(1.0, head_dim)?), HeadStep::Rope(rope)];
+        let mut project = |count: usize, steps| -> Result<Heads> {
+            Ok(Heads {
+                proj: self.random.linear(count * head_dim, self.hidden)?,
+                dim: head_dim,
+                steps,
+            })
+        };
+        let qkv = [
+            project(heads, steps.clone())?,
+            project(kv_heads, steps)?,
+            project(kv_heads, Vec::new())?,
+        ];
+        let gate_proj =
+            self.hybrid.then(|| self.random.linear(heads * head_dim, self.hidden)).transpose()?;
+        let attention = Attention::new(qkv, self.random.linear(self.hidden, heads * head_dim)?);
+        Ok(Block::new(
+            self.input_norm()?,
+            Operation::Attention(Attention { gate_proj, ..attention }),
+        ))
     }
 
     fn delta(&mut self) -> Result<Block> {
@@ -130,72 +135,65 @@ impl Builder<'_> {
         .map(|name| self.config.get(&format!("linear_{name}")));
         let values = value_heads * value_dim;
         let channels = 2 * key_heads * key_dim + values;
-        Ok(Block::GatedDeltaNet(GatedDeltaNet {
-            norm: self.input_norm()?,
-            in_proj_qkv: self.random.linear(channels, self.hidden)?,
-            in_proj_z: self.random.linear(values, self.hidden)?,
-            in_proj_b: self.random.linear(value_heads, self.hidden)?,
-            in_proj_a: self.random.linear(value_heads, self.hidden)?,
-            conv1d: filled(0.3, &[channels, 1, taps])?,
-            a_log: filled(-2.0, &[value_heads])?,
-            dt_bias: filled(1.0, &[value_heads])?,
-            out_norm: norm(1.0, value_dim)?,
-            out_proj: self.random.linear(self.hidden, values)?,
-            key_heads,
-            value_heads,
-            key_dim,
-            value_dim,
-        }))
+        let widths = [key_heads * key_dim, key_heads * key_dim, values];
+        Ok(Block::new(
+            self.input_norm()?,
+            Operation::GatedDeltaNet(GatedDeltaNet {
+                in_proj_qkv: self.random.linear(channels, self.hidden)?.split(widths)?,
+                in_proj_z: self.random.linear(values, self.hidden)?,
+                in_proj_b: self.random.linear(value_heads, self.hidden)?,
+                in_proj_a: self.random.linear(value_heads, self.hidden)?,
+                conv1d: Convolution { weight: filled(0.3, &[channels, 1, taps])?, bias: None },
+                a_log: filled(-2.0, &[value_heads])?,
+                dt_bias: filled(1.0, &[value_heads])?,
+                out_norm: norm(1.0, value_dim)?,
+                out_proj: self.random.linear(self.hidden, values)?,
+                key_heads,
+                value_heads,
+                key_dim,
+                value_dim,
+            }),
+        ))
     }
 
-    fn expert(&mut self, width: &str) -> Result<Expert> {
+    fn expert(&mut self, width: &str) -> Result<Mlp> {
         let intermediate = self.config.get(width);
-        Ok(Expert {
-            gate_proj: self.random.linear(intermediate, self.hidden)?,
-            up_proj: self.random.linear(intermediate, self.hidden)?,
-            down_proj: self.random.linear(self.hidden, intermediate)?,
-        })
+        let linears = [
+            self.random.linear(intermediate, self.hidden)?,
+            self.random.linear(intermediate, self.hidden)?,
+            self.random.linear(self.hidden, intermediate)?,
+        ];
+        Ok(Mlp::gated(linears, Activation::SILU))
     }
 
     fn feed_forward(&mut self) -> Result<Block> {
-        let (norm, experts) = (self.input_norm()?, self.config.get("num_experts"));
-        if experts == 0 {
-            let Expert { gate_proj, up_proj, down_proj } = self.expert("intermediate_size")?;
-            return Ok(Block::GatedMlp(GatedMlp { norm, gate_proj, up_proj, down_proj }));
+        let (norm, count) = (self.input_norm()?, self.config.get("num_experts"));
+        if count == 0 {
+            return Ok(Block::new(norm, Operation::Mlp(self.expert("intermediate_size")?)));
         }
-        Ok(Block::Moe(Moe {
-            norm,
-            router: self.random.linear(experts, self.hidden)?,
-            experts: (0..experts)
-                .map(|_| self.expert("moe_intermediate_size"))
-                .collect::<Result<_>>()?,
-            top_k: self.config.get("num_experts_per_tok"),
-            norm_topk_prob: true,
-            shared_expert: None,
-            shared_expert_gate: None,
-        }))
+        let router = Router::new(
+            self.random.linear(count, self.hidden)?,
+            self.config.get("num_experts_per_tok"),
+        );
+        let experts = (0..count).map(|_| self.expert("moe_intermediate_size"));
+        Ok(Block::new(norm, Operation::Moe(Moe::new(router, experts.collect::<Result<_>>()?))))
     }
 
     fn network(mut self) -> Result<Network> {
-        let mut blocks = Vec::new();
+        let mut layers = Vec::new();
         for layer in 1..=self.config.get("num_hidden_layers") {
-            blocks.push(if self.hybrid && layer % 4 != 0 {
-                self.delta()?
-            } else {
-                self.attention()?
-            });
-            blocks.push(self.feed_forward()?);
+            let mixer =
+                if self.hybrid && layer % 4 != 0 { self.delta()? } else { self.attention()? };
+            layers.push([mixer, self.feed_forward()?].into());
         }
-        let pairs = self.config.get("head_dim") / if self.hybrid { 8 } else { 2 };
-        let inv_freq = (0..pairs).map(|pair| 1e6f32.powf(-(pair as f32) / pairs as f32)).collect();
         let vocab = self.config.get("vocab_size");
-        Ok(Network {
-            embed_tokens: self.random.linear(vocab, self.hidden)?.weight,
-            blocks,
-            rope: Rope { inv_freq, attention_factor: 1.0 },
-            norm: norm(1.0, self.hidden)?,
-            lm_head: self.random.linear(vocab, self.hidden)?.weight,
-        })
+        let embed_tokens = self.random.linear(vocab, self.hidden)?.weight;
+        Ok(Network::new(
+            embed_tokens,
+            layers,
+            norm(1.0, self.hidden)?,
+            self.random.linear(vocab, self.hidden)?.weight,
+        ))
     }
 }
 

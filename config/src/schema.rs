@@ -127,6 +127,9 @@ pub struct Model {
     /// The default template variables that the servers were given.
     #[serde(default)]
     pub template_kwargs: serde_json::Map<String, serde_json::Value>,
+    /// What the servers change in the model's config.json, as with vLLM's `--hf-overrides`.
+    #[serde(default)]
+    pub config_overrides: serde_json::Map<String, serde_json::Value>,
     /// A [model profile](prompts.md), by its built-in name or its path.
     pub profile: Option<String>,
     /// Read the model's files once a serving backend is up, and not at start: for a sidecar whose

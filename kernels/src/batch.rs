@@ -80,7 +80,7 @@ impl Batch {
                 return invalid(format!("token id {id} is outside the vocabulary of {vocab}"));
             }
             if let Some(images) = images {
-                images.validate(tokens.len(), network.hidden(), network.rope.inv_freq.len())?;
+                images.validate(tokens.len(), network)?;
             }
             for &Readout { position, temperature, .. } in readouts {
                 if position >= tokens.len() {

@@ -3,32 +3,42 @@
 //! Both precisions compute the same thing here, since rounding to bf16 would save nothing.
 
 mod attention;
+mod compressed;
+mod convolution;
 mod delta;
 mod forward;
 mod head;
+mod heads;
+mod indexer;
+mod latent;
 mod linear;
+mod mamba;
 mod matrix;
 mod mlp;
 mod moe;
 mod norm;
 mod panel;
+mod pass;
 mod pool;
-mod rope;
+mod router;
 mod simd;
+mod softmax;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod vision;
 
 use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::{
-    Batch, Decoder, Device, Encoder, Error, Model, Network, Precision, Result, Scores, Sequence,
-    VisionTower,
+    Batch, Decoder, Device, Encoder, Error, Model, Network, Precision, Progress, Result, Scores,
+    Sequence, VisionTower,
 };
-use forward::{Cache, Extension};
+use pass::{Cache, Extension};
 use pool::ThreadPool;
 use simd::Isa;
 use vision::CpuEncoder;
@@ -83,14 +93,14 @@ struct CpuModel {
 }
 
 impl Model for CpuModel {
-    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
+    fn score_with(&self, batch: &Batch, progress: Progress) -> Result<Vec<Vec<Scores>>> {
         batch.validate(&self.network)?;
         let extensions = batch.sequences.iter().map(|Sequence { tokens, images, .. }| Extension {
             tokens,
             images: images.as_ref(),
             cache: None,
         });
-        let hidden = self.forward(&mut extensions.collect::<Vec<_>>())?;
+        let hidden = self.forward(&mut extensions.collect::<Vec<_>>(), progress)?;
         Ok(self.read_out(&hidden, batch))
     }
 
@@ -108,11 +118,8 @@ impl Decoder for CpuDecoder {
     fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         let sequences = vec![Sequence { tokens: tokens.to_vec(), ..Sequence::default() }];
         Batch { sequences, top: 0 }.validate(&self.model.network)?;
-        let hidden = self.model.forward(&mut [Extension {
-            tokens,
-            images: None,
-            cache: Some(&mut self.cache),
-        }])?;
+        let extension = Extension { tokens, images: None, cache: Some(&mut self.cache) };
+        let hidden = self.model.forward(&mut [extension], &|_| ControlFlow::Continue(()))?;
         let last = hidden.select([tokens.len() - 1]);
         Ok(self.model.cores.lock().logits(&self.model.network, last).values)
     }

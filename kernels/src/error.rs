@@ -18,6 +18,9 @@ pub enum Error {
     /// Memory ran out. The same call may succeed later.
     #[error("out of memory: {0}")]
     OutOfMemory(String),
+    /// The caller no longer wanted the batch.
+    #[error("the batch was cancelled")]
+    Cancelled,
     /// The device failed. CUDA recovers from that only in a new process.
     #[error("the device failed: {0}")]
     Lost(String),

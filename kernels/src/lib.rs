@@ -6,8 +6,8 @@
 //!
 //! A family describes blocks rather than calling operations one by one. A device that sees the
 //! whole network can fuse across operations, cut a long prompt into pieces that fit its memory, and
-//! copy the next weights in while it works on these, and no family has to know. A new kind of layer
-//! is a new variant of [`Block`]; a device that lacks it refuses the network when it loads.
+//! copy the next weights in while it works on these, and no family has to know. A device that
+//! lacks something in the description refuses the network when it loads.
 
 mod batch;
 mod cpu;
@@ -15,18 +15,25 @@ mod cuda;
 mod error;
 mod network;
 mod os;
+#[cfg(test)]
+mod random;
 mod tensor;
 mod vision;
+
+use std::ops::ControlFlow;
 
 pub use batch::{Batch, MAX_TOP, Readout, Scores, Sequence};
 pub use cpu::Cpu;
 pub use cuda::{Cuda, CudaOptions};
 pub use error::{Error, Result};
 pub use network::{
-    Attention, Block, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Network, RmsNorm, Rope,
+    Activation, Attention, Block, BlockIndexer, Branch, Choice, CompressedAttention, Compressor,
+    Convolution, ExpertGroups, GatedDeltaNet, HeadStep, Heads, HyperConnection, Indexer,
+    LatentAttention, Layer, Linear, Mamba2, Mlp, Moe, Network, Nonlinearity, Operation, Pairing,
+    PerLayerInput, Residual, RmsNorm, Rope, Router, Scoring, Selection, StreamWeights,
 };
 pub use os::{map_weights, run_when_idle};
-pub use tensor::{Dtype, Scales, Storage, Tensor};
+pub use tensor::{Dtype, Layout, Scales, Storage, Tensor};
 pub use vision::{
     Encoder, Features, Images, LayerNorm, Merger, Mrope, Patches, VisionLayer, VisionTower,
 };
@@ -39,6 +46,9 @@ pub enum Precision {
     /// Results are as good as fp32's.
     Exact,
 }
+
+/// Is told the part of a batch that is done, from 0 to 1. To break makes it [`Error::Cancelled`].
+pub type Progress<'a> = &'a dyn Fn(f32) -> ControlFlow<()>;
 
 /// Somewhere to run networks.
 pub trait Device: Send + Sync {
@@ -57,7 +67,12 @@ pub trait Device: Send + Sync {
 /// A network on a device. Calls from several threads may take turns.
 pub trait Model: Send + Sync {
     /// Runs one prefill over the batch, and returns for each sequence the scores of its readouts.
-    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>>;
+    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
+        self.score_with(batch, &|_| ControlFlow::Continue(()))
+    }
+
+    /// The same, asking `progress` now and then whether to go on.
+    fn score_with(&self, batch: &Batch, progress: Progress) -> Result<Vec<Vec<Scores>>>;
 
     /// The most tokens that one batch may hold, over all its sequences.
     fn max_batch_tokens(&self) -> usize {

@@ -1,207 +1,274 @@
 //! A network as a family describes it. Fields are named after transformers' modules.
+//!
+//! What differs between models is data here: where the norms and scales are, the activation, the
+//! router, RoPE, sinks and the projections. Only a new kind of [`Operation`] needs device code.
 
+mod attention;
+mod compressed;
 mod delta;
+mod heads;
+mod latent;
+mod linear;
+mod mamba;
+mod mlp;
 mod moe;
+mod streams;
 
 use crate::{Error, Result, Tensor};
+pub use attention::{Attention, BlockIndexer};
+pub use compressed::{CompressedAttention, Compressor};
 pub use delta::GatedDeltaNet;
-pub use moe::{Expert, Moe};
+pub use heads::{HeadStep, Heads, Pairing, Rope};
+pub use latent::{Indexer, LatentAttention, Selection};
+pub(crate) use linear::expect;
+pub use linear::{Convolution, Linear, RmsNorm};
+pub use mamba::Mamba2;
+pub use mlp::{Activation, Mlp, Nonlinearity, PerLayerInput};
+pub use moe::{Choice, ExpertGroups, Moe, Router, Scoring};
+pub use streams::{HyperConnection, StreamWeights};
 
-/// A decoder-only language model: `lm_head(norm(blocks(embed_tokens[ids])))`.
+/// A decoder-only language model: `lm_head(norm(layers(embed_tokens[ids])))`.
 #[derive(Clone, Debug)]
 pub struct Network {
     /// `[vocab, hidden]`.
     pub embed_tokens: Tensor,
-    /// Applied in order. A Llama layer is two blocks: attention, then an MLP.
-    pub blocks: Vec<Block>,
-    /// The rotary embedding that all attention blocks share.
-    pub rope: Rope,
+    /// Multiplies the embeddings.
+    pub embed_scale: f32,
+    /// Applied in order.
+    pub layers: Vec<Layer>,
+    /// Under hyper-connections, each stream starts as the embedding, and this joins them at the end.
+    pub join_streams: Option<StreamWeights>,
     /// The norm before the head.
     pub norm: RmsNorm,
     /// `[vocab, hidden]`. With tied embeddings, a clone of `embed_tokens`.
     pub lm_head: Tensor,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
+    /// With a cap `c`, a logit then becomes `c * tanh(logit / c)`.
+    pub logit_softcap: Option<f32>,
 }
 
-/// One step along the residual stream: `hidden += block(block.norm(hidden))`.
+/// Blocks of which at most one lets tokens see each other. Llama has attention, then an MLP.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    /// Applied in order.
+    pub blocks: Vec<Block>,
+    /// Multiplies the residual stream after them.
+    pub scale: f32,
+}
+
+/// One step along the residual stream.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// What is computed from the stream.
+    pub branch: Branch,
+    /// How the result gets back into it.
+    pub residual: Residual,
+}
+
+/// `post_norm(operation(norm(x)))`.
+#[derive(Clone, Debug)]
+pub struct Branch {
+    /// Such as `input_layernorm`.
+    pub norm: Option<RmsNorm>,
+    /// What lies between the norms.
+    pub operation: Operation,
+    /// Gemma has one.
+    pub post_norm: Option<RmsNorm>,
+}
+
+/// How a branch is connected to the residual stream.
+#[derive(Clone, Debug)]
+pub enum Residual {
+    /// `hidden += factor * branch(hidden)`.
+    Add(f32),
+    /// The branch reads and writes several streams.
+    Streams(Box<HyperConnection>),
+}
+
+/// A function from rows of the hidden width to such rows.
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "a network holds a few hundred, built once")]
-pub enum Block {
-    /// Causal self-attention.
+pub enum Operation {
+    /// Grouped-query attention.
     Attention(Attention),
-    /// A SiLU-gated feed-forward network.
-    GatedMlp(GatedMlp),
-    /// A mixture of such networks.
-    Moe(Moe),
+    /// Attention whose keys and values come from one narrow vector.
+    LatentAttention(LatentAttention),
+    /// Attention to recent tokens, and to summaries of all.
+    CompressedAttention(CompressedAttention),
     /// Linear attention.
     GatedDeltaNet(GatedDeltaNet),
-}
-
-/// Causal grouped-query attention: `o_proj(attend(rope(q_norm(q)), rope(k_norm(k)), v))`.
-#[derive(Clone, Debug)]
-pub struct Attention {
-    /// `input_layernorm`.
-    pub norm: RmsNorm,
-    /// `[heads * head_dim, hidden]`, or twice as tall if `gated`.
-    pub q_proj: Linear,
-    /// `[kv_heads * head_dim, hidden]`.
-    pub k_proj: Linear,
-    /// `[kv_heads * head_dim, hidden]`.
-    pub v_proj: Linear,
-    /// `[hidden, heads * head_dim]`.
-    pub o_proj: Linear,
-    /// Over each query head.
-    pub q_norm: Option<RmsNorm>,
-    /// Over each key head.
-    pub k_norm: Option<RmsNorm>,
-    /// Whether those two norms come after RoPE, not before it.
-    pub norm_after_rope: bool,
-    /// Whether `q_proj` gives each head's query and then a gate of the same width. The gate's
-    /// sigmoid multiplies that head's output before `o_proj`.
-    pub gated: bool,
-    /// Query heads. Head `h` reads key and value head `h / (heads / kv_heads)`.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// The width of every head.
-    pub head_dim: usize,
-    /// Multiplies `q · k` before the softmax; usually `head_dim^-0.5`.
-    pub scale: f32,
-    /// How many positions a query sees, its own included. `None` is all of them.
-    pub sliding_window: Option<usize>,
-}
-
-/// `down_proj(silu(gate_proj(x)) * up_proj(x))`.
-#[derive(Clone, Debug)]
-pub struct GatedMlp {
-    /// `post_attention_layernorm`.
-    pub norm: RmsNorm,
-    /// `[intermediate, hidden]`.
-    pub gate_proj: Linear,
-    /// `[intermediate, hidden]`.
-    pub up_proj: Linear,
-    /// `[hidden, intermediate]`.
-    pub down_proj: Linear,
-}
-
-/// `x · weightᵀ + bias`.
-#[derive(Clone, Debug)]
-pub struct Linear {
-    /// `[outputs, inputs]`.
-    pub weight: Tensor,
-    /// `[outputs]`.
-    pub bias: Option<Tensor>,
-}
-
-/// `x / sqrt(mean(x²) + eps) * weight`.
-#[derive(Clone, Debug)]
-pub struct RmsNorm {
-    /// One factor per element.
-    pub weight: Tensor,
-    /// `rms_norm_eps`.
-    pub eps: f32,
-}
-
-/// Rotary position embedding, in transformers' `rotate_half` layout.
-///
-/// With `n` frequencies, elements `i` and `i + n` of a head turn by the angle
-/// `position * inv_freq[i]`, rounded to fp32 as transformers does. Elements from `2n` on stay.
-#[derive(Clone, Debug)]
-pub struct Rope {
-    /// Radians per position, with any scaling applied.
-    pub inv_freq: Vec<f32>,
-    /// Multiplies both cosine and sine; 1 except under YaRN.
-    pub attention_factor: f32,
+    /// A state-space model.
+    Mamba2(Mamba2),
+    /// A feed-forward network.
+    Mlp(Mlp),
+    /// A mixture of such networks.
+    Moe(Moe),
+    /// A second look at the token itself.
+    PerLayerInput(PerLayerInput),
+    /// Branches side by side, each of which treats every token alone.
+    Sum(Vec<Branch>),
 }
 
 impl Network {
+    /// A network that scales nothing and has one residual stream.
+    pub fn new(embed_tokens: Tensor, layers: Vec<Layer>, norm: RmsNorm, lm_head: Tensor) -> Self {
+        Self {
+            embed_tokens,
+            embed_scale: 1.0,
+            layers,
+            join_streams: None,
+            norm,
+            lm_head,
+            logit_scale: 1.0,
+            logit_softcap: None,
+        }
+    }
+
     /// How many tokens there are.
     pub fn vocab(&self) -> usize {
         self.embed_tokens.shape().first().copied().unwrap_or(0)
     }
 
-    /// The width of the residual stream.
+    /// The width of one residual stream.
     pub fn hidden(&self) -> usize {
         self.embed_tokens.shape().get(1).copied().unwrap_or(0)
     }
 
+    /// How many residual streams there are.
+    pub fn streams(&self) -> usize {
+        self.join_streams.as_ref().map_or(1, |join| join.linear.outputs())
+    }
+
+    /// Every block, in order.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.layers.iter().flat_map(|layer| &layer.blocks)
+    }
+
+    /// The rotary embeddings of its attention, wherever they are used.
+    pub fn ropes(&self) -> impl Iterator<Item = &Rope> {
+        let steps = self.layers.iter().filter_map(Layer::mixer).flat_map(Operation::head_steps);
+        steps.filter_map(|step| if let HeadStep::Rope(rope) = step { Some(rope) } else { None })
+    }
+
     /// Checks that all shapes agree and none is empty, so that a device can index without checks.
-    pub(crate) fn validate(&self) -> Result<()> {
+    pub fn validate(&self) -> Result<()> {
         let (vocab, hidden) = (self.vocab(), self.hidden());
         expect("embed_tokens", &self.embed_tokens, &[vocab, hidden])?;
         expect("norm", &self.norm.weight, &[hidden])?;
         expect("lm_head", &self.lm_head, &[vocab, hidden])?;
-        self.blocks.iter().enumerate().try_for_each(|(index, block)| {
-            match block {
-                Block::Attention(attention) => attention.validate(hidden, &self.rope),
-                Block::GatedMlp(mlp) => mlp.validate(hidden),
-                Block::Moe(moe) => moe.validate(hidden),
-                Block::GatedDeltaNet(delta) => delta.validate(hidden),
-            }
-            .map_err(|error| Error::Invalid(format!("block {index}: {error}")))
+        self.join_streams.iter().try_for_each(|join| join.validate_join(hidden))?;
+        self.layers.iter().enumerate().try_for_each(|(index, layer)| {
+            self.validate_layer(layer, &self.layers[..index])
+                .map_err(|error| Error::Invalid(format!("layer {index}: {error}")))
         })
     }
-}
 
-impl Attention {
-    fn validate(&self, hidden: usize, rope: &Rope) -> Result<()> {
-        let Self { heads, kv_heads, head_dim, .. } = *self;
-        let invalid = |reason: String| Err(Error::Invalid(reason));
-        if !heads.is_multiple_of(kv_heads) {
-            return invalid(format!("{heads} heads can't share {kv_heads} key-value heads"));
+    fn validate_layer(&self, layer: &Layer, earlier: &[Layer]) -> Result<()> {
+        let mixers = layer.blocks.iter().filter(|block| block.branch.operation.mixes_tokens());
+        require(mixers.count() <= 1, "more than one block mixes tokens")?;
+        layer.blocks.iter().try_for_each(|block| {
+            match &block.residual {
+                Residual::Add(_) => require(self.streams() == 1, "a block knows only one stream")?,
+                Residual::Streams(connection) => {
+                    connection.validate(self.streams(), self.hidden())?;
+                }
+            }
+            self.validate_branch(&block.branch, earlier)
+        })
+    }
+
+    fn validate_branch(&self, branch: &Branch, earlier: &[Layer]) -> Result<()> {
+        let (vocab, hidden) = (self.vocab(), self.hidden());
+        let mut norms = branch.norm.iter().chain(&branch.post_norm);
+        norms.try_for_each(|norm| expect("a norm", &norm.weight, &[hidden]))?;
+        let source = branch.operation.source_layer().and_then(|layer| earlier.get(layer)?.mixer());
+        match &branch.operation {
+            Operation::Attention(attention) => attention.validate(hidden, source),
+            Operation::LatentAttention(attention) => attention.validate(hidden, source),
+            Operation::CompressedAttention(attention) => attention.validate(hidden),
+            Operation::GatedDeltaNet(delta) => delta.validate(hidden),
+            Operation::Mamba2(mamba) => mamba.validate(hidden),
+            Operation::Mlp(mlp) => mlp.validate(hidden),
+            Operation::Moe(moe) => moe.validate(vocab, hidden),
+            Operation::PerLayerInput(input) => input.validate(vocab, hidden),
+            Operation::Sum(branches) => branches.iter().try_for_each(|branch| {
+                require(!branch.operation.mixes_tokens(), "a sum's branch mixes tokens")?;
+                self.validate_branch(branch, earlier)
+            }),
         }
-        if 2 * rope.inv_freq.len() > head_dim {
-            return invalid(format!("RoPE is wider than a head of {head_dim}"));
+    }
+}
+
+impl Layer {
+    /// The operation in which tokens see each other.
+    pub fn mixer(&self) -> Option<&Operation> {
+        self.blocks.iter().map(|block| &block.branch.operation).find(|it| it.mixes_tokens())
+    }
+}
+
+impl<const N: usize> From<[Block; N]> for Layer {
+    fn from(blocks: [Block; N]) -> Self {
+        Self { blocks: blocks.into(), scale: 1.0 }
+    }
+}
+
+impl Block {
+    /// The usual block: `hidden += operation(norm(hidden))`.
+    pub fn new(norm: RmsNorm, operation: Operation) -> Self {
+        Branch { norm: Some(norm), operation, post_norm: None }.into()
+    }
+}
+
+impl From<Branch> for Block {
+    fn from(branch: Branch) -> Self {
+        Self { branch, residual: Residual::Add(1.0) }
+    }
+}
+
+impl Operation {
+    /// Whether a token's result depends on the tokens before it.
+    pub(crate) fn mixes_tokens(&self) -> bool {
+        !matches!(self, Self::Mlp(_) | Self::Moe(_) | Self::PerLayerInput(_) | Self::Sum(_))
+    }
+
+    fn head_steps(&self) -> Vec<&HeadStep> {
+        let mut heads = Vec::new();
+        let mut steps = Vec::new();
+        match self {
+            Self::Attention(Attention { q, k, v, indexer, .. }) => {
+                heads.extend([q, k, v]);
+                heads.extend(indexer.iter().flat_map(|indexer| [&indexer.q, &indexer.k]));
+            }
+            Self::LatentAttention(it) => {
+                heads.extend(it.q_latent.iter().chain([&it.q, &it.latent, &it.k_rope]));
+                if let Selection::Indexer(indexer) = &it.selection {
+                    heads.extend([&indexer.q, &indexer.k]);
+                }
+            }
+            Self::CompressedAttention(it) => {
+                heads.extend([&it.q_latent, &it.q, &it.kv]);
+                heads.extend(it.indexer.iter().map(|indexer| &indexer.q));
+                let compressors = it.compressor.iter().chain(it.indexer.iter().map(|it| &it.k));
+                steps.extend(compressors.flat_map(|it| &it.steps).chain(&it.output_steps));
+            }
+            _ => {}
         }
-        if self.sliding_window == Some(0) {
-            return invalid("the sliding window is empty".into());
+        heads.into_iter().flat_map(|heads| &heads.steps).chain(steps).collect()
+    }
+
+    /// The earlier layer whose keys and values, or whose selection of them, this uses.
+    pub(crate) fn source_layer(&self) -> Option<usize> {
+        match self {
+            Self::Attention(attention) => attention.kv_layer,
+            Self::LatentAttention(LatentAttention {
+                selection: Selection::Shared(layer), ..
+            }) => Some(*layer),
+            _ => None,
         }
-        let (q_width, kv_width) =
-            (heads.saturating_mul(head_dim), kv_heads.saturating_mul(head_dim));
-        expect("input_layernorm", &self.norm.weight, &[hidden])?;
-        self.q_proj.validate(
-            "q_proj",
-            q_width.saturating_mul(1 + usize::from(self.gated)),
-            hidden,
-        )?;
-        self.k_proj.validate("k_proj", kv_width, hidden)?;
-        self.v_proj.validate("v_proj", kv_width, hidden)?;
-        self.o_proj.validate("o_proj", hidden, q_width)?;
-        self.q_norm.iter().try_for_each(|norm| expect("q_norm", &norm.weight, &[head_dim]))?;
-        self.k_norm.iter().try_for_each(|norm| expect("k_norm", &norm.weight, &[head_dim]))
     }
 }
 
-impl GatedMlp {
-    fn validate(&self, hidden: usize) -> Result<()> {
-        expect("post_attention_layernorm", &self.norm.weight, &[hidden])?;
-        validate_mlp([&self.gate_proj, &self.up_proj, &self.down_proj], hidden)
-    }
-}
-
-fn validate_mlp([gate, up, down]: [&Linear; 3], hidden: usize) -> Result<()> {
-    gate.validate("gate_proj", gate.outputs(), hidden)?;
-    up.validate("up_proj", gate.outputs(), hidden)?;
-    down.validate("down_proj", hidden, gate.outputs())
-}
-
-impl Linear {
-    pub(crate) fn outputs(&self) -> usize {
-        self.weight.shape().first().copied().unwrap_or(0)
-    }
-
-    pub(crate) fn validate(&self, name: &str, outputs: usize, inputs: usize) -> Result<()> {
-        expect(name, &self.weight, &[outputs, inputs])?;
-        self.bias.iter().try_for_each(|bias| expect(&format!("{name}'s bias"), bias, &[outputs]))
-    }
-}
-
-pub(crate) fn expect(name: &str, tensor: &Tensor, shape: &[usize]) -> Result<()> {
-    let actual = tensor.shape();
-    if actual != shape {
-        Err(Error::Invalid(format!("{name} has shape {actual:?}, but should have {shape:?}")))
-    } else if shape.contains(&0) {
-        Err(Error::Invalid(format!("{name} is empty")))
-    } else {
-        Ok(())
-    }
+fn require(holds: bool, otherwise: impl ToString) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Invalid(otherwise.to_string())) }
 }

@@ -1,96 +1,88 @@
-//! Weights in host memory, in the format that their checkpoint stores.
+//! Weights in host memory, in the format and the order in which their checkpoint stores them.
+//!
+//! Nothing is copied, unpacked or transposed until it is read, so a checkpoint needs no more memory
+//! than the part of it that is in use.
 
-mod packed;
+mod dtype;
+mod layout;
+mod scales;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use rayon::prelude::*;
 
 use crate::{Error, Result};
-pub use packed::Scales;
-
-/// How a tensor's elements are stored. All are little-endian.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
-    /// bfloat16.
-    Bf16,
-    /// IEEE half precision.
-    F16,
-    /// IEEE single precision.
-    F32,
-    /// E4M3, without infinities. As weights, they come with [`Scales`].
-    Fp8,
-    /// E2M1, two to a byte with the first in the low half. As weights, they come with [`Scales`].
-    Fp4,
-}
-
-impl Dtype {
-    /// Bits per element.
-    #[inline]
-    pub fn bits(self) -> usize {
-        match self {
-            Self::Fp4 => 4,
-            Self::Fp8 => 8,
-            Self::Bf16 | Self::F16 => 16,
-            Self::F32 => 32,
-        }
-    }
-
-    /// The bytes that hold `count` elements.
-    #[inline]
-    pub(crate) fn bytes(self, count: usize) -> usize {
-        count * self.bits() / 8
-    }
-}
+pub use dtype::Dtype;
+pub use layout::Layout;
+pub(crate) use layout::Rows;
+pub use scales::Scales;
 
 /// Bytes that tensors borrow from: a mapped file, or a `Vec<u8>`.
 pub type Storage = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
-/// A read-only, row-major view of weights. Clones share the bytes, which need not be aligned.
+/// A read-only view of weights. Clones share the bytes, which need not be aligned.
 #[derive(Clone)]
 pub struct Tensor {
+    pub(crate) stored: Arc<Stored>,
+    pub(crate) rows: Rows,
+    shape: Vec<usize>,
+}
+
+/// A matrix as it lies in memory. Every dimension of a tensor but the last counts toward its rows.
+#[derive(Clone)]
+pub(crate) struct Stored {
     storage: Storage,
     range: Range<usize>,
-    dtype: Dtype,
-    shape: Vec<usize>,
-    /// With the row of their matrix at which this view starts.
-    scales: Option<(Arc<Scales>, usize)>,
+    pub dtype: Dtype,
+    pub layout: Layout,
+    pub size: [usize; 2],
+    pub scales: Option<Scales>,
+}
+
+impl Stored {
+    pub fn bytes(&self) -> &[u8] {
+        &(*self.storage).as_ref()[self.range.clone()]
+    }
 }
 
 impl Tensor {
-    /// Views the bytes of `storage` that start at `offset`.
+    /// Views the bytes of `storage` that start at `offset`, row after row.
     pub fn new(storage: Storage, offset: usize, dtype: Dtype, shape: &[usize]) -> Result<Self> {
-        if dtype == Dtype::Fp4 && shape.last().is_none_or(|width| width % 2 == 1) {
-            return Err(Error::Invalid(format!("FP4 rows of shape {shape:?} end in mid-byte")));
-        }
-        let available = (*storage).as_ref().len();
-        let end = shape
-            .iter()
-            .try_fold(dtype.bits(), |bits, &extent| bits.checked_mul(extent))
-            .and_then(|bits| (bits / 8).checked_add(offset))
-            .filter(|&end| end <= available)
-            .ok_or_else(|| {
-                Error::Invalid(format!(
-                    "a {dtype:?} tensor of shape {shape:?} at byte {offset} overruns its {available} bytes"
-                ))
-            })?;
-        Ok(Self { storage, range: offset..end, dtype, shape: shape.to_vec(), scales: None })
+        Self::with_layout(storage, offset, dtype, Layout::RowMajor, shape)
     }
 
-    /// Gives a matrix of FP8 or FP4 elements its scales. It stays packed until it is read.
-    pub fn scaled(self, scales: Scales) -> Result<Self> {
-        let (grid, block) = (scales.grid.shape(), scales.block);
-        let covers = matches!(self.shape[..], [rows, columns] if !block.contains(&0) && columns > 0
-            && grid == [rows.div_ceil(block[0]), columns.div_ceil(block[1])]);
-        if !covers || !matches!(self.dtype, Dtype::Fp8 | Dtype::Fp4) {
-            return Err(Error::Invalid(format!(
-                "{grid:?} blocks of {block:?} don't scale {self:?}"
-            )));
-        }
-        Ok(Self { scales: Some((Arc::new(scales), 0)), ..self })
+    /// The same, in any order.
+    pub fn with_layout(
+        storage: Storage,
+        offset: usize,
+        dtype: Dtype,
+        layout: Layout,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let available = (*storage).as_ref().len();
+        let (&width, outer) = shape.split_last().unwrap_or((&1, &[]));
+        let measure = || {
+            let size = [outer.iter().try_fold(1usize, |rows, &n| rows.checked_mul(n))?, width];
+            let bits = layout.elements(dtype, size)?.checked_mul(dtype.bits())?;
+            let end = bits.div_ceil(8).checked_add(offset).filter(|&end| end <= available)?;
+            Some((size, offset..end))
+        };
+        let (size, range) = measure().ok_or_else(|| {
+            Error::Invalid(format!(
+                "a {dtype:?} tensor of shape {shape:?} at byte {offset} doesn't fit its {available} bytes"
+            ))
+        })?;
+        let stored = Stored { storage, range, dtype, layout, size, scales: None };
+        Ok(Self { stored: Arc::new(stored), rows: Rows::ALL, shape: shape.to_vec() })
+    }
+
+    /// One value throughout, which takes no memory.
+    pub fn filled(value: f32, shape: &[usize]) -> Result<Self> {
+        Self::with_layout(Arc::new(value.to_le_bytes()), 0, Dtype::F32, Layout::Repeated, shape)
     }
 
     /// Rounds `values` to `dtype`, in memory of its own.
@@ -100,31 +92,19 @@ impl Tensor {
             Dtype::Bf16 => values.flat_map(|x| bf16::from_f32(x).to_le_bytes()).collect(),
             Dtype::F16 => values.flat_map(|x| f16::from_f32(x).to_le_bytes()).collect(),
             Dtype::F32 => values.flat_map(f32::to_le_bytes).collect(),
-            Dtype::Fp8 | Dtype::Fp4 => {
-                return Err(Error::Unsupported(format!("rounding to {dtype:?}")));
-            }
+            _ => return Err(Error::Unsupported(format!("rounding to {dtype:?}"))),
         };
         Self::new(Arc::new(bytes), 0, dtype, shape)
     }
 
-    /// Bytes that mean something only to a kernel.
-    pub(crate) fn from_bytes(bytes: Vec<u8>) -> Self {
-        let (range, shape) = (0..bytes.len(), vec![bytes.len()]);
-        Self { storage: Arc::new(bytes), range, dtype: Dtype::Fp8, shape, scales: None }
-    }
-
-    /// The scales of just these rows, and how far into their first block the rows start.
-    pub(crate) fn own_scales(&self) -> Option<(Scales, usize)> {
-        let (scales, first) = self.scales.as_ref()?;
-        let height = scales.block[0];
-        let grid = scales.grid.rows(first / height..(first + self.shape[0]).div_ceil(height));
-        let grid = grid.expect("`scaled` checked that the grid covers every row");
-        Some((Scales { grid, ..Scales::clone(scales) }, first % height))
-    }
-
-    /// How the elements are stored.
-    pub(crate) fn dtype(&self) -> Dtype {
-        self.dtype
+    /// Gives a whole matrix its scales. It stays packed until it is read.
+    pub fn scaled(self, scales: Scales) -> Result<Self> {
+        if self.shape != self.stored.size || self.dtype().is_wide_float() {
+            return Err(Error::Invalid(format!("{self:?} takes no scales")));
+        }
+        scales.validate(self.stored.size)?;
+        let stored = Stored { scales: Some(scales), ..Stored::clone(&self.stored) };
+        Ok(Self { stored: Arc::new(stored), ..self })
     }
 
     /// The extents, outermost first.
@@ -132,68 +112,64 @@ impl Tensor {
         &self.shape
     }
 
-    /// The elements as they are stored.
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &(*self.storage).as_ref()[self.range.clone()]
-    }
-
     /// A matrix of some of the rows, counted over every dimension but the last.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let width = self.shape.last().copied().unwrap_or(1);
-        if rows.start > rows.end || rows.end.saturating_mul(width) > self.elements() {
+        if rows.start > rows.end || rows.end > self.height()? {
             return Err(Error::Invalid(format!("{self:?} has no rows {rows:?}")));
         }
-        let offset = self.range.start + self.dtype.bytes(rows.start * width);
         Ok(Self {
-            scales: self.scales.clone().map(|(scales, first)| (scales, first + rows.start)),
-            ..Self::new(self.storage.clone(), offset, self.dtype, &[rows.len(), width])?
+            stored: Arc::clone(&self.stored),
+            rows: Rows { skipped: self.rows.skipped + rows.start, ..self.rows },
+            shape: vec![rows.len(), self.stored.size[1]],
         })
     }
 
-    /// The same elements in another shape. A scaled matrix has only its own.
+    /// A matrix of the same `rows` out of every `period`: one part of interleaved projections.
+    pub fn rows_of_every(&self, rows: Range<usize>, period: usize) -> Result<Self> {
+        let height = self.height()?;
+        let divides = !rows.is_empty() && rows.end <= period && height.is_multiple_of(period);
+        if !divides || !self.rows.are_adjacent() {
+            return Err(Error::Invalid(format!("{self:?} has no rows {rows:?} of every {period}")));
+        }
+        if height == period {
+            return self.rows(rows);
+        }
+        Ok(Self {
+            stored: Arc::clone(&self.stored),
+            rows: Rows { first: self.rows.stored(rows.start), run: rows.len(), period, skipped: 0 },
+            shape: vec![height / period * rows.len(), self.stored.size[1]],
+        })
+    }
+
+    /// The same elements in another shape. Any view can be flattened; for more, it must be plain
+    /// rows that lie together.
     pub fn reshaped(&self, shape: &[usize]) -> Result<Self> {
-        let reshaped = Self::new(self.storage.clone(), self.range.start, self.dtype, shape)?;
-        if self.scales.is_some() || reshaped.range != self.range {
-            return Err(Error::Invalid(format!("{self:?} can't take the shape {shape:?}")));
-        }
-        Ok(reshaped)
-    }
-
-    /// A stack of matrices of ordinary floats with each one transposed, in memory of its own.
-    pub fn transposed(&self) -> Result<Self> {
-        let (&[count, rows @ (1..), columns @ (1..)], 16..) = (&self.shape[..], self.dtype.bits())
-        else {
-            return Err(Error::Unsupported(format!("transposing {self:?}")));
+        let Stored { storage, range, dtype, layout, .. } = &*self.stored;
+        let elements = shape.iter().try_fold(1usize, |all, &extent| all.checked_mul(extent));
+        let start = match (layout, self.byte_range()) {
+            _ if elements != Some(self.elements()) => None,
+            (Layout::Repeated, _) => Some(range.start),
+            (_, Some(bytes)) if self.stored.scales.is_none() => Some(range.start + bytes.start),
+            _ if shape.len() == 1 => return Ok(Self { shape: shape.to_vec(), ..self.clone() }),
+            _ => None,
         };
-        let mut bytes = vec![0; self.range.len()];
-        let size = self.dtype.bytes(rows * columns);
-        let transpose = if self.dtype == Dtype::F32 { transpose::<4> } else { transpose::<2> };
-        let matrices = bytes.par_chunks_mut(size).zip(self.bytes().par_chunks(size));
-        matrices.for_each(|(to, from)| transpose(to, from, rows, columns));
-        Self::new(Arc::new(bytes), 0, self.dtype, &[count, columns, rows])
+        let start = start
+            .ok_or_else(|| Error::Invalid(format!("{self:?} can't take the shape {shape:?}")))?;
+        Self::with_layout(Arc::clone(storage), start, *dtype, *layout, shape)
     }
 
-    /// Fills `out` with the elements from the flat index `start` on, unpacked and scaled.
-    ///
-    /// # Panics
-    /// If the tensor ends before `out` is full.
-    pub(crate) fn read(&self, start: usize, out: &mut [f32]) {
-        fn widen<const N: usize>(bytes: &[u8], out: &mut [f32], one: impl Fn([u8; N]) -> f32) {
-            out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = one(bytes));
-        }
-        let bytes = &self.bytes()
-            [self.dtype.bytes(start)..((start + out.len()) * self.dtype.bits()).div_ceil(8)];
-        match self.dtype {
-            Dtype::Bf16 => {
-                widen(bytes, out, |b| f32::from_bits(u32::from(u16::from_le_bytes(b)) << 16))
+    /// A matrix of adjacent rows without scales, with rows and columns exchanged.
+    pub fn transposed(&self) -> Result<Self> {
+        let Stored { storage, range, dtype, scales, .. } = &*self.stored;
+        match (&self.shape[..], self.byte_range(), scales) {
+            (&[height, width], _, None) if self.stored.layout == Layout::Repeated => {
+                self.reshaped(&[width, height])
             }
-            Dtype::F16 => widen(bytes, out, |b| f16::from_le_bytes(b).to_f32()),
-            Dtype::F32 => widen(bytes, out, f32::from_le_bytes),
-            Dtype::Fp8 => packed::widen_fp8(bytes, out),
-            Dtype::Fp4 => packed::widen_fp4(bytes, start % 2 == 1, out),
-        }
-        if let Some((scales, first_row)) = &self.scales {
-            scales.apply(self.shape[1], first_row * self.shape[1] + start, out);
+            (&[height, width], Some(bytes), None) => {
+                let (storage, start) = (Arc::clone(storage), range.start + bytes.start);
+                Self::with_layout(storage, start, *dtype, Layout::ColumnMajor, &[width, height])
+            }
+            _ => Err(Error::Unsupported(format!("transposing {self:?}"))),
         }
     }
 
@@ -204,26 +180,86 @@ impl Tensor {
         values
     }
 
+    /// Fills `out` with the elements from the flat index `start` on, unpacked and scaled.
+    ///
+    /// # Panics
+    /// If the tensor ends before `out` is full.
+    pub(crate) fn read(&self, mut start: usize, mut out: &mut [f32]) {
+        assert!(start + out.len() <= self.elements(), "a read overruns {self:?}");
+        let Stored { dtype, layout, size, scales, .. } = &*self.stored;
+        while !out.is_empty() {
+            let at = [self.rows.stored(start / size[1]), start % size[1]];
+            let (line, rest) = out.split_at_mut(out.len().min(size[1] - at[1]));
+            layout.read(*dtype, self.stored.bytes(), *size, at, line);
+            scales.iter().for_each(|scales| scales.apply(at, line));
+            (start, out) = (start + line.len(), rest);
+        }
+    }
+
+    /// A row of a matrix as it is stored, if it is ordinary floats side by side.
+    #[inline]
+    pub(crate) fn plain_row(&self, row: usize) -> Option<&[u8]> {
+        let Stored { dtype, layout, size, .. } = &*self.stored;
+        let length = dtype.bytes(size[1]);
+        (dtype.is_wide_float() && *layout == Layout::RowMajor && self.shape.len() == 2)
+            .then(|| &self.stored.bytes()[self.rows.stored(row) * length..][..length])
+    }
+
+    /// The elements as they are stored, if they lie together, row after row.
+    pub(crate) fn bytes(&self) -> Option<&[u8]> {
+        self.byte_range().map(|range| &self.stored.bytes()[range])
+    }
+
+    /// Bytes that mean something only to a kernel.
+    pub(crate) fn from_bytes(bytes: Vec<u8>) -> Self {
+        let range = 0..bytes.len();
+        Self::of_bytes(Arc::new(bytes), range)
+    }
+
+    /// Some of the bytes behind it, in the same way.
+    pub(crate) fn stored_bytes(&self, bytes: Range<usize>) -> Self {
+        let Stored { storage, range, .. } = &*self.stored;
+        Self::of_bytes(Arc::clone(storage), range.start + bytes.start..range.start + bytes.end)
+    }
+
+    fn of_bytes(storage: Storage, range: Range<usize>) -> Self {
+        let (dtype, layout, length) = (Dtype::U8, Layout::RowMajor, range.len());
+        let stored = Stored { storage, range, dtype, layout, size: [1, length], scales: None };
+        Self { stored: Arc::new(stored), rows: Rows::ALL, shape: vec![length] }
+    }
+
+    /// How many bytes the matrix behind it takes.
+    pub fn stored_len(&self) -> usize {
+        self.stored.range.len()
+    }
+
+    /// How the elements are stored.
+    pub fn dtype(&self) -> Dtype {
+        self.stored.dtype
+    }
+
     pub(crate) fn elements(&self) -> usize {
         self.shape.iter().product()
     }
-}
 
-/// Goes through a band of rows at a time, so that both sides use whole cache lines.
-fn transpose<const BYTES: usize>(to: &mut [u8], from: &[u8], rows: usize, columns: usize) {
-    const BAND: usize = 32;
-    let (to, from) = (to.as_chunks_mut::<BYTES>().0, from.as_chunks().0);
-    for first in (0..rows).step_by(BAND) {
-        for column in 0..columns {
-            for row in first..rows.min(first + BAND) {
-                to[column * rows + row] = from[row * columns + column];
-            }
+    fn byte_range(&self) -> Option<Range<usize>> {
+        let Stored { dtype, layout, size, .. } = &*self.stored;
+        let first = self.rows.stored(0) * size[1];
+        let starts_a_byte = (first * dtype.bits()).is_multiple_of(8);
+        (*layout == Layout::RowMajor && self.rows.are_adjacent() && starts_a_byte)
+            .then(|| dtype.bytes(first)..dtype.bytes(first + self.elements()))
+    }
+
+    fn height(&self) -> Result<usize> {
+        match self.shape.split_last() {
+            Some((&width, outer)) if width == self.stored.size[1] => Ok(outer.iter().product()),
+            _ => Err(Error::Invalid(format!("{self:?} has no rows"))),
         }
     }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}{:?}", self.dtype, self.shape)
+        write!(f, "{:?}{:?}", self.dtype(), self.shape)
     }
 }

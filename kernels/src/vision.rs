@@ -1,7 +1,7 @@
 //! A vision tower as a family describes it, and how its output enters a prompt.
 
 use crate::network::expect;
-use crate::{Error, Linear, Result, Tensor};
+use crate::{Error, Linear, Network, Result, Tensor};
 
 /// A vision transformer, with the projection that turns squares of its patches into tokens.
 #[derive(Clone, Debug)]
@@ -194,16 +194,18 @@ impl LayerNorm {
 
 impl Images {
     /// Checks the images of a sequence of `length` tokens against a network's sizes.
-    pub(crate) fn validate(&self, length: usize, hidden: usize, frequencies: usize) -> Result<()> {
+    pub(crate) fn validate(&self, length: usize, network: &Network) -> Result<()> {
+        let hidden = network.hidden();
         let Features { embeddings, deepstack } = &self.features;
-        let fits = self.tokens.iter().chain([&length]).is_sorted_by(|a, b| a < b)
+        let fits = network.streams() == 1
+            && self.tokens.iter().chain([&length]).is_sorted_by(|a, b| a < b)
             && deepstack
                 .iter()
                 .chain([embeddings])
                 .all(|rows| rows.len() == self.tokens.len() * hidden)
             && self.mrope.as_ref().is_none_or(|Mrope { positions, axes }| {
                 positions.len() == length
-                    && axes.len() == frequencies
+                    && network.ropes().all(|rope| rope.inv_freq.len() == axes.len())
                     && axes.iter().all(|&axis| axis < 3)
             });
         if fits {

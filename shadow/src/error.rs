@@ -18,19 +18,37 @@ pub enum Error {
     /// The config is malformed, or asks for something that isn't implemented.
     #[error("config.json: {0}")]
     Config(String),
-    /// The weights are missing, damaged, or not what the config describes.
+    /// The same, in a file that holds only the settings of quantization.
+    #[error("{0}: {1}")]
+    Quantization(&'static str, String),
+    /// The config or the weights are missing, or the weights are damaged or not what it describes.
     #[error("{0}")]
     Checkpoint(String),
-    /// The model is larger than the memory at hand.
-    #[error("{model} does not fit: it needs {needed} of memory, and {holder} has {free} free")]
-    DoesNotFit {
+    /// The weights are larger than memory, and such a download was not allowed.
+    #[error(
+        "{model} has {size} of weights, more than the {free} of memory that {holder} has free, and \
+         a download of that size is not started unasked: fetch them first, as with `hf download {model}`"
+    )]
+    NotOnDisk {
         /// The model as the user named it.
         model: String,
-        /// The weights, and a little room to work in.
-        needed: ByteSize,
+        /// Of all its weights.
+        size: ByteSize,
         /// The machine or the cgroup, whichever has less.
         holder: &'static str,
         /// What it has left.
+        free: ByteSize,
+    },
+    /// The weights would not fit on the disk.
+    #[error("{model} needs {needed} more on disk, but {} has {free} free", .folder.display())]
+    DiskFull {
+        /// The model as the user named it.
+        model: String,
+        /// What is still to be downloaded.
+        needed: ByteSize,
+        /// The cache.
+        folder: PathBuf,
+        /// What its file system has left.
         free: ByteSize,
     },
     /// The request can never be served.
@@ -51,4 +69,11 @@ pub enum Error {
     /// The server could not go on.
     #[error("cannot serve: {0}")]
     Server(io::Error),
+}
+
+impl Error {
+    /// Whether the model is one that the reference does not implement, so that waiting won't help.
+    pub fn is_unsupported(&self) -> bool {
+        matches!(self, Self::Config(_) | Self::Quantization(..))
+    }
 }

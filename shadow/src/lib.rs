@@ -18,12 +18,13 @@ mod reference;
 mod rope;
 mod scoring;
 mod server;
+mod shards;
 mod supervised;
 mod vision;
 
 pub use bytesize::ByteSize;
 pub use error::{Error, Result};
-pub use reference::{DeviceChoice, Options, Reference};
+pub use reference::{DeviceChoice, Downloads, Options, Reference};
 pub use server::{BadKey, Key, ServerOptions, serve};
 pub use supervised::follow_supervisor;
 pub use vision::{Embeddings, write_embeddings};

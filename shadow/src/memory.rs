@@ -5,25 +5,9 @@
 use std::fs;
 use std::path::Path;
 
-use bytesize::ByteSize;
-
-use crate::{Error, Result};
-
-/// Beyond the weights: the tokenizer, and the activations of an ordinary prompt.
-const WORKING_ROOM: u64 = 128 << 20;
-
-/// Refuses weights that would be read from disk anew for every prompt. Without `/proc`, all fit.
-pub fn check_fit(model: &str, weights: u64) -> Result<()> {
-    let needed = weights.saturating_add(WORKING_ROOM);
-    match least_free(Path::new("/")) {
-        Some((free, holder)) if free < needed => Err(Error::DoesNotFit {
-            model: model.to_owned(),
-            needed: ByteSize(needed),
-            holder,
-            free: ByteSize(free),
-        }),
-        _ => Ok(()),
-    }
+/// The bytes that are free, and who has no more than that. Without `/proc` it is unknown.
+pub fn free() -> Option<(u64, &'static str)> {
+    least_free(Path::new("/"))
 }
 
 fn least_free(root: &Path) -> Option<(u64, &'static str)> {

@@ -1,25 +1,29 @@
 //! A loaded model, and the device that scores with it.
 
 use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytesize::ByteSize;
 use plumbline_canonicalizer::ModelFiles;
+use plumbline_common::progress::ProgressLog;
 use plumbline_kernels::{
     self as kernels, Batch, Cpu, Cuda, CudaOptions, Device, Model, Network, Precision, Sequence,
 };
 use plumbline_verdict::protocol::{ScoreRequest, Scores};
 
-use crate::checkpoint::{Checkpoint, Shards};
+use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::family::{self, Description};
 use crate::pixels::Pixels;
 use crate::scoring::{self, Limits};
+use crate::shards::Shards;
 use crate::vision::{Embeddings, Vision};
 use crate::{Error, Result, memory, quantization};
 
-/// The most tokens in one sequence, whatever the model allows: a prompt of 32,768 and as many more.
-const MAX_CONTEXT: usize = 65_536;
+/// The most tokens in one sequence, whatever the model allows.
+const MAX_CONTEXT: usize = 262_144;
 /// Past this, a larger batch on the CPU only keeps its first prompts waiting.
 const CPU_BATCH_TOKENS: usize = 2048;
 /// Enough to hide the copying of streamed weights.
@@ -36,6 +40,15 @@ pub enum DeviceChoice {
     Cuda,
 }
 
+/// Which weights may be downloaded. Those that are on disk are used at any size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Downloads {
+    /// Any for which the disk has room.
+    Any,
+    /// Only those that also fit in memory, or in the GPU's budget.
+    WithinMemory,
+}
+
 /// How to run a model.
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -47,6 +60,10 @@ pub struct Options {
     pub threads: NonZeroUsize,
     /// The GPU's budgets.
     pub cuda: CudaOptions,
+    /// What to change in config.json, as for vLLM's `--hf-overrides`.
+    pub config_overrides: serde_json::Map<String, serde_json::Value>,
+    /// Which weights may be downloaded.
+    pub downloads: Downloads,
 }
 
 /// A model that is ready to score.
@@ -56,8 +73,10 @@ pub struct Reference {
     pub(crate) cpu: Arc<dyn Model>,
     /// Or why the model takes no images.
     vision: std::result::Result<Vision, String>,
-    /// Whether to refuse an image that healthy servers read in different ways.
-    pub(crate) refuses_ambiguous_images: bool,
+    /// Whether to refuse what healthy servers compute in different ways.
+    refuses_ambiguity: bool,
+    /// Under LongRoPE, the length up to which a prompt is such a thing.
+    ambiguous_length: usize,
     /// How long the GPU has worked since this was last taken.
     pub(crate) gpu_time: Duration,
     gpu: Gpu,
@@ -73,7 +92,7 @@ enum Gpu {
 }
 
 impl Reference {
-    /// Checks the device, the config and the room in memory, and only then fetches the weights.
+    /// Checks the device, the config and the room for the weights, and only then fetches them.
     ///
     /// A GPU is left untouched until [`Self::warm_up`] or the first prompt.
     pub fn load(files: &ModelFiles, options: Options) -> Result<Self> {
@@ -85,18 +104,29 @@ impl Reference {
             Some(Err(error)) => return Err(Error::NoGpu(error)),
         };
         let config = files.json("config.json")?;
-        let missing = || Error::Config(format!("{} has no such file", files.name()));
-        let config = Config::new(config.ok_or_else(missing)?)?;
+        let missing =
+            || Error::Checkpoint(format!("config.json: {} has no such file", files.name()));
+        let mut config = Config::new(config.ok_or_else(missing)?)?;
+        config.apply_overrides(&options.config_overrides);
         family::describe(&config, &Checkpoint::Hollow)?;
         quantization::check(files, &config)?;
 
         let shards = Shards::list(files)?;
-        let resident = gpu.is_some() && shards.bytes < options.cuda.gpu_memory;
-        memory::check_fit(files.name(), if resident { 0 } else { shards.bytes })?;
+        let resident = gpu.is_some() && shards.bytes() < options.cuda.gpu_memory;
+        if let Some((free, holder)) = memory::free().filter(|it| !resident && it.0 < shards.bytes())
+        {
+            let (model, size, free) = (files.name(), ByteSize(shards.bytes()), ByteSize(free));
+            if options.downloads == Downloads::WithinMemory && shards.bytes_to_fetch(files) > 0 {
+                return Err(Error::NotOnDisk { model: model.to_owned(), size, holder, free });
+            }
+            tracing::info!(
+                "{model} has {size} of weights and {holder} has {free} of memory free, so each batch reads them from disk"
+            );
+        }
         let checkpoint = shards.open(files)?;
         let model = family::describe(&config, &checkpoint)?;
         // transformers leaves them out too, but a backend with code of its own may not.
-        let unused = checkpoint.unused();
+        let unused = model.unused(&checkpoint);
         if let Some(first) = unused.first() {
             let count = unused.len();
             tracing::warn!(
@@ -130,9 +160,12 @@ impl Reference {
             }
             _ => Err(format!("{} has no vision tower", files.name())),
         };
+        let ambiguous_length =
+            network.ropes().find_map(|it| Some(it.long.as_ref()?.0)).unwrap_or(0);
         Ok(Self {
             vision,
-            refuses_ambiguous_images: false,
+            refuses_ambiguity: false,
+            ambiguous_length,
             gpu_time: Duration::ZERO,
             limits: Limits {
                 vocab: network.vocab(),
@@ -188,17 +221,23 @@ impl Reference {
         fitting.count().max(1)
     }
 
-    pub(crate) fn score(&mut self, requests: &[&ScoreRequest]) -> Result<Vec<Result<Scores>>> {
-        self.score_and_embed(requests, |_, _| {})
-    }
-
     /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
     ///
     /// `seen` is shown each image's embeddings, in order, with the index of its request.
     pub fn score_and_embed(
         &mut self,
         requests: &[&ScoreRequest],
+        seen: impl FnMut(usize, &Embeddings),
+    ) -> Result<Vec<Result<Scores>>> {
+        self.score_while(requests, seen, || true)
+    }
+
+    /// The same, but given up once it is no longer `wanted`.
+    pub(crate) fn score_while(
+        &mut self,
+        requests: &[&ScoreRequest],
         mut seen: impl FnMut(usize, &Embeddings),
+        wanted: impl Fn() -> bool,
     ) -> Result<Vec<Result<Scores>>> {
         self.try_gpu()?;
         let mut batch = Batch::default();
@@ -215,7 +254,16 @@ impl Reference {
         }
 
         let start = Instant::now();
-        let scored = if batch.tokens() > 0 { self.model().score(&batch) } else { Ok(Vec::new()) };
+        let log = ProgressLog::new(format!("scoring {} tokens", batch.tokens()));
+        let progress = |done| {
+            log.report(done);
+            if wanted() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let scored = if batch.tokens() > 0 {
+            self.model().score_with(&batch, &progress)
+        } else {
+            Ok(Vec::new())
+        };
         if self.uses_gpu() {
             self.gpu_time += start.elapsed();
         }
@@ -230,6 +278,9 @@ impl Reference {
 
     fn sequence(&self, request: &ScoreRequest, seen: impl FnMut(&Embeddings)) -> Result<Sequence> {
         self.limits.check(request)?;
+        if self.refuses_ambiguity && request.token_ids.len() <= self.ambiguous_length {
+            return Err(Error::Request(self.ambiguity()));
+        }
         let mut sequence = scoring::sequence(request);
         let (tokens, most) = (sequence.tokens.len(), self.model().max_batch_tokens());
         if tokens > most {
@@ -242,7 +293,7 @@ impl Reference {
                 Error::Request(format!("the reference takes no images: {reason}"))
             })?;
             let inspect = |pixels: &Pixels| match pixels.ambiguity {
-                Some(reason) if self.refuses_ambiguous_images => Err(Error::Request(reason.into())),
+                Some(reason) if self.refuses_ambiguity => Err(Error::Request(reason.into())),
                 reason => {
                     reason.iter().for_each(|reason| tracing::warn!("{reason}"));
                     Ok(())
@@ -253,6 +304,23 @@ impl Reference {
                 Some(vision.images(&request.images, &sequence.tokens, prompt, inspect, seen)?);
         }
         Ok(sequence)
+    }
+
+    /// From now on, refuses what healthy servers compute in different ways: a disagreement over
+    /// that would be held against one.
+    pub(crate) fn refuse_ambiguity(&mut self) {
+        self.refuses_ambiguity = true;
+        if self.ambiguous_length > 0 {
+            tracing::warn!("{}", self.ambiguity());
+        }
+    }
+
+    fn ambiguity(&self) -> String {
+        format!(
+            "prompts of up to {} tokens are not scored, since healthy servers differ on LongRoPE \
+             there; for vLLM, give its `max_model_len` in the config overrides",
+            self.ambiguous_length
+        )
     }
 
     fn uses_gpu(&self) -> bool {

@@ -20,23 +20,25 @@ pub struct RopeParameters {
 
 impl RopeParameters {
     pub fn read(config: &Config) -> Result<Self> {
-        let max_position_embeddings = config.size("max_position_embeddings")?;
-        let parameters =
-            match config.section("rope_scaling")?.or(config.section("rope_parameters")?) {
-                Some(parameters) => parameters,
-                None => Config::new(json!({}))?,
-            };
+        let parameters = flat(config)?;
         for per_layer_type in ["full_attention", "sliding_attention"] {
             if parameters.section(per_layer_type)?.is_some() {
                 return Err(unsupported("rope_parameters", "set for each type of layer"));
             }
         }
         config.allow_only("original_max_position_embeddings", &[])?;
+        Self::of(config, &parameters)
+    }
+
+    /// The given settings, completed from the config's own.
+    pub fn of(config: &Config, parameters: &Config) -> Result<Self> {
+        let max_position_embeddings = config.size("max_position_embeddings")?;
         let parameters = parameters.with_defaults(json!({
             "rope_type": parameters.optional("type")?.unwrap_or("default".to_owned()),
             "rope_theta": config.optional("rope_theta")?.unwrap_or(10_000.0),
             "partial_rotary_factor": config.optional::<f64>("partial_rotary_factor")?,
             "original_max_position_embeddings": max_position_embeddings,
+            "truncate": true,
         }))?;
         Ok(Self {
             rope_type: parameters.required("rope_type")?,
@@ -45,42 +47,86 @@ impl RopeParameters {
         })
     }
 
-    /// The longest sequence that the model is meant for.
-    pub fn context(&self) -> Result<usize> {
+    /// The longest sequence that a model is meant for.
+    pub fn context(config: &Config) -> Result<usize> {
+        let rope = Self::of(config, &flat(config)?)?;
         // Models are often given YaRN without a change to `max_position_embeddings`.
-        let stretched = match self.rope_type.as_str() {
-            "yarn" => (self.original_context()? * self.yarn_factor()?) as usize,
-            "linear" => (self.original_context()? * self.parameters.positive("factor")?) as usize,
+        let stretched = match rope.rope_type.as_str() {
+            "yarn" | "linear" => (rope.original_context()? * rope.factor()?) as usize,
             _ => 0,
         };
-        Ok(stretched.max(self.max_position_embeddings))
+        Ok(stretched.max(rope.max_position_embeddings))
     }
 
-    /// The embedding for a family that rotates whole heads.
+    /// The embedding for a family that takes whole heads for RoPE.
     pub fn whole(&self, head_dim: usize) -> Result<Rope> {
-        self.parameters.allow_only("partial_rotary_factor", &[json!(1), json!(1.0)])?;
+        if self.rope_type != "proportional" {
+            self.parameters.allow_only("partial_rotary_factor", &[json!(1)])?;
+        }
         self.rope(head_dim)
     }
 
-    /// The embedding that rotates the first `dim` elements of each head.
-    pub fn rope(&self, dim: usize) -> Result<Rope> {
+    /// The embedding that turns the first `partial_rotary_factor` of each head.
+    pub fn partial(&self, head_dim: usize) -> Result<Rope> {
+        self.rope((head_dim as f64 * self.rotary_part()?) as usize)
+    }
+
+    fn rope(&self, dim: usize) -> Result<Rope> {
         if !dim.is_multiple_of(2) {
             return Err(Error::Config(format!("RoPE cannot pair up {dim} elements of a head")));
         }
+        // vLLM gives effect to these, and transformers does not.
+        for key in ["long_mscale", "max_trained_positions", "rope_dim", "short_mscale"] {
+            self.parameters.allow_only(key, &[])?;
+        }
+        self.parameters.allow_only("use_fope", &[json!(false)])?;
         let base = self.parameters.positive("rope_theta")?;
-        let mut rope = unscaled(base, dim);
+        let mut inv_freq: Vec<_> = powers(base, dim).map(f32::recip).collect();
         match self.rope_type.as_str() {
-            // Dynamic scaling starts only past `max_position_embeddings`, where the context ends.
-            "default" | "dynamic" => {}
+            "default" | "mrope" => {}
+            // It starts only past `max_position_embeddings`, where the context ends.
+            "dynamic" => self.parameters.allow_only("alpha", &[json!(1)])?,
             "linear" => {
                 let factor = self.parameters.positive("factor")? as f32;
-                rope.inv_freq.iter_mut().for_each(|inv_freq| *inv_freq /= factor);
+                inv_freq.iter_mut().for_each(|inv_freq| *inv_freq /= factor);
             }
-            "llama3" => self.llama3(&mut rope.inv_freq)?,
-            "yarn" => rope = self.yarn(base, dim)?,
+            // Only the fastest pairs turn.
+            "proportional" => {
+                self.parameters.allow_only("factor", &[json!(1)])?;
+                inv_freq[(self.rotary_part()? * dim as f64 / 2.0) as usize..].fill(0.0);
+            }
+            "llama3" => self.llama3(&mut inv_freq)?,
+            "longrope" => return self.longrope(base, dim),
+            "yarn" => return self.yarn(base, dim),
             other => return Err(unsupported("rope_type", json!(other))),
         }
-        Ok(rope)
+        Ok(Rope::new(inv_freq))
+    }
+
+    fn rotary_part(&self) -> Result<f64> {
+        match self.parameters.optional("partial_rotary_factor")?.unwrap_or(1.0) {
+            part if part > 0.0 && part <= 1.0 => Ok(part),
+            part => Err(unsupported("partial_rotary_factor", part)),
+        }
+    }
+
+    fn longrope(&self, base: f64, dim: usize) -> Result<Rope> {
+        let stretched = |key: &str| match self.parameters.required::<Vec<f32>>(key)? {
+            factors if factors.len() == dim / 2 => {
+                Ok(powers(base, dim).zip(factors).map(|(power, factor)| (factor * power).recip()))
+            }
+            _ => Err(Error::Config(format!("`{key}` needs {} entries", dim / 2))),
+        };
+        let (factor, context) = (self.factor()?, self.original_context()?);
+        let suggested = (1.0 + factor.max(1.0).ln() / context.ln()).sqrt();
+        let short = Rope::new(stretched("short_factor")?);
+        let long = (context as usize, stretched("long_factor")?.collect());
+        Ok(Rope {
+            attention_factor: self.parameters.optional("attention_factor")?.unwrap_or(suggested)
+                as f32,
+            long: Some(long).filter(|(_, long)| *long != short.inv_freq),
+            ..short
+        })
     }
 
     fn llama3(&self, inv_freq: &mut [f32]) -> Result<()> {
@@ -101,12 +147,11 @@ impl RopeParameters {
     }
 
     fn yarn(&self, base: f64, dim: usize) -> Result<Rope> {
-        let (factor, context) = (self.yarn_factor()?, self.original_context()?);
+        let (factor, context) = (self.factor()?, self.original_context()?);
         let nonzero =
             |key| Ok::<_, Error>(self.parameters.optional::<f64>(key)?.filter(|&x| x != 0.0));
 
-        let mscale =
-            |mscale: f64| if factor <= 1.0 { 1.0 } else { 0.1 * mscale * factor.ln() + 1.0 };
+        let mscale = |mscale| yarn_mscale(factor, mscale);
         let suggested = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
             (Some(one), Some(all)) => mscale(one) / mscale(all),
             _ => mscale(1.0),
@@ -117,7 +162,7 @@ impl RopeParameters {
             |turns: f64| dim as f64 * (context / (turns * TAU)).ln() / (2.0 * base.ln());
         let mut low = correction_dim(nonzero("beta_fast")?.unwrap_or(32.0));
         let mut high = correction_dim(nonzero("beta_slow")?.unwrap_or(1.0));
-        if self.parameters.optional("truncate")?.unwrap_or(true) {
+        if self.parameters.flag("truncate")? {
             (low, high) = (low.floor(), high.ceil());
         }
         let (low, high) = (low.max(0.0), high.min(dim as f64 - 1.0));
@@ -127,10 +172,10 @@ impl RopeParameters {
             let extrapolated = 1.0 - ((i as f32 - low as f32) / ramp).clamp(0.0, 1.0);
             (factor as f32 * power).recip() * (1.0 - extrapolated) + power.recip() * extrapolated
         });
-        Ok(Rope { inv_freq: inv_freq.collect(), attention_factor: attention_factor as f32 })
+        Ok(Rope { attention_factor: attention_factor as f32, ..Rope::new(inv_freq) })
     }
 
-    fn yarn_factor(&self) -> Result<f64> {
+    fn factor(&self) -> Result<f64> {
         match self.parameters.optional::<f64>("factor")? {
             Some(_) => self.parameters.positive("factor"),
             None => Ok(self.max_position_embeddings as f64 / self.original_context()?),
@@ -143,7 +188,15 @@ impl RopeParameters {
 }
 
 pub fn unscaled(base: f64, dim: usize) -> Rope {
-    Rope { inv_freq: powers(base, dim).map(f32::recip).collect(), attention_factor: 1.0 }
+    Rope::new(powers(base, dim).map(f32::recip))
+}
+
+pub fn yarn_mscale(factor: f64, mscale: f64) -> f64 {
+    if factor <= 1.0 { 1.0 } else { 0.1 * mscale * factor.ln() + 1.0 }
+}
+
+fn flat(config: &Config) -> Result<Config> {
+    Ok(config.section("rope_scaling")?.or(config.section("rope_parameters")?).unwrap_or_default())
 }
 
 /// `base ** (arange(0, dim, 2) / dim)`.

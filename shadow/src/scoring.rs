@@ -17,15 +17,15 @@ pub const MIN_TEMPERATURE: f32 = 1e-5;
 pub struct Limits {
     pub vocab: usize,
     pub context: usize,
-    /// Of an image, and of a video.
-    pub placeholder_ids: [Option<u32>; 2],
+    /// Of an image, of a video and of audio.
+    pub placeholder_ids: [Option<u32>; 3],
 }
 
 impl Limits {
     pub fn check(&self, request: &ScoreRequest) -> Result<()> {
         let ScoreRequest { token_ids, candidates, answer_ids, .. } = request;
-        let [image, video] = self.placeholder_ids;
-        let placeholder_ids = [image.filter(|_| request.images.is_empty()), video];
+        let [image, video, audio] = self.placeholder_ids;
+        let placeholder_ids = [image.filter(|_| request.images.is_empty()), video, audio];
         Self { placeholder_ids, ..*self }.check_prompt(token_ids, answer_ids.len())?;
         at_most("the number of images", request.images.len(), MAX_IMAGES)?;
         self.check_ids(candidates)?;
@@ -60,7 +60,7 @@ impl Limits {
         }
         if let Some(id) = self.placeholder_ids.iter().flatten().find(|id| prompt.contains(id)) {
             return Err(Error::Request(format!(
-                "token id {id} stands for an image or a video, and none came with the prompt"
+                "token id {id} stands for an image, a video or audio, and none came with the prompt"
             )));
         }
         self.check_ids(prompt)

@@ -40,7 +40,7 @@ const MAX_CONNECTIONS: usize = 900;
 const MAX_REQUESTS: usize = 128;
 /// A request's line and headers together. Past it, the answer is a 431.
 const MAX_HEAD_BYTES: usize = 64 << 10;
-/// The longest context takes under 1 MiB as ids, and seldom more as text.
+/// The longest context takes under 2 MiB as ids, and seldom more as text.
 const MAX_CHAT_BYTES: usize = 8 << 20;
 /// A request for scores may also hold images.
 const MAX_SCORE_BYTES: usize = 64 << 20;
@@ -97,8 +97,7 @@ pub fn serve(
         tracing::warn!("serving scores only, without chat completions: {error}");
         format!("this reference serves scores only: {error}")
     });
-    // A disagreement over such an image would be held against a healthy backend.
-    reference.refuses_ambiguous_images = true;
+    reference.refuse_ambiguity();
     let limits = reference.limits;
     let (worker, failure) = Worker::start(reference, options.gpu_share).map_err(Error::Server)?;
     let server = Arc::new(Server {

@@ -14,10 +14,11 @@ mod status;
 
 use anyhow::Result;
 
-/// How a command that could run ended.
+/// How a command ended that has no error left to report.
 pub enum Outcome {
     Fine,
     FaultFound,
+    CouldNotRun,
 }
 
 #[derive(clap::Subcommand)]

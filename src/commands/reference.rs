@@ -6,12 +6,12 @@ mod model;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use plumbline_shadow::ServerOptions;
+use plumbline_shadow::{Downloads, Error, ServerOptions};
 
 use super::Outcome;
 use access::AccessArgs;
 pub(super) use access::KEY_VARIABLE;
-pub(super) use model::ModelArgs;
+pub(super) use model::{ModelArgs, Overrides, json_object};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,16 +28,16 @@ pub struct Args {
     /// Run as a child: niced, without a key, off the GPU until needed, and until stdin closes
     #[arg(long, hide = true)]
     supervised: bool,
-    /// Use only cores that nothing else wants
+    /// Use only cores that nothing else wants, and download no weights that are larger than memory
     #[arg(long, hide = true)]
-    when_idle: bool,
+    in_background: bool,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
     if args.supervised {
         plumbline_shadow::follow_supervisor()?;
     }
-    if args.when_idle
+    if args.in_background
         && let Err(error) = plumbline_kernels::run_when_idle()
     {
         tracing::warn!("cannot keep the reference to idle cores: {error}");
@@ -47,7 +47,17 @@ pub fn run(args: Args) -> Result<Outcome> {
     // Before loading, which can take many minutes.
     let listener = args.access.bind(key.is_some())?;
     let address = listener.local_addr()?;
-    let (files, reference) = args.model.load()?;
+    let downloads = if args.in_background { Downloads::WithinMemory } else { Downloads::Any };
+    let (files, reference) = match args.model.load(downloads) {
+        // The parent says it, together with what follows from it.
+        Err(error) if args.supervised => {
+            let is_unsupported = error.downcast_ref().is_some_and(Error::is_unsupported);
+            let kind = if is_unsupported { "unsupported" } else { "failed" };
+            writeln!(io::stdout(), "{kind}: {}", format!("{error:#}").replace('\n', " "))?;
+            return Ok(Outcome::CouldNotRun);
+        }
+        loaded => loaded?,
+    };
     let options = ServerOptions {
         model_name: args.served_model_name.unwrap_or(args.model.model),
         gpu_share: args.gpu_share,

@@ -113,6 +113,9 @@ pub fn describe(status: &Value) -> String {
     if let Some(problem) = orders_problem(status) {
         notes += &format!("\n{problem}");
     }
+    if status["reference_problem"].is_string() {
+        notes += &format!("\nNo logits are compared: {}.\n", text(&status["reference_problem"]));
+    }
     if status["reference_doubted"] == true {
         notes += "\nThe reference disagrees with every backend: suspect it, or the model's source and revision.\n";
     }

@@ -1,32 +1,9 @@
-"""Every family against transformers in fp32, on seeded random checkpoints that transformers saved.
-
-Nothing is downloaded. PLUMBLINE_DEVICE picks the device (default: cpu).
-"""
-
-import contextlib
-import copy
-import json
-import os
-import subprocess
+"""The Llama and Qwen families against transformers in fp32, on random checkpoints."""
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from checkpoints import SMALL, assert_matches, randomized, rewrite_as_version_4, save_random
+from transformers import AutoConfig, AutoModelForImageTextToText
 
-DEVICE = os.environ.get("PLUMBLINE_DEVICE", "cpu")
-TOLERANCE = 1e-3
-SHAPES = [(1, 0), (3, 2), (40, 300), (513, 0), (130, 19)]
-SMALL = {
-    "vocab_size": 1003,
-    "hidden_size": 192,
-    "intermediate_size": 328,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "max_position_embeddings": 1024,
-    "rms_norm_eps": 1e-5,
-}
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -72,6 +49,7 @@ DENSE = {
     "qwen2-window": ("qwen2", "float32", WINDOW),
     "qwen3": ("qwen3", "bfloat16", {"tie_word_embeddings": True, "head_dim": 128}),
     "qwen3-yarn": ("qwen3", "bfloat16", {"rope_parameters": YARN}),
+    "qwen3-null-truncate": ("qwen3", "float32", {"rope_parameters": YARN | {"truncate": None}}),
     "qwen3-tuned-yarn": ("qwen3", "float16", {"rope_parameters": TUNED_YARN} | WINDOW),
 }
 
@@ -104,100 +82,6 @@ SPARSE = {
     ),
     "qwen3.5-moe": ("qwen3_5_moe_text", "bfloat16", HYBRID_MOE | {"head_dim": 256}),
 }
-
-
-def save_random(folder, model_type, dtype, settings, **options):
-    """Writes a sharded checkpoint in which every weight matters: no flat softmax, no unit norm."""
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(SMALL | settings))
-    model = randomized(AutoModelForCausalLM.from_config(config)).to(getattr(torch, dtype))
-    model.save_pretrained(folder, max_shard_size="1MB", **options)
-
-
-def randomized(model):
-    torch.manual_seed(0)
-    for name, weight in model.named_parameters():
-        if weight.ndim > 1:
-            inputs = weight[0].numel() if weight.ndim > 3 else weight.shape[-1]
-            weight.data.normal_(std=1.5 * inputs**-0.5)
-        elif name.endswith("A_log"):
-            # From heads that forget at once to heads that remember the whole prompt.
-            weight.data = torch.linspace(-7, 2, len(weight))
-        else:
-            weight.data.normal_(mean=float("norm" in name and "bias" not in name), std=0.3)
-    return model
-
-
-def rewrite_as_version_4(folder):
-    """Moves RoPE's settings to where transformers 4 kept them, and drops what it didn't write."""
-    path = folder / "config.json"
-    config = json.loads(path.read_text())
-    rope = config.pop("rope_parameters")
-    config["rope_theta"] = rope.pop("rope_theta")
-    rope["type"] = rope.pop("rope_type")
-    config["rope_scaling"] = None if rope["type"] == "default" else rope
-    config["torch_dtype"] = config.pop("dtype")
-    config.pop("layer_types", None)
-    path.write_text(json.dumps(config))
-
-
-def score(plumbline, folder, rows, *flags):
-    command = [plumbline, "score", "--model", folder, "--device", DEVICE, "--top", "5", "-", *flags]
-    lines = "".join(json.dumps(row) + "\n" for row in rows)
-    out = subprocess.run(command, input=lines, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return [json.loads(line) for line in out.splitlines()]
-
-
-def top_error(top, expected):
-    ours = torch.tensor([token["logprob"] for token in top])
-    same_ids = ours - expected[[token["id"] for token in top]]
-    same_ranks = ours - expected.topk(5).values
-    return torch.cat([same_ids, same_ranks]).abs().max().item()
-
-
-@torch.inference_mode()
-def assert_matches(plumbline, folder, shapes=SHAPES, loader=AutoModelForCausalLM, oracle=None):
-    """Scores one batch with these lengths of prompt and answer, at every answer position."""
-    model = loader.from_pretrained(oracle or folder, dtype=torch.float32)
-    drawn = [draw(model, prompt, answer) for prompt, answer in shapes]
-    assert_scores(score(plumbline, folder, [row for row, _ in drawn]), drawn)
-
-
-def draw(model, prompt, answer):
-    """A random row and its logits. No router meets a near tie, which may break either way."""
-    gaps = []
-
-    def watch(router, _, output):
-        ranked = output[0].topk(router.top_k + 1).values
-        gaps.append((ranked[:, -2] - ranked[:, -1]).min())
-
-    with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if name.endswith("mlp.gate"):
-                hooks.enter_context(module.register_forward_hook(watch))
-        while True:
-            gaps.clear()
-            ids = torch.randint(SMALL["vocab_size"], [1, prompt + answer])
-            logits = model(ids, logits_to_keep=answer + 1).logits[0]
-            if all(gap > 3e-4 for gap in gaps):
-                return {
-                    "token_ids": ids[0, :prompt].tolist(),
-                    "answer_ids": ids[0, prompt:].tolist(),
-                }, logits
-
-
-def assert_scores(lines, rows_with_logits):
-    errors = []
-    for scores, (row, logits) in zip(lines, rows_with_logits, strict=True):
-        answer = row["answer_ids"]
-        expected = logits.log_softmax(-1)
-        errors.append(top_error(scores["top"], expected[0]))
-        assert [position["token"]["id"] for position in scores.get("answer", [])] == answer
-        for index, position in enumerate(scores.get("answer", [])):
-            errors.append(top_error(position["top"], expected[index]))
-            errors.append(abs(position["token"]["logprob"] - expected[index, answer[index]].item()))
-            errors.append(abs(position["log_sum_exp"] - logits[index].logsumexp(0).item()))
-    print(f"largest error {max(errors):.1e}")
-    assert max(errors) < TOLERANCE
 
 
 @pytest.mark.parametrize("case", DENSE)

@@ -9,20 +9,10 @@ import numpy
 import pytest
 import requests
 import torch
+from checkpoints import DEVICE, SMALL, assert_matches, assert_scores, randomized, score, top_error
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from test_score_families import (
-    DEVICE,
-    EXPERTS,
-    HYBRID,
-    HYBRID_MOE,
-    SMALL,
-    assert_matches,
-    assert_scores,
-    randomized,
-    score,
-    top_error,
-)
+from test_score_families import EXPERTS, HYBRID, HYBRID_MOE
 from transformers import (
     AutoConfig,
     AutoModelForImageTextToText,

@@ -108,3 +108,19 @@ def test_responses_and_messages_with_tools_have_their_prompts_checked(serve, par
 
     proxy.wait_for(lambda: count("prompt_checks") + count("prompts_skipped") == 2)
     assert count("prompt_checks", result="same") == 2
+
+
+def test_the_reference_judges_a_real_mixture_of_experts(plumbline, serve, parsers):
+    right, _ = parsers
+    command = [plumbline, "check", "--json", "--model", GRANITE, "--backend", right.url]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
+    print(report["noise"], report["findings"], report["notes"])
+    assert report["verdict"] == "pass"
+
+    proxy = serve(backend("right", right), model=GRANITE, sample=1)
+    question = [{"role": "user", "content": "Name three rivers."}]
+    servers.post(
+        f"{proxy.url}/v1/chat/completions",
+        {"model": GRANITE, "messages": question, "max_tokens": 24},
+    )
+    proxy.wait_for(lambda: proxy.metrics().total("plumbline_shadow_score_count") > 0)

@@ -31,6 +31,10 @@ impl Cache {
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// The commit that `revision` stood for when it was last resolved. The engine's comes first, if
     /// there is an engine, which has the weights.
     pub fn commit(&self, revision: &str) -> Option<String> {

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use plumbline_common::progress::ProgressLog;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body, RequestBuilder};
@@ -109,14 +110,19 @@ impl Client {
         size: Option<u64>,
         partial: &mut File,
     ) -> Result<(), Failure> {
-        let bar = self.progress_bar(name, size);
+        // The log stands in where there is no terminal for the bar.
+        let (bar, log) =
+            (self.progress_bar(name, size), ProgressLog::new(format!("downloading {name}")));
         let mut stretch = Some(self.environment.download_timeout.max(MIN_STRETCH));
         let mut furthest = partial.metadata()?.len();
         let outcome = loop {
-            let gained = retry(|| match self.fetch_rest(url, size, partial, &bar, &mut stretch) {
-                Err(Failure::Unreachable(_)) if partial.metadata()?.len() > furthest => Ok(true),
-                outcome => outcome.map(|()| false),
-            });
+            let gained =
+                retry(|| match self.fetch_rest(url, size, partial, (&bar, &log), &mut stretch) {
+                    Err(Failure::Unreachable(_)) if partial.metadata()?.len() > furthest => {
+                        Ok(true)
+                    }
+                    outcome => outcome.map(|()| false),
+                });
             match gained {
                 Ok(true) => furthest = partial.metadata()?.len(),
                 done => break done.map(drop),
@@ -131,7 +137,7 @@ impl Client {
         url: &str,
         size: Option<u64>,
         partial: &mut File,
-        bar: &ProgressBar,
+        (bar, log): (&ProgressBar, &ProgressLog),
         stretch: &mut Option<Duration>,
     ) -> Result<(), Failure> {
         let mut have = partial.metadata()?.len();
@@ -162,7 +168,12 @@ impl Client {
         bar.set_position(have);
         bar.reset_eta();
         let limit = size.map_or(u64::MAX, |size| (size - have).saturating_add(1));
-        copy(bar.wrap_read(response.into_body().into_reader().take(limit)), partial)?;
+        let body = bar.wrap_read(response.into_body().into_reader().take(limit));
+        copy(body, partial, || {
+            if let Some(size) = size.filter(|_| bar.is_hidden()) {
+                log.report(bar.position() as f32 / size as f32);
+            }
+        })?;
         let got = partial.metadata()?.len();
         match size.filter(|&size| size != got) {
             None => Ok(()),
@@ -256,13 +267,18 @@ fn time_to_wait(response: &Response<Body>) -> Option<Duration> {
 }
 
 /// Unlike `io::copy`, tells a failing network, which is retried, from a failing disk.
-fn copy(mut from: impl Read, to: &mut impl io::Write) -> Result<(), Failure> {
+fn copy(
+    mut from: impl Read,
+    to: &mut impl io::Write,
+    on_progress: impl Fn(),
+) -> Result<(), Failure> {
     let mut buffer = vec![0; 1 << 18];
     loop {
         match from.read(&mut buffer).map_err(|error| Failure::Unreachable(error.to_string()))? {
             0 => return Ok(()),
             count => to.write_all(&buffer[..count])?,
         }
+        on_progress();
     }
 }
 

@@ -78,6 +78,23 @@ impl ModelFiles {
         }
     }
 
+    /// Whether a file can be had without a download.
+    pub fn is_on_disk(&self, file: &str) -> bool {
+        match &self.location {
+            Location::Folder(folder) => folder.join(file).is_file(),
+            Location::Hub(repo) => repo.is_cached(file),
+        }
+    }
+
+    /// The folder that downloads go to, and the bytes that are free there.
+    pub fn free_disk(&self) -> Option<(PathBuf, u64)> {
+        let Location::Hub(repo) = &self.location else { return None };
+        repo.folder().ancestors().find_map(|folder| {
+            let disk = rustix::fs::statvfs(folder).ok()?;
+            Some((folder.to_owned(), disk.f_bavail.saturating_mul(disk.f_frsize)))
+        })
+    }
+
     /// A JSON file, parsed. A byte order mark is allowed.
     pub fn json(&self, file: &str) -> Result<Option<Value>, Error> {
         let Some(text) = self.text(file)? else { return Ok(None) };

@@ -1,6 +1,6 @@
 //! A Hugging Face repository pinned to one commit: the cache first, then the Hub.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
@@ -60,6 +60,14 @@ impl Repo {
 
     pub fn is_offline(&self) -> bool {
         self.client.is_none()
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.cache.folder()
+    }
+
+    pub fn is_cached(&self, file: &str) -> bool {
+        self.cache.snapshot(&self.commit, file).is_file()
     }
 
     pub fn get(&self, file: &str) -> Result<Option<PathBuf>, Error> {

@@ -1,181 +1,158 @@
 //! The way from tokens to the last hidden state.
 //!
 //! Sequences lie end to end, and all of them go through one block before any meets the next. So
-//! scoring holds the keys and values of one block only, however deep the model is.
+//! scoring reads one block's weights at a time, and holds the keys and values of one layer and of
+//! those that a later one shares, however deep the model is.
 
-use std::ops::Range;
-
-use super::CpuModel;
-use super::attention::KvHead;
-use super::delta::RecurrentState;
 use super::matrix::{Matrix, reserve};
-use super::rope::Rotations;
-use crate::{Block, Images, Network, Result};
+use super::pass::{Extension, PASS_ROWS, Pass, State, image_rows};
+use super::{Cores, CpuModel};
+use crate::{Block, Branch, Error, Network, Operation, Progress, Residual, Result};
 
-/// Rows per pass: enough to pay for widening the weights, and few enough to stay in the caches.
-pub const PASS_ROWS: usize = 256;
+/// Rows per pass through experts, each of which gets only a few of them.
+const EXPERT_PASS_ROWS: usize = 4096;
 
-/// Tokens to add to a sequence. Without a cache it starts empty and is forgotten afterwards.
-pub struct Extension<'a> {
-    pub tokens: &'a [u32],
-    pub images: Option<&'a Images>,
-    pub cache: Option<&'a mut Cache>,
-}
-
-/// What a sequence remembers of its tokens.
-pub struct Cache {
-    tokens: usize,
-    blocks: Vec<State>,
-}
-
-/// What one block remembers of one sequence. It starts empty, and a block fills what it needs.
-#[derive(Clone, Default)]
-pub struct State {
-    pub kv_heads: Vec<KvHead>,
-    pub delta: RecurrentState,
-}
-
-/// Rows that go through a block together.
-pub struct Pass {
-    rows: Range<usize>,
-    pub spans: Vec<Span>,
-    pub rotations: Rotations,
-}
-
-/// The part of a pass that belongs to one sequence.
-pub struct Span {
-    pub sequence: usize,
-    /// Counted from the start of the pass.
-    pub rows: Range<usize>,
-    /// The first row's position in its sequence.
-    pub position: usize,
-}
-
-impl Cache {
-    pub fn new(network: &Network) -> Self {
-        Self { tokens: 0, blocks: vec![State::default(); network.blocks.len()] }
-    }
+/// For one layer, the state of each sequence, and that of the earlier layer that it draws on.
+pub struct States<'a> {
+    pub own: &'a mut [State],
+    pub source: &'a [State],
 }
 
 impl CpuModel {
-    /// The residual stream after the last block, a row for each token.
-    pub fn forward(&self, sequences: &mut [Extension]) -> Result<Matrix> {
+    /// The residual streams after the last layer, a row for each token.
+    pub fn forward(&self, sequences: &mut [Extension], progress: Progress) -> Result<Matrix> {
         let network = &*self.network;
         let mut hidden = embed(network, sequences)?;
-        let passes = passes(network, sequences);
-        for (index, block) in network.blocks.iter().enumerate() {
-            let mut states = vec![State::default(); sequences.len()];
-            swap_cached(sequences, index, &mut states);
-            for pass in &passes {
-                let update =
-                    self.apply(block, hidden.select(pass.rows.clone()), pass, &mut states)?;
-                hidden.add(pass.rows.start, &update.values);
-            }
-            swap_cached(sequences, index, &mut states);
-            if index % 2 == 1 {
-                for (row, images, nth) in image_rows(sequences) {
-                    if let Some(features) = images.features.deepstack.get(index / 2) {
-                        hidden.add(row, &features[nth * hidden.width..][..hidden.width]);
+        let mut states = vec![vec![State::default(); sequences.len()]; network.layers.len()];
+        swap_cached(sequences, &mut states);
+        let is_kept = sequences.iter().any(|sequence| sequence.cache.is_some());
+        let sources: Vec<_> =
+            network.layers.iter().map(|layer| layer.mixer()?.source_layer()).collect();
+
+        let passes = [PASS_ROWS, EXPERT_PASS_ROWS].map(|rows| Pass::cut(sequences, rows));
+        for (index, layer) in network.layers.iter().enumerate() {
+            let (earlier, later) = states.split_at_mut(index);
+            let source = sources[index].map_or(&[][..], |source| &earlier[source]);
+            let mut layer_states = States { own: &mut later[0], source };
+            for block in &layer.blocks {
+                for pass in &passes[usize::from(has_experts(&block.branch))] {
+                    if progress(index as f32 / network.layers.len() as f32).is_break() {
+                        return Err(Error::Cancelled);
                     }
+                    let rows = hidden.select(pass.rows.clone());
+                    let rows =
+                        self.cores.lock().block(rows, block, network, pass, &mut layer_states)?;
+                    hidden.set(pass.rows.start, &rows.values);
+                }
+            }
+            hidden.scale(layer.scale);
+            for (row, images, nth) in image_rows(sequences) {
+                if let Some(features) = images.features.deepstack.get(index) {
+                    hidden.add(row, &features[nth * hidden.width..][..hidden.width]);
+                }
+            }
+            for done in [Some(index), sources[index]].into_iter().flatten() {
+                if !is_kept && !sources[index + 1..].contains(&Some(done)) {
+                    states[done].clear();
                 }
             }
         }
+
+        drop(passes);
+        swap_cached(sequences, &mut states);
         for Extension { tokens, cache, .. } in sequences {
             cache.iter_mut().for_each(|cache| cache.tokens += tokens.len());
         }
         Ok(hidden)
     }
+}
 
-    fn apply(
-        &self,
-        block: &Block,
-        mut x: Matrix,
+impl Cores {
+    fn block(
+        &mut self,
+        mut hidden: Matrix,
+        Block { branch, residual }: &Block,
+        network: &Network,
         pass: &Pass,
-        states: &mut [State],
+        states: &mut States,
     ) -> Result<Matrix> {
-        let mut cores = self.cores.lock();
-        match block {
-            Block::Attention(attention) => {
-                cores.normalize(&mut x, &attention.norm);
-                cores.attention(&x, attention, pass, states)
+        match residual {
+            Residual::Add(factor) => {
+                let mut update = self.branch(&hidden, branch, network, pass, states)?;
+                update.scale(*factor);
+                hidden.add(0, &update.values);
+                Ok(hidden)
             }
-            Block::GatedDeltaNet(delta) => {
-                cores.normalize(&mut x, &delta.norm);
-                Ok(cores.gated_delta_net(&x, delta, pass, states))
-            }
-            Block::Moe(moe) => {
-                cores.normalize(&mut x, &moe.norm);
-                Ok(cores.moe(&x, moe))
-            }
-            Block::GatedMlp(mlp) => {
-                cores.normalize(&mut x, &mlp.norm);
-                Ok(cores.gated_mlp(&x, [&mlp.gate_proj, &mlp.up_proj, &mlp.down_proj]))
+            Residual::Streams(connection) => {
+                self.hyper_connection(&hidden, connection, |cores, x| {
+                    cores.branch(x, branch, network, pass, states)
+                })
             }
         }
+    }
+
+    fn branch(
+        &mut self,
+        input: &Matrix,
+        branch: &Branch,
+        network: &Network,
+        pass: &Pass,
+        states: &mut States,
+    ) -> Result<Matrix> {
+        let x = &self.normalized(input.clone(), branch.norm.as_ref());
+        let y = match &branch.operation {
+            Operation::Attention(attention) => self.attention(x, attention, pass, states)?,
+            Operation::LatentAttention(it) => self.latent_attention(x, it, pass, states)?,
+            Operation::CompressedAttention(it) => {
+                self.compressed_attention(x, it, pass, states.own)?
+            }
+            Operation::GatedDeltaNet(delta) => self.gated_delta_net(x, delta, pass, states.own),
+            Operation::Mamba2(mamba) => self.mamba2(x, mamba, pass, states.own),
+            Operation::Mlp(mlp) => self.mlp(x, mlp),
+            Operation::Moe(moe) => self.moe(input, x, moe, &pass.tokens)?,
+            Operation::PerLayerInput(it) => {
+                self.per_layer_input(x, it, &network.embed_tokens, &pass.tokens)
+            }
+            Operation::Sum(branches) => {
+                let mut sum = Matrix::zeros(x.height(), x.width);
+                for branch in branches {
+                    sum.add(0, &self.branch(x, branch, network, pass, states)?.values);
+                }
+                sum
+            }
+        };
+        Ok(self.normalized(y, branch.post_norm.as_ref()))
+    }
+}
+
+fn has_experts(branch: &Branch) -> bool {
+    match &branch.operation {
+        Operation::Sum(branches) => branches.iter().any(has_experts),
+        operation => matches!(operation, Operation::Moe(_)),
     }
 }
 
 fn embed(network: &Network, sequences: &[Extension]) -> Result<Matrix> {
     let tokens = || sequences.iter().flat_map(|sequence| sequence.tokens);
-    let mut hidden = Matrix::zeros(0, network.hidden());
+    let width = network.hidden();
+    let mut hidden = Matrix::zeros(0, network.streams() * width);
     let size = tokens().count() * hidden.width;
     reserve(&mut hidden.values, size)?;
     hidden.values.resize(size, 0.0);
     for (row, &id) in hidden.rows_mut().zip(tokens()) {
-        network.embed_tokens.read(id as usize * row.len(), row);
+        row.chunks_exact_mut(width)
+            .for_each(|it| network.embed_tokens.read(id as usize * width, it));
     }
+    hidden.scale(network.embed_scale);
     for (row, images, nth) in image_rows(sequences) {
-        let embedding = &images.features.embeddings[nth * hidden.width..][..hidden.width];
-        hidden.values[row * embedding.len()..][..embedding.len()].copy_from_slice(embedding);
+        hidden.set(row, &images.features.embeddings[nth * width..][..width]);
     }
     Ok(hidden)
 }
 
-/// Each row that stands for an image, with its sequence's images and its own row in their features.
-fn image_rows<'a>(sequences: &[Extension<'a>]) -> Vec<(usize, &'a Images, usize)> {
-    let (mut rows, mut start) = (Vec::new(), 0);
-    for &Extension { tokens, images, .. } in sequences {
-        if let Some(images) = images {
-            rows.extend(
-                images.tokens.iter().enumerate().map(|(nth, token)| (start + token, images, nth)),
-            );
-        }
-        start += tokens.len();
-    }
-    rows
-}
-
-fn passes(network: &Network, sequences: &[Extension]) -> Vec<Pass> {
-    let mut places = Vec::new();
-    for (sequence, Extension { tokens, cache, .. }) in sequences.iter().enumerate() {
-        let past = cache.as_ref().map_or(0, |cache| cache.tokens);
-        places.extend((past..past + tokens.len()).map(|position| (sequence, position)));
-    }
-    let pass = |(places, start): (&[(usize, usize)], usize)| {
-        let mut spans: Vec<Span> = Vec::new();
-        for (row, &(sequence, position)) in places.iter().enumerate() {
-            match spans.last_mut() {
-                Some(span) if span.sequence == sequence => span.rows.end += 1,
-                _ => spans.push(Span { sequence, rows: row..row + 1, position }),
-            }
-        }
-        let position = |row: usize, frequency: usize| {
-            let (sequence, index) = places[row];
-            let mrope = sequences[sequence].images.and_then(|images| images.mrope.as_ref());
-            mrope.map_or(index, |mrope| mrope.positions[index][mrope.axes[frequency]])
-        };
-        let rope = &network.rope;
-        let rotations =
-            Rotations::new(&rope.inv_freq, rope.attention_factor, places.len(), position);
-        Pass { rows: start..start + places.len(), spans, rotations }
-    };
-    places.chunks(PASS_ROWS).zip((0..).step_by(PASS_ROWS)).map(pass).collect()
-}
-
-fn swap_cached(sequences: &mut [Extension], block: usize, states: &mut [State]) {
-    for (sequence, state) in sequences.iter_mut().zip(states) {
-        if let Some(cache) = &mut sequence.cache {
-            std::mem::swap(&mut cache.blocks[block], state);
-        }
+fn swap_cached(sequences: &mut [Extension], states: &mut [Vec<State>]) {
+    for (index, sequence) in sequences.iter_mut().enumerate() {
+        let cached = sequence.cache.iter_mut().flat_map(|cache| &mut cache.layers);
+        cached.zip(&mut *states).for_each(|(it, layer)| std::mem::swap(it, &mut layer[index]));
     }
 }

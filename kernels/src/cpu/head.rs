@@ -3,7 +3,7 @@
 use super::matrix::Matrix;
 use super::simd::{self, LANES, exp, vectorized};
 use super::{Cores, CpuModel};
-use crate::{Batch, Linear, Network, Readout, Scores};
+use crate::{Batch, Network, Readout, Scores};
 
 /// How many rows of logits exist at once.
 const READOUTS: usize = 64;
@@ -37,8 +37,18 @@ impl CpuModel {
 
 impl Cores {
     pub fn logits(&mut self, network: &Network, mut hidden: Matrix) -> Matrix {
+        if let Some(weights) = &network.join_streams {
+            hidden = self.join_streams(&hidden, weights);
+        }
         self.normalize(&mut hidden, &network.norm);
-        self.linear(&hidden, &Linear { weight: network.lm_head.clone(), bias: None })
+        let mut logits = self.linear(&hidden, &network.lm_head.clone().into());
+        logits.scale(network.logit_scale);
+        if let Some(cap) = network.logit_softcap {
+            self.for_each_row(&mut logits, |_, row| {
+                row.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+            });
+        }
+        logits
     }
 }
 

@@ -4,8 +4,6 @@
 //! register. A prefill is bound by arithmetic, so it widens a block of weights once and then runs
 //! every panel of rows over it.
 
-use std::ops::Range;
-
 use super::Cores;
 use super::matrix::{Matrix, Tile};
 use super::panel;
@@ -29,6 +27,15 @@ impl Cores {
     pub fn linear(&mut self, x: &Matrix, layer: &Linear) -> Matrix {
         let [y] = self.linears(x, [layer]);
         y
+    }
+
+    /// Gives each layer an equal share of the columns, and sets the results side by side.
+    pub fn grouped_linear(&mut self, x: &Matrix, layers: &[Linear]) -> Matrix {
+        let width = x.width / layers.len();
+        let parts = layers.iter().enumerate().map(|(group, layer)| {
+            self.linear(&x.columns(group * width..(group + 1) * width), layer)
+        });
+        Matrix::beside(&parts.collect::<Vec<_>>())
     }
 
     /// Applies several layers to the same input, which is then packed and shared out only once.
@@ -76,7 +83,7 @@ fn by_panels<S: Simd>(simd: S, panels: &[Vec<Lanes>], weight: &Tensor, tile: &mu
     for start in (0..inputs).step_by(depth) {
         let pass = start..inputs.min(start + depth);
         for (row, output) in block.chunks_exact_mut(pass.len()).zip(tile.columns.clone()) {
-            widen(simd, weight, output * inputs + start, row);
+            widen(simd, weight, [output, start], row);
         }
         for (panel, sums) in panels.iter().zip(sums.chunks_exact_mut(outputs)) {
             panel::add_product(simd, &block, &panel[pass.clone()], sums);
@@ -94,13 +101,14 @@ fn by_panels<S: Simd>(simd: S, panels: &[Vec<Lanes>], weight: &Tensor, tile: &mu
 #[inline(always)]
 fn by_dots<S: Simd>(simd: S, x: &Matrix, weight: &Tensor, tile: &mut Tile) {
     let (dtype, inputs) = (weight.dtype(), x.width);
-    let whole = if is_packed(dtype) { 0 } else { inputs - inputs % (2 * LANES) };
+    let is_plain = weight.plain_row(0).is_some();
+    let whole = if is_plain { inputs - inputs % (2 * LANES) } else { 0 };
     // What can't be widened in registers: the end of a row, or all of a packed one.
     let mut rest = vec![0.0; inputs - whole];
-    let all = stored(weight, tile.columns.start * inputs..tile.columns.end * inputs);
-    for (column, bytes) in all.chunks_exact(dtype.bytes(inputs)).enumerate() {
+    for (column, output) in tile.columns.clone().enumerate() {
+        let bytes = weight.plain_row(output).unwrap_or_default();
         if !rest.is_empty() {
-            weight.read((tile.columns.start + column) * inputs + whole, &mut rest);
+            weight.read(output * inputs + whole, &mut rest);
         }
         for (y, x) in tile.rows.iter_mut().zip(x.rows()) {
             // Spelling out each format gives each a loop of its own.
@@ -108,7 +116,7 @@ fn by_dots<S: Simd>(simd: S, x: &Matrix, weight: &Tensor, tile: &mut Tile) {
                 Dtype::Bf16 => dot(simd, Dtype::Bf16, bytes, x),
                 Dtype::F16 => dot(simd, Dtype::F16, bytes, x),
                 Dtype::F32 => dot(simd, Dtype::F32, bytes, x),
-                Dtype::Fp8 | Dtype::Fp4 => 0.0,
+                _ => 0.0,
             };
             if !rest.is_empty() {
                 y[column] += simd::dot(&rest, &x[whole..]);
@@ -133,12 +141,10 @@ fn dot<S: Simd>(simd: S, dtype: Dtype, weights: &[u8], x: &[f32]) -> f32 {
 
 /// [`Tensor::read`], a vector at a time.
 #[inline(always)]
-fn widen<S: Simd>(simd: S, weight: &Tensor, start: usize, out: &mut [f32]) {
-    let dtype = weight.dtype();
-    if is_packed(dtype) {
-        return weight.read(start, out);
-    }
-    let bytes = stored(weight, start..start + out.len());
+fn widen<S: Simd>(simd: S, weight: &Tensor, [row, column]: [usize; 2], out: &mut [f32]) {
+    let (dtype, start) = (weight.dtype(), row * weight.shape()[1] + column);
+    let Some(bytes) = weight.plain_row(row) else { return weight.read(start, out) };
+    let bytes = &bytes[dtype.bytes(column)..];
     let ahead = dtype.bytes(AHEAD_ROWS * weight.shape()[1]);
     let (whole, rest) = out.as_chunks_mut::<LANES>();
     for (out, bytes) in whole.iter_mut().zip(bytes.chunks_exact(dtype.bytes(LANES))) {
@@ -159,17 +165,8 @@ fn load<S: Simd>(simd: S, dtype: Dtype, bytes: &[u8]) -> S::Vector {
             let words = &bytes.as_chunks().0[..LANES];
             simd.load(&std::array::from_fn(|lane| f32::from_le_bytes(words[lane])))
         }
-        Dtype::Fp8 | Dtype::Fp4 => unreachable!("packed weights go through `Tensor::read`"),
+        _ => unreachable!("packed weights go through `Tensor::read`"),
     }
-}
-
-fn is_packed(dtype: Dtype) -> bool {
-    matches!(dtype, Dtype::Fp8 | Dtype::Fp4)
-}
-
-fn stored(tensor: &Tensor, elements: Range<usize>) -> &[u8] {
-    let dtype = tensor.dtype();
-    &tensor.bytes()[dtype.bytes(elements.start)..dtype.bytes(elements.end)]
 }
 
 fn add_bias(bias: &Tensor, tile: &mut Tile) {

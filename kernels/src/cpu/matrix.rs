@@ -1,11 +1,12 @@
 //! Activations, and the ways to share them out among threads.
 
+use std::borrow::Borrow;
 use std::ops::Range;
 use std::slice::{ChunksExact, ChunksExactMut};
 
 use super::Cores;
 use super::simd::vectorized;
-use crate::{Error, Result};
+use crate::{Error, Result, Tensor};
 
 /// Numbers per task of an elementwise kernel: enough to be worth another thread's while.
 const TASK_VALUES: usize = 16 << 10;
@@ -29,6 +30,24 @@ impl Matrix {
         Self { width, values: vec![0.0; height * width] }
     }
 
+    /// The rows of a table that these tokens have.
+    pub fn look_up(table: &Tensor, tokens: &[u32]) -> Self {
+        let mut rows = Self::zeros(tokens.len(), table.shape()[1]);
+        rows.rows_mut().zip(tokens).for_each(|(row, &id)| table.read(id as usize * row.len(), row));
+        rows
+    }
+
+    /// Matrices of one height, side by side.
+    pub fn beside(parts: &[impl Borrow<Self>]) -> Self {
+        let parts = || parts.iter().map(Borrow::borrow);
+        let height = parts().next().map_or(0, Self::height);
+        let rows = (0..height).flat_map(|row| parts().map(move |part| part.row(row)));
+        Self {
+            width: parts().map(|part| part.width).sum(),
+            values: rows.collect::<Vec<_>>().concat(),
+        }
+    }
+
     pub fn height(&self) -> usize {
         self.values.len() / self.width
     }
@@ -48,6 +67,23 @@ impl Matrix {
     /// Adds `values` to the rows from `first` on.
     pub fn add(&mut self, first: usize, values: &[f32]) {
         self.values[first * self.width..].iter_mut().zip(values).for_each(|(x, y)| *x += y);
+    }
+
+    /// Overwrites the rows from `first` on.
+    pub fn set(&mut self, first: usize, values: &[f32]) {
+        self.values[first * self.width..][..values.len()].copy_from_slice(values);
+    }
+
+    pub fn scale(&mut self, factor: f32) {
+        if factor != 1.0 {
+            self.values.iter_mut().for_each(|x| *x *= factor);
+        }
+    }
+
+    /// Copies the given columns.
+    pub fn columns(&self, columns: Range<usize>) -> Self {
+        let rows: Vec<_> = self.rows().map(|row| &row[columns.clone()]).collect();
+        Self { width: columns.len(), values: rows.concat() }
     }
 
     /// Copies the given rows, in the given order.
@@ -87,7 +123,25 @@ pub fn reserve(buffer: &mut Vec<f32>, more: usize) -> Result<()> {
     })
 }
 
+pub fn append(buffer: &mut Vec<f32>, values: &[f32]) -> Result<()> {
+    reserve(buffer, values.len()).map(|()| buffer.extend_from_slice(values))
+}
+
 impl Cores {
+    /// Replaces each value by what `join` makes of it and of its counterpart in `other`.
+    pub fn combine(
+        &mut self,
+        x: &mut Matrix,
+        other: &Matrix,
+        join: impl Fn(f32, f32) -> f32 + Sync,
+    ) {
+        self.for_each_row(
+            x,
+            #[inline(always)]
+            |index, row| row.iter_mut().zip(other.row(index)).for_each(|(x, &y)| *x = join(*x, y)),
+        );
+    }
+
     /// Calls `work` with each row and its index. Mark it `#[inline(always)]` to have it vectorized.
     pub fn for_each_row(&mut self, matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
         let (isa, width) = (self.isa, matrix.width);

@@ -4,9 +4,10 @@ use fastrand::Rng;
 
 use super::matrix::Matrix;
 use super::*;
+use crate::random::SMALL;
 use crate::{
-    Attention, Block, Dtype, Expert, GatedDeltaNet, GatedMlp, Linear, Moe, Readout, RmsNorm, Rope,
-    Tensor,
+    Activation, Attention, Block, Dtype, HeadStep, Heads, Linear, Mlp, Operation, Readout, RmsNorm,
+    Rope, Tensor,
 };
 
 const VOCAB: usize = 131;
@@ -28,38 +29,29 @@ fn network() -> Network {
     let rng = &mut Rng::with_seed(1);
     let norm =
         |rng: &mut Rng, width| RmsNorm { weight: random(rng, Dtype::F32, &[width]), eps: 1e-5 };
-    let mut blocks = Vec::new();
+    let rope = Rope { attention_factor: 1.1, ..Rope::new((0..9).map(|i| 0.5f32.powi(i))) };
+    let mut layers = Vec::new();
     for (dtype, sliding_window) in [(Dtype::Bf16, None), (Dtype::F16, Some(53))] {
-        blocks.push(Block::Attention(Attention {
-            norm: norm(rng, HIDDEN),
-            q_proj: linear(rng, dtype, 6 * HEAD_DIM, HIDDEN),
-            k_proj: linear(rng, dtype, 2 * HEAD_DIM, HIDDEN),
-            v_proj: linear(rng, dtype, 2 * HEAD_DIM, HIDDEN),
-            o_proj: linear(rng, dtype, HIDDEN, 6 * HEAD_DIM),
-            q_norm: Some(norm(rng, HEAD_DIM)),
-            k_norm: Some(norm(rng, HEAD_DIM)),
-            norm_after_rope: false,
-            gated: false,
-            heads: 6,
-            kv_heads: 2,
-            head_dim: HEAD_DIM,
-            scale: 0.6,
-            sliding_window,
-        }));
-        blocks.push(Block::GatedMlp(GatedMlp {
-            norm: norm(rng, HIDDEN),
-            gate_proj: linear(rng, dtype, 75, HIDDEN),
-            up_proj: linear(rng, dtype, 75, HIDDEN),
-            down_proj: linear(rng, dtype, HIDDEN, 75),
-        }));
+        let [q, k, mut v] = [6, 2, 2].map(|count| Heads {
+            proj: linear(rng, dtype, count * HEAD_DIM, HIDDEN),
+            dim: HEAD_DIM,
+            steps: vec![HeadStep::Norm(norm(rng, HEAD_DIM)), HeadStep::Rope(rope.clone())],
+        });
+        v.steps.clear();
+        let o_proj = linear(rng, dtype, HIDDEN, 6 * HEAD_DIM);
+        let attention =
+            Attention { scale: 0.6, sliding_window, ..Attention::new([q, k, v], o_proj) };
+        let linears = [[75, HIDDEN], [75, HIDDEN], [HIDDEN, 75]]
+            .map(|[to, from]| linear(rng, dtype, to, from));
+        let operations = [
+            Operation::Attention(attention),
+            Operation::Mlp(Mlp::gated(linears, Activation::SILU)),
+        ];
+        layers.push(operations.map(|operation| Block::new(norm(rng, HIDDEN), operation)).into());
     }
-    Network {
-        embed_tokens: random(rng, Dtype::Bf16, &[VOCAB, HIDDEN]),
-        blocks,
-        rope: Rope { inv_freq: (0..9).map(|i| 0.5f32.powi(i)).collect(), attention_factor: 1.1 },
-        norm: norm(rng, HIDDEN),
-        lm_head: random(rng, Dtype::F32, &[VOCAB, HIDDEN]),
-    }
+    let [embed_tokens, lm_head] =
+        [Dtype::Bf16, Dtype::F32].map(|it| random(rng, it, &[VOCAB, HIDDEN]));
+    Network::new(embed_tokens, layers, norm(rng, HIDDEN), lm_head)
 }
 
 fn tokens(count: usize) -> Vec<u32> {
@@ -103,10 +95,13 @@ mod plain {
         x.iter().zip(wide(&norm.weight)).map(|(x, weight)| x / rms * weight).collect()
     }
 
-    fn attention(xs: &[Vec<f64>], block: &Attention, rope: &Rope) -> Vec<Vec<f64>> {
-        let heads = |x: &[f64], position: usize, layer, head_norm: &Option<RmsNorm>| {
+    fn attention(xs: &[Vec<f64>], block: &Attention) -> Vec<Vec<f64>> {
+        let heads = |x: &[f64], position: usize, heads: &Heads| {
+            let [HeadStep::Norm(head_norm), HeadStep::Rope(rope)] = &heads.steps[..] else {
+                unreachable!()
+            };
             let rotate = |head| {
-                let (mut head, n) = (norm(head, head_norm.as_ref().unwrap()), rope.inv_freq.len());
+                let (mut head, n) = (norm(head, head_norm), rope.inv_freq.len());
                 for (i, frequency) in rope.inv_freq.iter().enumerate() {
                     let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
                     let [a, b] =
@@ -115,19 +110,15 @@ mod plain {
                 }
                 head
             };
-            linear(x, layer).chunks(HEAD_DIM).map(rotate).collect::<Vec<_>>()
+            linear(x, &heads.proj).chunks(HEAD_DIM).map(rotate).collect::<Vec<_>>()
         };
         let (mut past, mut outputs) = (Vec::new(), Vec::new());
         for (position, x) in xs.iter().enumerate() {
-            let x = norm(x, &block.norm);
-            past.push((
-                heads(&x, position, &block.k_proj, &block.k_norm),
-                linear(&x, &block.v_proj),
-            ));
+            past.push((heads(x, position, &block.k), linear(x, &block.v.proj)));
             let seen = || past.iter().rev().take(block.sliding_window.unwrap_or(usize::MAX));
             let mut mixed = Vec::new();
-            for (head, q) in heads(&x, position, &block.q_proj, &block.q_norm).iter().enumerate() {
-                let kv = head / (block.heads / block.kv_heads);
+            for (head, q) in heads(x, position, &block.q).iter().enumerate() {
+                let kv = head / (block.q.count() / block.k.count());
                 let weights: Vec<_> =
                     seen().map(|(k, _)| (dot(q, &k[kv]) * f64::from(block.scale)).exp()).collect();
                 mixed.extend((kv * HEAD_DIM..).take(HEAD_DIM).map(|i| {
@@ -140,9 +131,9 @@ mod plain {
         outputs
     }
 
-    fn mlp(x: &[f64], block: &GatedMlp) -> Vec<f64> {
-        let x = norm(x, &block.norm);
-        let pairs = linear(&x, &block.gate_proj).into_iter().zip(linear(&x, &block.up_proj));
+    fn mlp(x: &[f64], block: &Mlp) -> Vec<f64> {
+        let pairs =
+            linear(x, block.gate_proj.as_ref().unwrap()).into_iter().zip(linear(x, &block.up_proj));
         let gated: Vec<_> = pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
         linear(&gated, &block.down_proj)
     }
@@ -152,10 +143,12 @@ mod plain {
         let table = wide(&network.embed_tokens);
         let mut xs: Vec<_> =
             tokens.iter().map(|&id| table[id as usize * HIDDEN..][..HIDDEN].to_vec()).collect();
-        for block in &network.blocks {
-            let updates = match block {
-                Block::Attention(block) => attention(&xs, block, &network.rope),
-                Block::GatedMlp(block) => xs.iter().map(|x| mlp(x, block)).collect(),
+        for Block { branch, .. } in network.blocks() {
+            let normed: Vec<_> =
+                xs.iter().map(|x| norm(x, branch.norm.as_ref().unwrap())).collect();
+            let updates = match &branch.operation {
+                Operation::Attention(block) => attention(&normed, block),
+                Operation::Mlp(block) => normed.iter().map(|x| mlp(x, block)).collect(),
                 _ => unreachable!("the network has no other blocks"),
             };
             xs.iter_mut().flatten().zip(updates.concat()).for_each(|(x, update)| *x += update);
@@ -228,50 +221,28 @@ fn decoding_in_any_steps_equals_one_prefill() {
 }
 
 #[test]
-fn a_delta_rule_and_experts_decode_as_they_prefill() {
-    let (rng, mut network) = (&mut Rng::with_seed(3), network());
-    let (key_heads, value_heads, key_dim, value_dim, channels) = (1, 2, 5, 19, 48);
-    let out_norm = RmsNorm { weight: random(rng, Dtype::F32, &[value_dim]), eps: 1e-5 };
-    let delta = GatedDeltaNet {
-        norm: network.norm.clone(),
-        in_proj_qkv: linear(rng, Dtype::Bf16, channels, HIDDEN),
-        in_proj_z: linear(rng, Dtype::Bf16, value_heads * value_dim, HIDDEN),
-        in_proj_b: linear(rng, Dtype::Bf16, value_heads, HIDDEN),
-        in_proj_a: linear(rng, Dtype::Bf16, value_heads, HIDDEN),
-        conv1d: random(rng, Dtype::Bf16, &[channels, 1, 4]),
-        a_log: random(rng, Dtype::F32, &[value_heads]),
-        dt_bias: random(rng, Dtype::F32, &[value_heads]),
-        out_proj: linear(rng, Dtype::Bf16, HIDDEN, value_heads * value_dim),
-        out_norm,
-        key_heads,
-        value_heads,
-        key_dim,
-        value_dim,
-    };
-    let router = linear(rng, Dtype::F32, 5, HIDDEN);
-    let mut expert = || Expert {
-        gate_proj: linear(rng, Dtype::Bf16, 7, HIDDEN),
-        up_proj: linear(rng, Dtype::Bf16, 7, HIDDEN),
-        down_proj: linear(rng, Dtype::Bf16, HIDDEN, 7),
-    };
-    let moe = Moe {
-        norm: network.norm.clone(),
-        router,
-        shared_expert: Some(expert()),
-        shared_expert_gate: None,
-        experts: (0..5).map(|_| expert()).collect(),
-        top_k: 2,
-        norm_topk_prob: true,
-    };
-    network.blocks = vec![Block::GatedDeltaNet(delta), Block::Moe(moe)];
-
-    let model = Cpu::new(NonZeroUsize::MIN).unwrap().load(network, Precision::Exact).unwrap();
-    let (tokens, mut decoder) = (tokens(20), model.decoder().unwrap());
-    for end in 1..=tokens.len() {
-        let at_once = model.decoder().unwrap().extend(&tokens[..end]).unwrap();
-        let at_once: Vec<_> = at_once.into_iter().map(f64::from).collect();
-        assert_close(&decoder.extend(&tokens[end - 1..end]).unwrap(), &at_once);
+fn every_kind_of_layer_decodes_as_it_prefills() {
+    for (name, network) in SMALL.every_variation() {
+        let model = Cpu::new(NonZeroUsize::MIN).unwrap().load(network, Precision::Exact).unwrap();
+        let (tokens, mut decoder, mut done) = (tokens(60), model.decoder().unwrap(), 0);
+        for step in [41, 1, 1, 1, 1, 5, 1, 9] {
+            let at_once = model.decoder().unwrap().extend(&tokens[..done + step]).unwrap();
+            let stepwise = decoder.extend(&tokens[done..][..step]).unwrap();
+            let error = at_once.iter().zip(&stepwise).map(|(a, b)| (a - b).abs()).sum::<f32>();
+            assert!(error / (at_once.len() as f32) < 1e-4, "{name} is off by {error}");
+            done += step;
+        }
     }
+}
+
+#[test]
+fn a_batch_that_is_no_longer_wanted_ends() {
+    let sequences =
+        vec![Sequence { tokens: tokens(600), readouts: vec![Readout::at(8)], images: None }];
+    let halfway =
+        |done| if done < 0.5 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
+    let model = models().next().unwrap();
+    assert_eq!(model.score_with(&Batch { sequences, top: 1 }, &halfway), Err(Error::Cancelled));
 }
 
 #[test]
@@ -279,9 +250,11 @@ fn a_nan_weight_shows_in_the_scores() {
     let mut network = network();
     let mut weight = network.norm.weight.to_f32();
     weight[3] = f32::NAN;
-    let Block::Attention(attention) = &mut network.blocks[0] else { unreachable!() };
-    attention.k_norm.as_mut().unwrap().weight =
-        Tensor::from_f32(&weight, Dtype::F32, &[HEAD_DIM]).unwrap();
+    let Operation::Attention(attention) = &mut network.layers[0].blocks[0].branch.operation else {
+        unreachable!()
+    };
+    let weight = Tensor::from_f32(&weight, Dtype::F32, &[HEAD_DIM]).unwrap();
+    attention.k.steps[0] = HeadStep::Norm(RmsNorm { weight, eps: 1e-5 });
     let model = Cpu::new(NonZeroUsize::MIN).unwrap().load(network, Precision::Fast).unwrap();
     let sequences =
         vec![Sequence { tokens: tokens(9), readouts: vec![Readout::at(8)], images: None }];

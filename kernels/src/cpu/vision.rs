@@ -1,18 +1,19 @@
 //! The vision tower.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+use std::f32::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Cores;
-use super::attention::{KvHead, append_kv};
-use super::forward::PASS_ROWS;
 use super::matrix::Matrix;
-use super::mlp::sigmoid;
-use super::rope::Rotations;
-use crate::{Encoder, Features, Merger, Patches, Result, VisionLayer, VisionTower};
+use super::mlp;
+use super::pass::PASS_ROWS;
+use super::softmax::{KvHead, Softmax, append_kv};
+use crate::{
+    Encoder, Features, Merger, Nonlinearity, Patches, Result, Rope, VisionLayer, VisionTower,
+};
 
 pub struct CpuEncoder {
     pub tower: VisionTower,
@@ -22,7 +23,8 @@ pub struct CpuEncoder {
 /// Patches that go through a layer together.
 struct Strip {
     hidden: Matrix,
-    rotations: Rotations,
+    /// Each patch's row and column.
+    places: Vec<[usize; 2]>,
 }
 
 impl Encoder for CpuEncoder {
@@ -64,38 +66,41 @@ impl CpuEncoder {
             }
         }
 
-        let frequencies = tower.inv_freq.repeat(2);
-        let places: Vec<_> = places.collect();
-        let position = |row: usize, frequency: usize| places[row][frequency / tower.inv_freq.len()];
-        Strip { hidden, rotations: Rotations::new(&frequencies, 1.0, places.len(), position) }
+        Strip { hidden, places: places.collect() }
     }
 
     fn apply(&self, layer: &VisionLayer, strips: &mut [Strip]) -> Result<()> {
         let dim = self.tower.width() / self.tower.heads;
         let mut heads = vec![KvHead::default(); self.tower.heads];
         let (mut queries, mut count) = (Vec::new(), 0);
-        for Strip { hidden, rotations } in &*strips {
+        let (rope, per_axis) =
+            (Rope::new(self.tower.inv_freq.repeat(2)), self.tower.inv_freq.len());
+        for Strip { hidden, places } in &*strips {
             let mut cores = self.cores.lock();
             let x = cores.layer_norm(hidden.clone(), &layer.norm1);
             let [mut q, mut k, v] = cores.linears(&x, layer.qkv.each_ref());
-            cores.rotate(&mut q, dim, rotations);
-            cores.rotate(&mut k, dim, rotations);
+            let angle =
+                |row: usize, pair| places[row][pair / per_axis] as f32 * rope.inv_freq[pair];
+            cores.rotate(&mut q, dim, &rope, angle);
+            cores.rotate(&mut k, dim, &rope, angle);
             append_kv(&mut heads, &k, &v, 0..x.height())?;
             queries.push(q);
             count += x.height();
         }
-        for (Strip { hidden, .. }, mut q) in strips.iter_mut().zip(queries) {
+        for (Strip { hidden, .. }, q) in strips.iter_mut().zip(queries) {
             let mut cores = self.cores.lock();
             let scale = (dim as f32).sqrt().recip();
-            cores.attend(&mut q, 0..hidden.height(), &heads, dim, scale, &|_| 0..count);
-            hidden.add(0, &cores.linear(&q, &layer.out_proj).values);
+            let softmax = Softmax { key_dim: dim, value_dim: dim, scale, sinks: None };
+            let mut out = Matrix::zeros(q.height(), q.width);
+            cores.attend(&mut out, &q, 0..q.height(), &heads, softmax, &|_| 0..count);
+            hidden.add(0, &cores.linear(&out, &layer.out_proj).values);
 
             let x = cores.layer_norm(hidden.clone(), &layer.norm2);
             let mut x = cores.linear(&x, &layer.fc1);
             cores.for_each_row(
                 &mut x,
                 #[inline(always)]
-                |_, row| row.iter_mut().for_each(|x| *x = gelu_tanh(*x)),
+                |_, row| mlp::apply(Nonlinearity::GeluTanh, row),
             );
             hidden.add(0, &cores.linear(&x, &layer.fc2).values);
         }
@@ -125,10 +130,4 @@ fn neighbours(index: usize, size: usize, side: usize) -> [(usize, f32); 2] {
 
 fn gelu(x: f32) -> f32 {
     0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2))
-}
-
-/// `(1 + tanh(y)) / 2` is `sigmoid(2y)`.
-#[inline(always)]
-fn gelu_tanh(x: f32) -> f32 {
-    x * sigmoid(2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * (x + 0.044_715 * x * x * x))
 }

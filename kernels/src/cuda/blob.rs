@@ -3,6 +3,8 @@
 
 mod packed;
 
+use std::collections::HashMap;
+
 use half::bf16;
 use rayon::prelude::*;
 
@@ -100,6 +102,8 @@ struct Part {
 pub struct Blob {
     parts: Vec<Part>,
     len: usize,
+    /// Where the bytes at an address on the host, of a length, have been put.
+    raw_offsets: HashMap<(usize, usize), usize>,
     /// The room that its quantized matrices need while they are in use.
     pub unpacked: usize,
 }
@@ -165,7 +169,7 @@ impl Blob {
         pitch: usize,
     ) {
         // One long row is copied faster than many.
-        let (rows, columns, pitch) = if columns == pitch {
+        let (rows, columns, pitch) = if columns == pitch && tensor.bytes().is_some() {
             (1, rows * columns, rows * columns)
         } else {
             (rows, columns, pitch)
@@ -217,11 +221,14 @@ impl Part {
         }
         let first = row * self.columns + column;
         let out = &mut out[..size * room.min(self.columns - column)];
-        if matches!(
+        let is_verbatim = matches!(
             (self.encoding, self.tensor.dtype()),
             (Encoding::Raw, _) | (Encoding::High, Dtype::Bf16)
-        ) {
-            out.copy_from_slice(&self.tensor.bytes()[size * first..][..out.len()]);
+        );
+        let whole = self.tensor.bytes().map(|bytes| (bytes, first));
+        let stored = whole.or_else(|| Some((self.tensor.plain_row(row)?, column)));
+        if let Some((bytes, first)) = stored.filter(|_| is_verbatim) {
+            out.copy_from_slice(&bytes[size * first..][..out.len()]);
             return out.len();
         }
         let mut values = [0.0; 1024];

@@ -16,7 +16,7 @@ use super::ops::Ops;
 use super::pass::Pass;
 use super::stage::{Builder, Stage};
 use super::support::Shape;
-use crate::{Block, Result};
+use crate::{Block, Operation, Result};
 
 /// The memory that a block works in, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,10 +57,11 @@ pub trait FeedForward: Send + Sync {
 /// Lays a block out. One that can be cut is, into stages of about `stage_bytes`.
 pub fn stages(block: &Block, shape: &Shape, stage_bytes: usize) -> Vec<Stage> {
     let builder = Builder::new(shape);
-    match block {
-        Block::Attention(block) => vec![attention::stage(builder, block)],
-        Block::GatedDeltaNet(block) => vec![delta::stage(builder, block)],
-        Block::GatedMlp(block) => vec![mlp::stage(builder, block)],
-        Block::Moe(block) => moe::stages(shape, block, stage_bytes),
+    match (&block.branch.norm, &block.branch.operation) {
+        (Some(norm), Operation::Attention(it)) => vec![attention::stage(builder, norm, it)],
+        (Some(norm), Operation::GatedDeltaNet(it)) => vec![delta::stage(builder, norm, it)],
+        (Some(norm), Operation::Mlp(it)) => vec![mlp::stage(builder, norm, it)],
+        (Some(norm), Operation::Moe(it)) => moe::stages(shape, norm, it, stage_bytes),
+        _ => unreachable!("`supported` refuses all other blocks"),
     }
 }

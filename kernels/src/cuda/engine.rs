@@ -13,7 +13,9 @@ use super::stage::Work;
 use super::tiles;
 use super::tower::Tower;
 use super::weights::Weights;
-use crate::{Batch, Encoder, Error, Model, Network, Readout, Result, Scores, VisionTower};
+use crate::{
+    Batch, Encoder, Error, Model, Network, Progress, Readout, Result, Scores, VisionTower,
+};
 
 pub struct Engine {
     network: Network,
@@ -84,7 +86,7 @@ impl Engine {
         ops.unpacked = arena.take(plan.footprint.unpacked)?;
         let ids = arena.put(&ops.stream, tokens.iter().copied())?;
         let max_rows = plan.footprint.max_rows(plan.activations, tokens.len()).min(MAX_ROWS);
-        let pass = Pass::new(ops, arena, batch, &self.network.rope, max_rows)?;
+        let pass = Pass::new(ops, arena, batch, self.network.ropes().next(), max_rows)?;
         match weights.table() {
             Some((base, table)) => ops.embed(pass.hidden(0), ids, tokens.len(), &table, base)?,
             None => weights.send_rows(
@@ -128,10 +130,10 @@ impl Engine {
                 }
             }
             weights.release(index, &ops.stream)?;
-            if let Some(block) = stage.ends_block.filter(|block| block % 2 == 1) {
+            if let Some(layer) = stage.ends_layer {
                 images
                     .iter()
-                    .try_for_each(|rows| rows.add_deepstack(ops, weights, &pass, block / 2))?;
+                    .try_for_each(|rows| rows.add_deepstack(ops, weights, &pass, layer))?;
             }
         }
         head.map_or(Ok(Vec::new()), |head| head.finish(ops))
@@ -139,7 +141,7 @@ impl Engine {
 }
 
 impl Model for Engine {
-    fn score(&self, batch: &Batch) -> Result<Vec<Vec<Scores>>> {
+    fn score_with(&self, batch: &Batch, _: Progress) -> Result<Vec<Vec<Scores>>> {
         batch.validate(&self.network)?;
         let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
         if tokens > limit {

@@ -44,7 +44,7 @@ impl Pass {
         ops: &Ops,
         mut arena: Arena,
         batch: &Batch,
-        rope: &Rope,
+        rope: Option<&Rope>,
         max_rows: usize,
     ) -> Result<Self> {
         let mut tokens = 0;
@@ -79,15 +79,16 @@ impl Pass {
             rows,
         };
         let axes = axes(batch)?;
-        let frequencies = (0..ops.shape.rotary_pairs).flat_map(|pair| {
-            [rope.inv_freq[pair].to_bits(), axes.map_or(0, |axes| axes[pair] as u32)]
+        let frequencies = rope.iter().flat_map(|rope| rope.inv_freq.iter().enumerate());
+        let frequencies = frequencies.flat_map(|(pair, frequency)| {
+            [frequency.to_bits(), axes.map_or(0, |axes| axes[pair] as u32)]
         });
         let row_bytes = 4 * ops.shape.hidden;
         Ok(Self {
             tokens,
             chunks: cuts.into_iter().map(chunk).collect(),
             frequencies: arena.put(stream, frequencies)?,
-            attention_factor: rope.attention_factor,
+            attention_factor: rope.map_or(1.0, |rope| rope.attention_factor),
             hidden: arena.take(tokens * row_bytes)?,
             scratch: arena,
             row_bytes,

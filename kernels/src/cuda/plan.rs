@@ -1,5 +1,7 @@
 //! How a memory budget is spent. Everything is allocated once, at load, so a batch can't exceed it.
 
+use std::sync::Arc;
+
 use super::blob::{self, ALIGNMENT, Blob, Matrix};
 use super::blocks::WorkingMemory;
 use super::stage::{self, Stage, Work};
@@ -126,7 +128,7 @@ impl MemoryPlan {
         let table = blob.matrix(&[(&network.embed_tokens, network.vocab())], shape.exact);
         if blob::is_packed(&network.embed_tokens) {
             plan.embedding = Embedding::Host;
-        } else if std::ptr::eq(network.embed_tokens.bytes(), network.lm_head.bytes()) {
+        } else if Arc::ptr_eq(&network.embed_tokens.stored, &network.lm_head.stored) {
             plan.embedding = Embedding::Tied;
         } else if budget.take(blob.len()) {
             plan.embedding = Embedding::Resident(blob, table);

@@ -10,8 +10,8 @@ use crate::{Linear, Network, Result, RmsNorm};
 pub struct Stage {
     pub blob: Blob,
     pub work: Work,
-    /// The index of the block that is complete after it.
-    pub ends_block: Option<usize>,
+    /// The index of the layer that is complete after it.
+    pub ends_layer: Option<usize>,
 }
 
 /// What a stage computes, and where in its blob the weights lie.
@@ -42,9 +42,9 @@ impl Projection {
 /// Lays out a network's blocks. Those that can be cut are, into stages of about `stage_bytes`.
 pub fn blocks(network: &Network, shape: &Shape, stage_bytes: usize) -> Vec<Stage> {
     let mut stages = Vec::new();
-    for (index, block) in network.blocks.iter().enumerate() {
-        stages.extend(blocks::stages(block, shape, stage_bytes));
-        stages.last_mut().into_iter().for_each(|last| last.ends_block = Some(index));
+    for (index, layer) in network.layers.iter().enumerate() {
+        stages.extend(layer.blocks.iter().flat_map(|it| blocks::stages(it, shape, stage_bytes)));
+        stages.last_mut().into_iter().for_each(|last| last.ends_layer = Some(index));
     }
     stages
 }
@@ -73,7 +73,7 @@ impl Builder {
     }
 
     pub fn finish(self, work: Work) -> Stage {
-        Stage { blob: self.blob, work, ends_block: None }
+        Stage { blob: self.blob, work, ends_layer: None }
     }
 
     pub fn norm(&mut self, norm: &RmsNorm) -> Norm {

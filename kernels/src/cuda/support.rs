@@ -1,6 +1,9 @@
 //! Which networks the CUDA device runs, and the widths that its kernels are compiled for.
 
-use crate::{Attention, Block, Error, GatedDeltaNet, Moe, Network, Precision, Result, VisionTower};
+use crate::{
+    Activation, Attention, Block, Choice, Error, GatedDeltaNet, HeadStep, Mlp, Moe, Network,
+    Operation, Pairing, Precision, Residual, Result, RmsNorm, Router, Scoring, VisionTower,
+};
 
 /// Kernels move eight elements at a time.
 pub const VECTOR: usize = 8;
@@ -37,11 +40,20 @@ impl Shape {
     }
 
     fn add_attention(&mut self, block: &Attention) -> Result<()> {
-        head_width("head_dim", block.head_dim)?;
-        same_in_all("head_dim", &mut self.head_dim, block.head_dim)?;
-        require(block.scale.is_normal() && block.scale > 0.0, || {
-            format!("an attention scale of {}", block.scale)
-        })
+        use HeadStep::{Norm, Rope};
+        head_width("head_dim", block.q.dim)?;
+        same_in_all("head_dim", &mut self.head_dim, block.q.dim)?;
+        let fits = |norm: &RmsNorm| norm.weight.shape() == [block.q.dim];
+        let known = match [&block.q, &block.k, &block.v].map(|heads| &heads.steps[..]) {
+            [[Rope(_)], [Rope(_)], []] => true,
+            [[Norm(q), Rope(_)], [Norm(k), Rope(_)], []]
+            | [[Rope(_), Norm(q)], [Rope(_), Norm(k)], []] => fits(q) && fits(k),
+            _ => false,
+        };
+        require(known, || "these norms or scales of heads".into())?;
+        require(block.sinks.is_none(), || "attention sinks".into())?;
+        require(block.indexer.is_none(), || "an indexer".into())?;
+        require(block.kv_layer.is_none(), || "keys that layers share".into())
     }
 
     fn add_delta(&mut self, block: &GatedDeltaNet) -> Result<()> {
@@ -49,26 +61,41 @@ impl Shape {
         head_width("linear_value_head_dim", block.value_dim)?;
         self.delta_dim =
             self.delta_dim.max(block.key_dim).max(block.value_dim).max(64).next_power_of_two();
-        at_most("linear_conv_kernel_dim", block.taps(), 8)?;
-        same_in_all("linear_conv_kernel_dim", &mut self.delta_taps, block.taps())?;
-        let inputs = [&block.in_proj_qkv, &block.in_proj_z, &block.in_proj_b, &block.in_proj_a];
-        require(inputs.iter().all(|linear| linear.bias.is_none()), || {
+        at_most("linear_conv_kernel_dim", block.conv1d.taps(), 8)?;
+        same_in_all("linear_conv_kernel_dim", &mut self.delta_taps, block.conv1d.taps())?;
+        let others = [&block.in_proj_z, &block.in_proj_b, &block.in_proj_a];
+        let mut biases = block.in_proj_qkv.iter().chain(others).map(|linear| &linear.bias);
+        require(biases.all(Option::is_none) && block.conv1d.bias.is_none(), || {
             "a bias in the delta rule".into()
         })
     }
 
     fn add_moe(&mut self, block: &Moe) -> Result<()> {
+        let router = &block.router;
         self.has_experts = true;
         at_most("num_experts", block.experts.len(), 1024)?;
-        at_most("num_experts_per_tok", block.top_k, 32)?;
+        at_most("num_experts_per_tok", router.top_k, 32)?;
+        let is_plain = matches!(
+            router,
+            Router {
+                norm: None,
+                scoring: Scoring::Softmax,
+                choice: Choice::Largest,
+                scale: 1.0,
+                expert_scales: None,
+                ..
+            }
+        );
+        require(is_plain && block.latent.is_none(), || "this router".into())?;
         let mut width = 0;
         for expert in &block.experts {
-            same_in_all("moe_intermediate_size", &mut width, expert.up_proj.weight.shape()[0])?;
+            same_in_all("moe_intermediate_size", &mut width, expert.up_proj.outputs())?;
         }
-        let experts = block.experts.iter().chain(&block.shared_expert);
-        let mut linears =
-            experts.flat_map(|expert| [&expert.gate_proj, &expert.up_proj, &expert.down_proj]);
-        require(linears.all(|linear| linear.bias.is_none()), || "a bias in an expert".into())
+        block.experts.iter().chain(&block.shared_expert).try_for_each(|expert| {
+            swiglu(expert)?;
+            let mut linears = expert.gate_proj.iter().chain([&expert.up_proj, &expert.down_proj]);
+            require(linears.all(|linear| linear.bias.is_none()), || "a bias in an expert".into())
+        })
     }
 }
 
@@ -77,18 +104,33 @@ pub fn supported(network: &Network, precision: Precision) -> Result<Shape> {
     let hidden = network.hidden();
     whole_vectors("hidden_size", hidden)?;
     let mut shape = Shape { exact: precision == Precision::Exact, hidden, ..Shape::default() };
-    for block in &network.blocks {
-        match block {
-            Block::Attention(block) => {
-                shape.add_attention(block)?;
-                shape.rotary_pairs = network.rope.inv_freq.len();
-            }
-            Block::GatedDeltaNet(block) => shape.add_delta(block)?,
-            Block::GatedMlp(_) => {}
-            Block::Moe(block) => shape.add_moe(block)?,
+    let scales = network.layers.iter().map(|layer| layer.scale);
+    let is_unscaled = scales.chain([network.embed_scale, network.logit_scale]).all(|it| it == 1.0);
+    require(is_unscaled && network.logit_softcap.is_none(), || "a multiplier or a softcap".into())?;
+    for Block { branch, residual } in network.blocks() {
+        let is_plain = branch.norm.is_some() && branch.post_norm.is_none();
+        require(is_plain && matches!(residual, Residual::Add(1.0)), || "this residual".into())?;
+        match &branch.operation {
+            Operation::Attention(block) => shape.add_attention(block)?,
+            Operation::GatedDeltaNet(block) => shape.add_delta(block)?,
+            Operation::Mlp(block) => swiglu(block)?,
+            Operation::Moe(block) => shape.add_moe(block)?,
+            _ => require(false, || "this kind of layer".into())?,
         }
     }
+    if let Some(first) = network.ropes().next() {
+        let is_plain =
+            first.long.is_none() && (first.pairing, first.offset) == (Pairing::Halves, 0);
+        require(is_plain && network.ropes().all(|rope| rope == first), || "this RoPE".into())?;
+        shape.rotary_pairs = first.inv_freq.len();
+    }
     Ok(shape)
+}
+
+fn swiglu(mlp: &Mlp) -> Result<()> {
+    require(mlp.gate_proj.is_some() && mlp.activation == Activation::SILU, || {
+        "this activation".into()
+    })
 }
 
 /// The same for a vision tower.

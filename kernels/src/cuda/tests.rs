@@ -3,14 +3,13 @@
 //! On a GPU: `cargo test -p plumbline-kernels -- --ignored gpu_`.
 
 mod blocks;
-mod random;
 mod tower;
 
 use std::sync::OnceLock;
 
-use self::random::{NetworkSpec, SMALL};
 use super::driver::{Address, Stream, call};
 use super::*;
+use crate::random::{Format, NetworkSpec, SMALL};
 use crate::{Batch, Cpu, Dtype, Features, Images, MAX_TOP, Mrope, Scores};
 
 /// Around the edges of tiles of 16, 64 and 128.
@@ -119,9 +118,18 @@ const SLICED: RunMode = RunMode::Streamed { tenths: 15, pinned: 1 << 20 };
 #[test]
 #[ignore = "needs a GPU"]
 fn gpu_quantized_weights_match_the_cpu() {
-    for (matrices, intermediate, tied) in
-        [(Dtype::Fp8, 331, false), (Dtype::Fp8, 1096, true), (Dtype::Fp4, 330, false)]
-    {
+    for (matrices, intermediate, tied) in [
+        (Format::Fp8, 331, false),
+        (Format::Fp8, 1096, true),
+        (Format::Nvfp4, 330, false),
+        (Format::Mxfp4, 352, true),
+        (Format::Transposed, 331, false),
+        (Format::TransposedFp8, 328, false),
+        (Format::Int4, 330, false),
+        (Format::Int8, 328, false),
+        (Format::Gptq, 328, false),
+        (Format::Awq, 328, false),
+    ] {
         let spec = NetworkSpec {
             blocks: "edam",
             matrices: Some(matrices),
@@ -234,7 +242,7 @@ fn gpu_every_kernel_in_brief() {
         ..SMALL
     };
     let spec = NetworkSpec {
-        matrices: Some(Dtype::Fp8),
+        matrices: Some(Format::Fp8),
         shared_expert: true,
         gated: true,
         biases: true,

@@ -1,11 +1,11 @@
 //! Linear attention by the gated delta rule.
 
-use super::{Linear, RmsNorm, expect};
+use super::{Convolution, Linear, RmsNorm, expect};
 use crate::{Error, Result, Tensor};
 
 /// Mixes tokens through a state of fixed size, `[key_dim, value_dim]` for each value head.
 ///
-/// `q`, `k` and `v` are `silu(conv1d(in_proj_qkv(x)))`. Each head of `q` and of `k` is divided by
+/// `q`, `k` and `v` are `conv1d(in_proj_qkv(x))`. Each head of `q` and of `k` is divided by
 /// `sqrt(Σx² + 1e-6)`, and `q` also by `sqrt(key_dim)`. From a state `S` of zeros, each token does:
 ///
 /// ```text
@@ -15,18 +15,16 @@ use crate::{Error, Result, Tensor};
 /// ```
 #[derive(Clone, Debug)]
 pub struct GatedDeltaNet {
-    /// `input_layernorm`.
-    pub norm: RmsNorm,
-    /// `[channels, hidden]`: all heads of `q`, then of `k`, then of `v`.
-    pub in_proj_qkv: Linear,
+    /// All heads of `q`, of `k` and of `v`.
+    pub in_proj_qkv: [Linear; 3],
     /// `[value_heads * value_dim, hidden]`.
     pub in_proj_z: Linear,
     /// `[value_heads, hidden]`.
     pub in_proj_b: Linear,
     /// `[value_heads, hidden]`.
     pub in_proj_a: Linear,
-    /// `[channels, 1, taps]`. Causal: the last tap is the token's own, and zeros precede the first.
-    pub conv1d: Tensor,
+    /// Over `q`, `k` and `v`, end to end.
+    pub conv1d: Convolution,
     /// `[value_heads]`.
     pub a_log: Tensor,
     /// `[value_heads]`.
@@ -46,11 +44,6 @@ pub struct GatedDeltaNet {
 }
 
 impl GatedDeltaNet {
-    /// How many tokens the convolution spans.
-    pub(crate) fn taps(&self) -> usize {
-        self.conv1d.shape().last().copied().unwrap_or(0)
-    }
-
     pub(super) fn validate(&self, hidden: usize) -> Result<()> {
         let Self { key_heads, value_heads, key_dim, value_dim, .. } = *self;
         if key_dim == 0 || !value_heads.is_multiple_of(key_heads) {
@@ -59,13 +52,14 @@ impl GatedDeltaNet {
             )));
         }
         let values = value_heads.saturating_mul(value_dim);
-        let channels = key_heads.saturating_mul(key_dim).saturating_mul(2).saturating_add(values);
-        expect("input_layernorm", &self.norm.weight, &[hidden])?;
-        self.in_proj_qkv.validate("in_proj_qkv", channels, hidden)?;
+        let keys = key_heads.saturating_mul(key_dim);
+        for (linear, width) in self.in_proj_qkv.iter().zip([keys, keys, values]) {
+            linear.validate("in_proj_qkv", width, hidden)?;
+        }
         self.in_proj_z.validate("in_proj_z", values, hidden)?;
         self.in_proj_b.validate("in_proj_b", value_heads, hidden)?;
         self.in_proj_a.validate("in_proj_a", value_heads, hidden)?;
-        expect("conv1d", &self.conv1d, &[channels, 1, self.taps()])?;
+        self.conv1d.validate(2 * keys + values)?;
         expect("A_log", &self.a_log, &[value_heads])?;
         expect("dt_bias", &self.dt_bias, &[value_heads])?;
         expect("linear_attn.norm", &self.out_norm.weight, &[value_dim])?;

@@ -16,8 +16,12 @@ const NO_KEY: &str = "the server refuses probes: set its `probe_key`";
 /// Each gives how it works, or why it doesn't.
 type Finding = Result<String, String>;
 
-/// Empty until the backend has been seen. `has_reference` says that samples can be scored.
-pub fn all(generation: &Generation, backend: &Backend, has_reference: bool) -> Vec<Protection> {
+/// Empty until the backend has been seen. `unscored` says why no sample can be scored.
+pub fn all(
+    generation: &Generation,
+    backend: &Backend,
+    unscored: Option<String>,
+) -> Vec<Protection> {
     if backend.profile().engine.is_empty() {
         return Vec::new();
     }
@@ -31,10 +35,7 @@ pub fn all(generation: &Generation, backend: &Backend, has_reference: bool) -> V
         None => Err(NO_MODEL.into()),
         Some(model) => model.unknown_format.clone().map_or(finding, Err),
     };
-    let scores = |finding: Finding| match has_reference {
-        true => compares(finding),
-        false => compares(Err("the reference is off: set `shadow.sample` above 0".into())),
-    };
+    let scores = |finding: Finding| compares(unscored.clone().map_or(finding, Err));
     let findings = [
         ("enforce", acts(compares(enforce(generation, backend)))),
         ("continue_text", acts(continue_text(generation, backend))),

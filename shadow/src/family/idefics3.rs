@@ -3,6 +3,7 @@
 use plumbline_kernels::{Merger, VisionLayer, VisionTower};
 use serde_json::json;
 
+use super::decoder::{Decoder, Names};
 use super::{Description, Module, VisionDescription, llama};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -14,7 +15,9 @@ pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description>
     let text = Config::new(config.required("text_config")?)?.with_defaults(tied)?;
     text.allow_only("model_type", &[json!("llama")])?;
     let model = Module::root(checkpoint).child("model");
-    let description = llama::describe_at(&text, &model.child("text_model"))?;
+    let names = Names { model: &["model.text_model"], ..Names::USUAL };
+    let description =
+        llama::describe_with(&Decoder { names, ..llama::decoder(&text)? }, checkpoint)?;
     let vision = tower(&config, &model, description.network.hidden())
         .map(|tower| VisionDescription { tower, mrope_axes: None });
     Ok(Description { vision: Some(vision), ..description })

@@ -1,19 +1,19 @@
 //! Llama, after transformers' `modeling_llama.py`. SmolLM2 is one.
 
-use plumbline_kernels::Block;
+use plumbline_kernels::Operation;
 use serde_json::json;
 
-use super::parts::Decoder;
-use super::{Description, Module};
+use super::Description;
+use super::decoder::Decoder;
 use crate::Result;
 use crate::checkpoint::Checkpoint;
-use crate::config::Config;
+use crate::config::{Config, unsupported};
 
 pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description> {
-    describe_at(config, &Module::root(checkpoint).child("model"))
+    describe_with(&decoder(config)?, checkpoint)
 }
 
-pub fn describe_at(config: &Config, model: &Module) -> Result<Description> {
+pub fn decoder(config: &Config) -> Result<Decoder> {
     // Inside a vision model's config, transformers 4 leaves out every value that is a default.
     let defaults = json!({
         "hidden_size": 4096,
@@ -25,11 +25,27 @@ pub fn describe_at(config: &Config, model: &Module) -> Result<Description> {
         "vocab_size": 32_000,
     });
     let decoder = Decoder::new(config, defaults)?;
+    let config = &decoder.config;
     config.allow_only("rope_interleaved", &[json!(false)])?;
+    // vLLM gives effect to these, and transformers does not.
+    for key in ["bias", "qkv_bias"] {
+        config.allow_only(key, &[json!(config.flag("attention_bias")?)])?;
+    }
+    config
+        .allow_only("layer_types", &[json!(vec!["full_attention"; decoder.num_hidden_layers])])?;
+    match config.optional_size("sliding_window")? {
+        Some(window) if window < config.size("max_position_embeddings")? => {
+            Err(unsupported("sliding_window", window))
+        }
+        _ => Ok(decoder),
+    }
+}
+
+pub fn describe_with(decoder: &Decoder, checkpoint: &Checkpoint) -> Result<Description> {
+    let (config, rope) = (&decoder.config, decoder.rope()?);
     let (attention_bias, mlp_bias) = (config.flag("attention_bias")?, config.flag("mlp_bias")?);
-    let rope = decoder.rope_parameters.whole(decoder.head_dim)?;
-    decoder.causal_lm_with(model, rope, |layer, _| {
-        let self_attn = decoder.attention(layer, attention_bias, attention_bias)?;
-        Ok([Block::Attention(self_attn), decoder.mlp(layer, mlp_bias)?])
+    decoder.causal_lm(checkpoint, |layer, _| {
+        let self_attn = decoder.self_attn(layer, &rope, [attention_bias; 2])?;
+        decoder.layer(layer, Operation::Attention(self_attn), decoder.mlp(layer, mlp_bias)?)
     })
 }

@@ -1,9 +1,9 @@
 //! Qwen3-MoE, after transformers' `modeling_qwen3_moe.py`: Qwen3 with experts for its MLPs.
 
-use plumbline_kernels::{Block, Moe};
+use plumbline_kernels::{Moe, Operation, Router};
 use serde_json::json;
 
-use super::parts::Decoder;
+use super::decoder::Decoder;
 use super::{Description, Module, qwen3};
 use crate::Result;
 use crate::checkpoint::Checkpoint;
@@ -17,14 +17,16 @@ pub fn describe(config: &Config, checkpoint: &Checkpoint) -> Result<Description>
         "sliding_window": 4096,
     });
     let decoder = Decoder::new(config, defaults)?;
-    let config = &decoder.config;
+    let (config, rope) = (&decoder.config, decoder.rope()?);
+    // vLLM would add a shared expert, and transformers would not.
+    config.allow_only("shared_expert_intermediate_size", &[json!(0)])?;
     let sliding_window = match config.flag("use_sliding_window")? {
         true => config.optional_size("sliding_window")?,
         false => None,
     };
     decoder.causal_lm(checkpoint, |layer, index| {
         let mlp = feed_forward(&decoder, layer, index, config.flag("norm_topk_prob")?)?;
-        Ok([qwen3::attention(&decoder, layer, sliding_window)?, mlp])
+        decoder.layer(layer, qwen3::attention(&decoder, layer, &rope, sliding_window)?, mlp)
     })
 }
 
@@ -33,9 +35,9 @@ pub fn feed_forward(
     decoder: &Decoder,
     layer: &Module,
     index: usize,
-    norm_topk_prob: bool,
-) -> Result<Block> {
-    let (config, hidden) = (&decoder.config, decoder.hidden_size);
+    normalize: bool,
+) -> Result<Operation> {
+    let (config, module) = (&decoder.config, layer.child("mlp"));
     let mlp_only_layers: Vec<usize> = config.optional("mlp_only_layers")?.unwrap_or_default();
     let sparse_step = config.optional_size("decoder_sparse_step")?.unwrap_or(1);
     if mlp_only_layers.contains(&index) || !(index + 1).is_multiple_of(sparse_step) {
@@ -43,14 +45,8 @@ pub fn feed_forward(
     }
     // transformers 5 renamed it.
     let is_renamed = config.optional_size("num_local_experts")?.is_some();
-    let num_experts = config.count(if is_renamed { "num_local_experts" } else { "num_experts" })?;
-    Ok(Block::Moe(Moe {
-        norm: decoder.norm(layer, "post_attention_layernorm", hidden)?,
-        router: layer.linear("mlp.gate", hidden, num_experts, false)?,
-        experts: decoder.experts(layer, num_experts, config.size("moe_intermediate_size")?)?,
-        top_k: config.count("num_experts_per_tok")?,
-        norm_topk_prob,
-        shared_expert: None,
-        shared_expert_gate: None,
-    }))
+    let count = config.count(if is_renamed { "num_local_experts" } else { "num_experts" })?;
+    let router = Router { normalize, ..decoder.router(&module, "gate", count)? };
+    let width = config.size("moe_intermediate_size")?;
+    Ok(Operation::Moe(Moe::new(router, decoder.experts(&module.child("experts"), count, width)?)))
 }

@@ -37,7 +37,7 @@ impl Worker {
         Ok((Self { queue }, failure))
     }
 
-    /// Dropping the future withdraws the request, unless its batch has begun.
+    /// Dropping the future withdraws the request. A batch that has begun ends once all have left.
     pub async fn score(&self, request: ScoreRequest) -> reply::Result<Scores> {
         let (answer, answered) = oneshot::channel();
         let queued = self.queue.try_send(Job { request, answer });
@@ -82,7 +82,10 @@ fn work(
 
 /// Fails only if the device is lost.
 fn answer(reference: &mut Reference, batch: Vec<Job>) -> crate::Result<()> {
-    match reference.score(&batch.iter().map(|job| &job.request).collect::<Vec<_>>()) {
+    let requests: Vec<_> = batch.iter().map(|job| &job.request).collect();
+    let wanted = || batch.iter().any(|job| !job.answer.is_closed());
+    match reference.score_while(&requests, |_, _| {}, wanted) {
+        Err(Error::Device(kernels::Error::Cancelled)) => {}
         Ok(results) => {
             for (job, result) in batch.into_iter().zip(results) {
                 let _ = job.answer.send(result.map_err(ApiError::from));

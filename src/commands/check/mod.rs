@@ -13,7 +13,7 @@ use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Diale
 use plumbline_verdict::report::{Report, Verdict};
 
 use super::Outcome;
-use super::reference::KEY_VARIABLE;
+use super::reference::{KEY_VARIABLE, Overrides, json_object};
 use crate::input;
 
 /// A few requests don't meet the worst noise, so a measured tolerance is this many times theirs.
@@ -71,6 +71,9 @@ pub struct Args {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long)]
     revision: Option<String>,
+    /// The --hf-overrides that the server was given
+    #[arg(long, value_name = "JSON", requires = "model", value_parser = json_object)]
+    config_overrides: Option<Overrides>,
     /// The chat template that the server was given in place of the model's
     #[arg(long, value_name = "FILE")]
     template: Option<PathBuf>,
@@ -111,6 +114,9 @@ pub fn run(args: Args) -> Result<Outcome> {
         score
             .args(["score", "--model", model])
             .args(args.revision.iter().flat_map(|revision| ["--revision", revision]));
+        if let Some(overrides) = &args.config_overrides {
+            score.args(["--config-overrides", &serde_json::to_string(overrides)?]);
+        }
         match embeddings::compare(&embeddings::of_reference(score, request)?, dump) {
             Ok(note) => report.notes.push(note),
             Err(finding) => {
@@ -187,6 +193,7 @@ impl Args {
             let model = config.model.get_or_insert_default();
             (model.source, model.revision, model.template) =
                 (source.clone(), self.revision.clone(), self.template.clone());
+            model.config_overrides = self.config_overrides.clone().unwrap_or_default();
         }
         config.shadow.url = self.reference.clone();
         if let (Some(_), Ok(key)) = (&self.reference, std::env::var(KEY_VARIABLE)) {

@@ -6,7 +6,7 @@ use std::thread;
 use anyhow::Result;
 use plumbline_canonicalizer::ModelFiles;
 use plumbline_kernels::CudaOptions;
-use plumbline_shadow::{ByteSize, DeviceChoice, Options, Reference};
+use plumbline_shadow::{ByteSize, DeviceChoice, Downloads, Options, Reference};
 
 /// More threads than this seldom help, since the weights come from memory no faster.
 const MAX_DEFAULT_THREADS: usize = 16;
@@ -19,6 +19,9 @@ pub struct ModelArgs {
     /// The branch, tag or commit of a Hugging Face model
     #[arg(long)]
     revision: Option<String>,
+    /// What to change in the model's config.json, as for vLLM's --hf-overrides
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    config_overrides: Option<Overrides>,
     /// Where to score
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
@@ -54,8 +57,14 @@ enum Precision {
     Exact,
 }
 
+pub type Overrides = serde_json::Map<String, serde_json::Value>;
+
+pub fn json_object(text: &str) -> serde_json::Result<Overrides> {
+    serde_json::from_str(text)
+}
+
 impl ModelArgs {
-    pub fn load(&self) -> Result<(ModelFiles, Reference)> {
+    pub fn load(&self, downloads: Downloads) -> Result<(ModelFiles, Reference)> {
         let cores =
             || thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS);
         let threads = self.threads.map_or_else(cores, usize::from);
@@ -74,6 +83,8 @@ impl ModelArgs {
                 gpu_memory: self.gpu_memory.0,
                 pinned_memory: self.pinned_memory.0,
             },
+            config_overrides: self.config_overrides.clone().unwrap_or_default(),
+            downloads,
         };
         let files = ModelFiles::open_at(&self.model, self.revision.as_deref())?;
         let reference = Reference::load(&files, options)?;

@@ -7,3 +7,4 @@ mod check;
 mod field_failures;
 mod rollout;
 mod shadow;
+mod unsupported;

@@ -30,6 +30,8 @@ pub struct State {
     pub limited: usize,
     /// In place of [`LARGE_ETAG`].
     pub etag: Option<&'static str>,
+    /// A `config.json`, and the size that the model's weights are said to have.
+    pub checkpoint: Option<(String, u64)>,
 }
 
 impl MockHub {
@@ -53,6 +55,13 @@ impl MockHub {
                 }
                 Some("tokenizer.json") => {
                     let linked = format!("x-linked-etag: \"{etag}\"\r\nx-linked-size: {size}\r\n");
+                    reply(302, &format!("{commit}{linked}location: {storage_url}/blob\r\n"), b"")
+                }
+                Some("config.json") if let Some((config, _)) = &state.checkpoint => {
+                    reply(200, &format!("{commit}etag: W/\"config\"\r\n"), config.as_bytes())
+                }
+                Some("model.safetensors") if let Some((_, size)) = state.checkpoint => {
+                    let linked = format!("x-linked-etag: \"weights\"\r\nx-linked-size: {size}\r\n");
                     reply(302, &format!("{commit}{linked}location: {storage_url}/blob\r\n"), b"")
                 }
                 Some(_) => reply(404, &commit, b""),

@@ -9,7 +9,7 @@ use crate::cuda::ops::{Ops, Output, ROW_STEP, row_kernel};
 use crate::cuda::pass::{Chunk, Pass};
 use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
 use crate::cuda::support::Shape;
-use crate::{Attention, Result};
+use crate::{Attention, HeadStep, Result, RmsNorm};
 
 /// Stands for "no window" in the kernels.
 pub const ENDLESS: usize = 1 << 30;
@@ -35,19 +35,27 @@ struct Heads {
     v: Address,
 }
 
-pub fn stage(mut builder: Builder, block: &Attention) -> Stage {
+pub fn stage(mut builder: Builder, norm: &RmsNorm, block: &Attention) -> Stage {
+    let inputs = [&block.q.proj, &block.k.proj, &block.v.proj].into_iter().chain(&block.gate_proj);
+    let (norm, qkv) = (builder.norm(norm), builder.joined(&inputs.collect::<Vec<_>>()));
+    let [q_norm, k_norm] = [&block.q, &block.k].map(|heads| {
+        heads.steps.iter().find_map(|step| match step {
+            HeadStep::Norm(norm) => Some(builder.norm(norm)),
+            _ => None,
+        })
+    });
     let weights = Weights {
-        norm: builder.norm(&block.norm),
-        qkv: builder.joined(&[&block.q_proj, &block.k_proj, &block.v_proj]),
-        q_norm: block.q_norm.as_ref().map(|norm| builder.norm(norm)),
-        k_norm: block.k_norm.as_ref().map(|norm| builder.norm(norm)),
+        norm,
+        qkv,
+        q_norm,
+        k_norm,
         out: builder.joined(&[&block.o_proj]),
-        heads: block.heads,
-        kv_heads: block.kv_heads,
+        heads: block.q.count(),
+        kv_heads: block.k.count(),
         window: block.sliding_window.map_or(ENDLESS, |window| window.min(ENDLESS)),
         scale: block.scale,
-        gated: block.gated,
-        norm_after_rope: block.norm_after_rope,
+        gated: block.gate_proj.is_some(),
+        norm_after_rope: matches!(block.q.steps[0], HeadStep::Rope(_)),
     };
     builder.finish(Work::Mixer(Box::new(weights)))
 }

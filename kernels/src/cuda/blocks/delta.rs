@@ -8,7 +8,7 @@ use crate::cuda::ops::{Ops, Output, ROW_STEP, row_kernel};
 use crate::cuda::pass::Pass;
 use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
 use crate::cuda::support::{Shape, VECTOR};
-use crate::{GatedDeltaNet, Result};
+use crate::{GatedDeltaNet, Result, RmsNorm};
 
 /// These mirror delta_rows.cu and delta.cu.
 const CONVOLVED_ROWS: usize = 8;
@@ -42,7 +42,7 @@ struct Weights {
     layout: Layout,
 }
 
-pub fn stage(mut builder: Builder, block: &GatedDeltaNet) -> Stage {
+pub fn stage(mut builder: Builder, norm: &RmsNorm, block: &GatedDeltaNet) -> Stage {
     let GatedDeltaNet { key_heads, value_heads, key_dim, value_dim, .. } = *block;
     let z = 2 * key_heads * key_dim + value_heads * value_dim;
     let b = z + value_heads * value_dim;
@@ -50,14 +50,16 @@ pub fn stage(mut builder: Builder, block: &GatedDeltaNet) -> Stage {
     let [key_heads, value_heads, key_dim, value_dim, z, b, a, pitch] =
         [key_heads, value_heads, key_dim, value_dim, z, b, a, 2 * a - b].map(|n| n as u32);
     let weights = Weights {
-        norm: builder.norm(&block.norm),
+        norm: builder.norm(norm),
         inputs: builder.joined(&[
-            &block.in_proj_qkv,
+            &block.in_proj_qkv[0],
+            &block.in_proj_qkv[1],
+            &block.in_proj_qkv[2],
             &block.in_proj_z,
             &block.in_proj_b,
             &block.in_proj_a,
         ]),
-        conv: builder.blob.vector(&block.conv1d),
+        conv: builder.blob.vector(&block.conv1d.weight),
         a_log: builder.blob.vector(&block.a_log),
         dt_bias: builder.blob.vector(&block.dt_bias),
         out_norm: builder.norm(&block.out_norm),

@@ -10,7 +10,7 @@ use crate::cuda::ops::{Ops, Output};
 use crate::cuda::pass::Pass;
 use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
 use crate::cuda::support::Shape;
-use crate::{GatedMlp, Result};
+use crate::{Linear, Mlp, Result, RmsNorm};
 
 /// The sizes of the fused kernel's tiles. These mirror swiglu_hopper.cu.
 const MIN_TOKENS: usize = 96;
@@ -22,13 +22,17 @@ struct Weights {
     down: Projection,
 }
 
-pub fn stage(mut builder: Builder, block: &GatedMlp) -> Stage {
+pub fn stage(mut builder: Builder, norm: &RmsNorm, block: &Mlp) -> Stage {
     let weights = Weights {
-        norm: builder.norm(&block.norm),
-        gate_up: builder.joined(&[&block.gate_proj, &block.up_proj]),
+        norm: builder.norm(norm),
+        gate_up: builder.joined(&gate_and_up(block)),
         down: builder.joined(&[&block.down_proj]),
     };
     builder.finish(Work::FeedForward(Box::new(weights)))
+}
+
+pub fn gate_and_up(mlp: &Mlp) -> Vec<&Linear> {
+    mlp.gate_proj.iter().chain([&mlp.up_proj]).collect()
 }
 
 impl Weights {

@@ -6,6 +6,7 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
+use super::mlp::gate_and_up;
 use super::{FeedForward, WorkingMemory};
 use crate::cuda::blob::{Matrix, UNPACKED_BYTES};
 use crate::cuda::driver::Address;
@@ -14,7 +15,7 @@ use crate::cuda::ops::{Operand, Ops, Output, ROW_STEP, row_kernel};
 use crate::cuda::pass::Pass;
 use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
 use crate::cuda::support::{Shape, VECTOR};
-use crate::{Expert, Moe, Result};
+use crate::{Mlp, Moe, Result, RmsNorm};
 
 /// Mirrors `TILE_CHOICES` in route.cu.
 const TILE_CHOICES: usize = 128;
@@ -47,22 +48,22 @@ struct Sorted {
     max_tiles: usize,
 }
 
-pub fn stages(shape: &Shape, block: &Moe, stage_bytes: usize) -> Vec<Stage> {
+pub fn stages(shape: &Shape, norm: &RmsNorm, block: &Moe, stage_bytes: usize) -> Vec<Stage> {
     let mut one = Builder::new(shape);
     stack(&mut one, &block.experts[..1]);
     let unpackable = (2 * UNPACKED_BYTES).checked_div(one.blob.unpacked).unwrap_or(usize::MAX);
     let most = (stage_bytes / one.blob.len()).min(unpackable).max(1);
     let size = block.experts.len().div_ceil(block.experts.len().div_ceil(most));
 
-    let group = |(index, experts): (usize, &[Expert])| {
+    let group = |(index, experts): (usize, &[Mlp])| {
         let mut builder = Builder::new(shape);
-        let router = (index == 0).then(|| Router::new(&mut builder, block));
+        let router = (index == 0).then(|| Router::new(&mut builder, norm, block));
         let (gate_up, down) = stack(&mut builder, experts);
         let experts = index * size..index * size + experts.len();
         builder.finish(Work::FeedForward(Box::new(Group {
             router,
             experts,
-            top_k: block.top_k,
+            top_k: block.router.top_k,
             gate_up,
             down,
         })))
@@ -70,9 +71,8 @@ pub fn stages(shape: &Shape, block: &Moe, stage_bytes: usize) -> Vec<Stage> {
     block.experts.chunks(size).enumerate().map(group).collect()
 }
 
-fn stack(builder: &mut Builder, experts: &[Expert]) -> (Matrix, Matrix) {
-    let gate_up: Vec<_> =
-        experts.iter().flat_map(|expert| [&expert.gate_proj, &expert.up_proj]).collect();
+fn stack(builder: &mut Builder, experts: &[Mlp]) -> (Matrix, Matrix) {
+    let gate_up: Vec<_> = experts.iter().flat_map(gate_and_up).collect();
     let down: Vec<_> = experts.iter().map(|expert| &expert.down_proj).collect();
     let (gate_up, down) = (builder.joined(&gate_up).matrix, builder.joined(&down).matrix);
     builder.blob.unpack_whole(&gate_up);
@@ -81,20 +81,17 @@ fn stack(builder: &mut Builder, experts: &[Expert]) -> (Matrix, Matrix) {
 }
 
 impl Router {
-    fn new(builder: &mut Builder, block: &Moe) -> Self {
+    fn new(builder: &mut Builder, norm: &RmsNorm, block: &Moe) -> Self {
         let linears: Vec<_> =
-            [&block.router].into_iter().chain(&block.shared_expert_gate).collect();
+            [&block.router.linear].into_iter().chain(&block.shared_expert_gate).collect();
         Self {
-            norm: builder.norm(&block.norm),
+            norm: builder.norm(norm),
             logits: builder.joined_exactly(&linears),
             experts: block.experts.len(),
-            normalize: block.norm_topk_prob,
+            normalize: block.router.normalize,
             gated: block.shared_expert_gate.is_some(),
             shared: block.shared_expert.as_ref().map(|expert| {
-                (
-                    builder.joined(&[&expert.gate_proj, &expert.up_proj]),
-                    builder.joined(&[&expert.down_proj]).matrix,
-                )
+                (builder.joined(&gate_and_up(expert)), builder.joined(&[&expert.down_proj]).matrix)
             }),
         }
     }

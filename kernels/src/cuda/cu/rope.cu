@@ -31,8 +31,8 @@ DEVICE Eight partners(const Eight& x, int column) {
   return other;
 }
 
-// One block per token. `bias`, `q_norm` and `k_norm` may be null. If `gated`, each query head in
-// `qkv` is followed by its gate. A token has a place on three axes, and each frequency follows one.
+// One block per token. `bias`, `q_norm` and `k_norm` may be null. If `gated`, a row of `qkv` ends
+// with a gate for each query head. A token has a place on three axes, and each frequency follows one.
 KERNEL(ROW_THREADS, 9) split_heads(
     bf16* q, bf16* k, bf16* v, const product_t* qkv, const float* bias,
     const float* q_norm, float q_eps, const float* k_norm, float k_eps,
@@ -42,8 +42,8 @@ KERNEL(ROW_THREADS, 9) split_heads(
   __shared__ __align__(16) float cosines[PADDED_DIM], sines[PADDED_DIM];
   await_previous_kernel();
   int column = threadIdx.x % HEAD_LANES * 8, all_heads = heads + 2 * kv_heads;
-  auto offset = [&](int head) { return (head + gated * min(head, heads)) * HEAD_DIM; };
-  const product_t* row = qkv + (size_t)blockIdx.x * offset(all_heads) + column;
+  auto offset = [&](int head) { return head * HEAD_DIM; };
+  const product_t* row = qkv + (size_t)blockIdx.x * offset(all_heads + gated * heads) + column;
   auto exists = [&](int head) { return head < all_heads && column < HEAD_DIM; };
   auto fetch = [&](int head) { return exists(head) ? load(row + offset(head)) : Eight{}; };
   Eight next = fetch(threadIdx.x / HEAD_LANES);
@@ -97,7 +97,7 @@ KERNEL(ROW_THREADS) gate_heads(bf16* attended, const product_t* qkv, const float
   await_previous_kernel();
   int width = heads * HEAD_DIM, column = blockIdx.y * ROW_STEP + threadIdx.x * 8;
   if (column >= width) return;
-  int offset = column + (column / HEAD_DIM + 1) * HEAD_DIM;
+  int offset = (heads + 2 * kv_heads) * HEAD_DIM + column;
   Eight gate = load(qkv + (size_t)blockIdx.x * 2 * (heads + kv_heads) * HEAD_DIM + offset);
   if (bias) gate += load(bias + offset);
   const bf16* row = attended + (size_t)blockIdx.x * PLANES * width;

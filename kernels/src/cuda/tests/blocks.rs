@@ -114,7 +114,7 @@ fn gpu_experts_match_the_cpu() {
             top_k: 2,
             hidden: 1032,
             intermediate: 200,
-            matrices: Some(Dtype::F16),
+            matrices: Some(Format::Plain(Dtype::F16)),
             ..moe
         },
     ] {

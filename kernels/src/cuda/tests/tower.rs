@@ -75,7 +75,7 @@ fn gpu_tower_matches_the_cpu_at_every_width_and_format() {
         &[
             (published.tower(1536, 2), &[[18, 22]]),
             (NetworkSpec { dtype: Dtype::F16, ..narrow }.tower(3, 1), &[[1, 1], [5, 13]]),
-            (NetworkSpec { matrices: Some(Dtype::Fp8), ..QWEN }.tower(96, 2), &[[10, 14]]),
+            (NetworkSpec { matrices: Some(Format::Fp8), ..QWEN }.tower(96, 2), &[[10, 14]]),
         ],
     );
 }

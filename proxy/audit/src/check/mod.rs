@@ -32,6 +32,9 @@ const ANSWER_TOKENS: u64 = 64;
 /// For a user's request that sets no limit.
 const REPLAY_TOKENS: u64 = 1024;
 
+const WITHOUT_LOGITS: &str = "Prompts, loops and broken answers are still checked; to compare logits \
+    too, give --reference the address of a vLLM that you trust";
+
 /// What every stage of a check reads.
 #[derive(Clone, Copy)]
 struct CheckContext<'a> {
@@ -62,23 +65,40 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
         request.set("model", audit.generation.name_at(backend));
     }
 
-    let inspected = broken::run(audit, backend, request.as_ref()).await;
-    let mut report = Report::default();
-    if let Some(model) = &audit.generation.model {
-        let keep_reference_up = async {
+    // The reference loads, or refuses, while the backend answers the first questions.
+    let keep_reference_up = async {
+        if audit.generation.model.is_some() {
             audit.reference.run_once(audit.config(), program).await;
-            std::future::pending().await
-        };
-        report = tokio::select! {
-            report = run(CheckContext { audit, model, backend }, request) => report,
-            never = keep_reference_up => never,
-        };
-    } else {
+        }
+        if let Some(problem) = audit.reference.problem() {
+            tracing::error!("{problem}. {WITHOUT_LOGITS}");
+        }
+        std::future::pending().await
+    };
+    let stages = async {
+        let inspected = broken::run(audit, backend, request.as_ref()).await;
+        match &audit.generation.model {
+            Some(model) => {
+                (inspected, Some(run(CheckContext { audit, model, backend }, request).await))
+            }
+            None => (inspected, None),
+        }
+    };
+    let (inspected, compared) = tokio::select! {
+        done = stages => done,
+        never = keep_reference_up => never,
+    };
+    let mut report = compared.unwrap_or_else(|| {
+        let mut report = Report::default();
         report.notes.push("No model was given, so prompts and logits were not compared.".into());
         report.verdict =
             if inspected.answered.is_empty() { Verdict::Inconclusive } else { Verdict::Pass };
         report.requests = inspected.answered;
-    }
+        report
+    });
+    report
+        .notes
+        .extend(audit.reference.problem().map(|it| format!("No logits were compared: {it}.")));
     if let Some(finding) = inspected.finding {
         report.verdict = Verdict::Fail;
         report.findings.push(finding);
@@ -87,7 +107,7 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
         inspected.notes.into_iter().filter(|it| !report.notes.contains(it)).collect();
     report.notes.extend(notes);
     report.backend = backend.config.url.to_string();
-    report.protections = protection::all(&audit.generation, backend, true);
+    report.protections = protection::all(&audit.generation, backend, audit.reference.problem());
     report.engine = backend.profile().engine.clone();
     Ok(report)
 }

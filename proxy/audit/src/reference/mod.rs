@@ -51,6 +51,8 @@ impl Endpoint {
 
 pub struct Reference {
     availability: watch::Sender<Availability>,
+    /// Why our own would not load the model, when it last tried.
+    problem: watch::Sender<Option<String>>,
     client: HttpClient,
     key: Option<Secret>,
     max_tokens: Option<usize>,
@@ -62,6 +64,7 @@ impl Reference {
             if is_wanted(config) { Availability::Starting } else { Availability::Off };
         Ok(Self {
             availability: watch::Sender::new(availability),
+            problem: watch::Sender::new(None),
             client: HttpClient::new(config.shadow.tls.as_ref())?,
             key: config.shadow.key.clone(),
             max_tokens: config.shadow.max_tokens,
@@ -109,6 +112,17 @@ impl Reference {
 
     pub fn is_up(&self) -> bool {
         matches!(*self.availability.borrow(), Availability::Up(_))
+    }
+
+    /// Why it would not load the model, if that is why it is down.
+    pub fn problem(&self) -> Option<String> {
+        self.problem.borrow().clone()
+    }
+
+    /// Why no sample can be scored, however long it waits.
+    pub fn why_not(&self) -> Option<String> {
+        let off = || "the reference is off: set `shadow.sample` above 0".to_owned();
+        self.problem().or((!self.is_on()).then(off))
     }
 
     pub fn status(&self) -> &'static str {

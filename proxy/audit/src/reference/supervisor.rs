@@ -14,24 +14,43 @@ use super::{Availability, Endpoint, Reference};
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
-/// The exit code with which the reference says why it can't run. Trying again soon won't help.
-const CANNOT_RUN: i32 = 2;
+const STOPPED: &str = "the reference stopped; serving goes on without the shadow";
+const UNSCORED: &str = "Loops, broken answers and prompts are still checked, and answers rescued";
+
+/// How a run of the reference ended.
+pub enum Ending {
+    /// It doesn't implement the model, and never will in this process.
+    Unsupported,
+    /// It said why it can't load the model now. Trying again soon won't help.
+    Failed,
+    Exited(ExitStatus),
+}
 
 pub async fn supervise(reference: &Reference, config: &Config, program: &Path) {
-    let availability = &reference.availability;
     let mut backoff = FIRST_BACKOFF;
     loop {
         let started = Instant::now();
-        let ending = run_once(reference, config, program, &["--when-idle"]).await;
-        let was_up = matches!(availability.send_replace(Availability::Down), Availability::Up(_));
+        let ending = run_once(reference, config, program, &["--in-background"]).await;
+        reference.give_up();
         if started.elapsed() > LONGEST_BACKOFF {
             backoff = FIRST_BACKOFF;
         }
-        let gave_up =
-            !was_up && ending.as_ref().is_ok_and(|status| status.code() == Some(CANNOT_RUN));
-        let wait = if gave_up { LONGEST_BACKOFF } else { backoff };
-        let ending = ending.map_or_else(|error| error.to_string(), |status| status.to_string());
-        tracing::warn!(ending, retry_in = ?wait, "the reference stopped; serving goes on without the shadow");
+        let (problem, mut wait) = (reference.problem().unwrap_or_default(), backoff);
+        match ending {
+            Ok(Ending::Unsupported) => {
+                return tracing::warn!(
+                    "{problem}. {UNSCORED}; to compare logits too, set `shadow.url` to a vLLM that you trust"
+                );
+            }
+            Ok(Ending::Failed) => {
+                wait = LONGEST_BACKOFF;
+                tracing::warn!(retry_in = ?wait, "{problem}. {UNSCORED}");
+            }
+            Ok(Ending::Exited(status)) => {
+                tracing::warn!(ending = %status, retry_in = ?wait, "{STOPPED}")
+            }
+            Err(error) => tracing::warn!(ending = %error, retry_in = ?wait, "{STOPPED}"),
+        }
         tokio::time::sleep(wait).await;
         backoff = (backoff * 2).min(LONGEST_BACKOFF);
     }
@@ -43,7 +62,7 @@ pub async fn run_once(
     config: &Config,
     program: &Path,
     flags: &[&str],
-) -> io::Result<ExitStatus> {
+) -> io::Result<Ending> {
     let mut command = Command::new(program);
     command
         .args(arguments(config))
@@ -56,11 +75,22 @@ pub async fn run_once(
     let _stdin = child.stdin.take();
     let mut output = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?).lines();
     let line = output.next_line().await?.unwrap_or_default();
+    let refusal = match line.split_once(": ") {
+        Some(("unsupported", reason)) => Some((Ending::Unsupported, "does not support", reason)),
+        Some(("failed", reason)) => Some((Ending::Failed, "cannot load", reason)),
+        _ => None,
+    };
+    reference.problem.send_replace(
+        refusal
+            .as_ref()
+            .map(|(_, verb, reason)| format!("the reference {verb} this model ({reason})")),
+    );
     if let Some(Ok(url)) = line.strip_prefix("listening on ").map(str::parse) {
         tracing::info!(%url, pid = child.id(), "the reference is up");
         reference.availability.send_replace(Availability::Up(Endpoint { url, is_vllm: false }));
     }
-    child.wait().await
+    let status = child.wait().await?;
+    Ok(refusal.map_or(Ending::Exited(status), |(ending, ..)| ending))
 }
 
 pub(super) fn arguments(config: &Config) -> Vec<String> {
@@ -74,9 +104,11 @@ pub(super) fn arguments(config: &Config) -> Vec<String> {
         Precision::Fast => "fast",
         Precision::Exact => "exact",
     });
+    let overrides = model.map(|model| &model.config_overrides).filter(|it| !it.is_empty());
     let options = [
         ("model", model.map(|model| model.source.clone())),
         ("revision", model.and_then(|model| model.revision.clone())),
+        ("config-overrides", overrides.map(|it| serde_json::Value::from(it.clone()).to_string())),
         ("listen", Some("127.0.0.1:0".to_owned())),
         ("device", Some(device.to_owned())),
         ("precision", precision.map(str::to_owned)),

@@ -10,7 +10,7 @@ use kernels::{Batch, Cpu, Device, Dtype, Model, Network, Precision, RmsNorm, Ten
 
 use super::*;
 use crate::family::Description;
-use crate::{DeviceChoice, Options, rope};
+use crate::{DeviceChoice, Options};
 
 const BUSY: Duration = Duration::from_millis(20);
 
@@ -40,7 +40,11 @@ impl Device for Shared {
 }
 
 impl Model for Shared {
-    fn score(&self, batch: &Batch) -> kernels::Result<Vec<Vec<kernels::Scores>>> {
+    fn score_with(
+        &self,
+        batch: &Batch,
+        _: kernels::Progress,
+    ) -> kernels::Result<Vec<Vec<kernels::Scores>>> {
         let mut gpu = self.0.lock().unwrap();
         gpu.faults.pop_front().flatten().map_or(Ok(()), Err)?;
         gpu.batches.push((Instant::now(), batch.sequences.len()));
@@ -55,16 +59,17 @@ impl Model for Shared {
 
 fn start(device: DeviceChoice, gpu: &Shared, gpu_share: f64) -> (Worker, oneshot::Receiver<Error>) {
     let ones = |shape: &[usize]| Tensor::from_f32(&[1.0; 4], Dtype::F32, shape).unwrap();
-    let network = Network {
-        embed_tokens: ones(&[2, 2]),
-        blocks: Vec::new(),
-        rope: rope::unscaled(1e4, 2),
-        norm: RmsNorm { weight: ones(&[2]), eps: 1e-6 },
-        lm_head: ones(&[2, 2]),
+    let norm = RmsNorm { weight: ones(&[2]), eps: 1e-6 };
+    let network = Network::new(ones(&[2, 2]), Vec::new(), norm, ones(&[2, 2]));
+    let options = Options {
+        device,
+        precision: Precision::Exact,
+        threads: NonZeroUsize::MIN,
+        cuda: Default::default(),
+        config_overrides: Default::default(),
+        downloads: crate::Downloads::Any,
     };
-    let (precision, threads) = (Precision::Exact, NonZeroUsize::MIN);
-    let options = Options { device, precision, threads, cuda: Default::default() };
-    let model = Description { network, context: 100, placeholder_ids: [None; 2], vision: None };
+    let model = Description { network, context: 100, placeholder_ids: [None; 3], vision: None };
     let files = plumbline_canonicalizer::ModelFiles::open(".").unwrap();
     let reference = Reference::new(&files, model, Some(Box::new(gpu.clone())), options).unwrap();
     Worker::start(reference, gpu_share).unwrap()
