@@ -75,9 +75,12 @@ def test_a_lone_wrong_parser_gives_its_answer_as_it_came(serve, parsers):
     _, wrong = parsers
     proxy = serve(backend("wrong", wrong), table("guard", max_call_hold="1h"), model=None)
 
-    answer = ask(proxy, stream=True)
+    def written(server):
+        answer = ask(server, stream=True)
+        return answer.content, [call.function.arguments for call in answer.tool_calls or []]
 
-    assert not answer.tool_calls and answer.content == ask(wrong, stream=True).content
+    assert written(proxy) == written(wrong)
+    assert proxy.metrics().total("plumbline_broken_answers_total", backend="wrong") == 1
 
 
 def test_a_check_without_a_model_tells_the_two_apart(plumbline, parsers):
