@@ -1,21 +1,24 @@
-"""Times transformers on one shape for prefill.py, which reads a line of milliseconds per case.
+"""Times transformers on one shape for prefill.py, which reads a line of JSON for each case.
 
-Usage: peer.py SHAPE MODE:TOKENS:RUNS:PAUSE_MS... Each case warms up and says "ready", and is timed
-once a line comes on stdin. So several shapes can compile at once, and still be timed alone.
+Usage: peer.py SHAPE MODES:TOKENS:RUNS:PAUSE_MS... All cases warm up, and are timed once a line comes
+on stdin. So several shapes can compile at once, and still be timed alone.
 """
 
+import copy
+import json
 import sys
 import time
+from statistics import median
 from typing import Any
 
 import torch
-from shapes import VOCAB, random_model
+from shapes import random_model
 
 
 @torch.inference_mode()
 def times(model: Any, tokens: int, runs: int, pause_ms: int = 0) -> list[float]:
     """From ids on the host to the top logprobs on the host."""
-    ids = torch.randint(VOCAB, [1, tokens])
+    ids = torch.randint(100_000, [1, tokens])
     results = []
     for _ in range(runs):
         time.sleep(pause_ms / 1e3)
@@ -26,17 +29,37 @@ def times(model: Any, tokens: int, runs: int, pause_ms: int = 0) -> list[float]:
     return results
 
 
+def in_mode(model: Any, mode: str) -> Any:
+    """`layers` compiles each kind of layer once, which takes far less time than `compiled`."""
+    if mode == "compiled":
+        return torch.compile(model, dynamic=False)
+    if mode == "fp32":
+        return copy.deepcopy(model).float()
+    if mode == "layers":
+        model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+        for layer in model.model.layers:
+            layer.compile(dynamic=False)
+    return model
+
+
 def main() -> None:
-    weights = random_model(sys.argv[1])
-    compiled = torch.compile(weights, dynamic=False)
-    for mode, tokens, runs, pause_ms in (case.split(":") for case in sys.argv[2:]):
-        weights.to(torch.float32 if mode == "fp32" else torch.bfloat16)
-        model = compiled if mode == "compiled" else weights
-        times(model, int(tokens), 2)
-        torch.cuda.empty_cache()
-        print("ready", flush=True)
-        sys.stdin.readline()
-        print(times(model, int(tokens), 1 + int(runs), int(pause_ms))[1:], flush=True)
+    torch._dynamo.config.recompile_limit = 64
+    model, cases = random_model(sys.argv[1]), []
+    for modes, *numbers in (case.split(":") for case in sys.argv[2:]):
+        tokens, runs, pause_ms = map(int, numbers)
+        working = {}
+        for mode in modes.split(","):
+            try:
+                times(variant := in_mode(model, mode), tokens, 2)
+                working[mode] = variant
+            except Exception as error:
+                print(f"{sys.argv[1]}, {mode}, {tokens} tokens: {error!r:.200}", file=sys.stderr)
+            torch.cuda.empty_cache()
+        cases.append((working, tokens, 1 + runs, pause_ms))
+    print("ready", flush=True)
+    sys.stdin.readline()
+    for working, *case in cases:
+        print(json.dumps({mode: median(times(it, *case)[1:]) for mode, it in working.items()}))
 
 
 if __name__ == "__main__":

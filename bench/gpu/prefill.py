@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -19,47 +20,79 @@ ALL = 1024 * GIB
 
 
 class Case(NamedTuple):
-    precision: str
-    peer_mode: str
     runs: int
     tokens: int = PROMPT
+    prompts: int = 1
     # Without a pause, the card soon slows its clocks to stay within its power limit.
     pause_ms: int = 0
-
-
-# fp32 comes last, since it converts transformers' model for good.
-Cases = dict[str, list[Case]]
-DENSE: Cases = {
-    "Qwen3-0.6B": [Case("fast", "compiled", 100)],
-    "Qwen3-8B": [
-        Case("fast", "compiled", 30),
-        Case("fast", "compiled", 9, pause_ms=450),
-        Case("fast", "bf16", 7, tokens=8192),
-        Case("exact", "fp32", 7),
-    ],
-}
-MOE: Cases = {"Qwen3-30B-A3B": [Case("fast", "bf16", 20)]}
-HYBRID: Cases = {"Qwen3.5-9B": [Case("fast", "bf16", 20)]}
-# Label, prompts, tokens, GPU budget and pinned allowance in MiB.
-STREAMED = [
-    ("resident", 16, PROMPT, ALL, GIB),
-    ("streamed, all pinned", 16, PROMPT, 3 * GIB, ALL),
-    ("streamed, 1 GiB pinned", 16, PROMPT, 3 * GIB, GIB),
-    ("streamed, 1 GiB pinned", 1, 32768, 3 * GIB, GIB),
-]
+    precision: str = "fast"
+    # Of peer.py. The fastest counts.
+    modes: str = "bf16,layers"
 
 
 class Run(NamedTuple):
     ms: float
+    flops: int
+    bytes: int
     gpu_mib: int
     host_mib: int
 
 
-def ours(binary: Path, shape: str, **settings: int) -> Run:
-    """Runs prefill.rs, and watches its memory as the driver counts it."""
-    defaults = {"prompts": 1, "gpu_mib": ALL, "pinned_mib": GIB}
-    pairs = (SHAPES[shape][1] | defaults | settings).items()
-    command = [str(binary), *(f"{name}={number}" for name, number in pairs)]
+BOTH = [Case(15), Case(3, 8192)]
+# The shapes of a table are on the card at the same time.
+BESIDE = {
+    "dense": {
+        "Qwen3-0.6B": [Case(100, modes="compiled")],
+        "Qwen3-8B": [
+            Case(30, modes="compiled"),
+            Case(9, pause_ms=450, modes="compiled"),
+            Case(5, 8192),
+            Case(5, precision="exact", modes="fp32"),
+        ],
+    },
+    "moe": {"Qwen3-30B-A3B": [Case(20)], "Qwen3.5-9B": [Case(15)]},
+    "gpt-oss": {"gpt-oss-20b": BOTH, "Nemotron-3-Nano": BOTH},
+    "gemma": {"Gemma-4-31B": BOTH},
+    "deepseek": {"DeepSeek-V3": BOTH},
+    "glm": {"GLM-5": BOTH},
+}
+LONG = [Case(2, 32_768), Case(1, 131_072)]
+TURNS = [Case(2, 16_384, prompts=8)]
+# A shape, its cases, and the GPU budget, the pinned allowance and the prefix that prompts share.
+BUDGETS = {
+    "long": [
+        ("Qwen3-8B", [case._replace(precision=precision) for case in LONG], budget, GIB, 0)
+        for precision in ("fast", "exact")
+        for budget in (ALL, 3 * GIB)
+    ],
+    "streamed": [("Qwen3-32B", [Case(3, prompts=16)], budget, GIB, 0) for budget in (ALL, 3 * GIB)],
+    "prefix": [("Qwen3-8B", TURNS, 3 * GIB, GIB, shared) for shared in (0, 15_360)],
+}
+
+
+@cache
+def ceilings() -> tuple[float, float]:
+    """This card's operations a millisecond in a large bf16 product, and its bytes in a copy."""
+    import torch
+    from torch.utils.benchmark import Timer
+
+    def ms(statement: str) -> float:
+        square = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+        names = {"square": square, "tall": square.repeat(8, 1)}
+        return 1e3 * min(Timer(statement, globals=names).timeit(10).mean for _ in range(3))
+
+    both = 2 * 8192**3 / ms("square @ square"), 2 * 16 * 8192**2 / ms("tall.clone()")
+    torch.cuda.empty_cache()
+    return both
+
+
+def ours(binary: Path, shape: str, cases: list[Case], **settings: int) -> list[Run]:
+    """Runs prefill.rs on cases of one precision, and watches its memory as the driver counts it."""
+    model_type, numbers = SHAPES[shape]
+    defaults = {"gpu_mib": ALL, "pinned_mib": GIB, "exact": int(cases[0].precision == "exact")}
+    command = [str(binary), model_type]
+    command += [f"{name}={number}" for name, number in (numbers | defaults | settings).items()]
+    command += [f"{case.prompts}:{case.tokens}:{case.runs}:{case.pause_ms}" for case in cases]
     gpu, peak = pynvml.nvmlDeviceGetHandleByIndex(0), 0
     with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
         assert child.stdout
@@ -70,62 +103,66 @@ def ours(binary: Path, shape: str, **settings: int) -> Run:
             time.sleep(0.1)
         if ended[1]:
             sys.exit(f"{' '.join(command)} failed")
-        return Run(median(json.load(child.stdout)), peak >> 20, ended[2].ru_maxrss >> 10)
+        lines, host = list(map(json.loads, child.stdout)), ended[2].ru_maxrss >> 10
+    return [Run(median(it["ms"]), it["flops"], it["bytes"], peak >> 20, host) for it in lines]
 
 
-def answer(peer: subprocess.Popen[str]) -> str:
-    assert peer.stdout
-    return peer.stdout.readline() or sys.exit("transformers failed")
-
-
-def beside_transformers(binary: Path, shapes: Cases) -> None:
+def transformers(shapes: dict[str, list[Case]]) -> dict[str, list[dict[str, float]]]:
     peers, pipe = {}, subprocess.PIPE
     for shape, cases in shapes.items():
         command = [sys.executable, str(Path(__file__).with_name("peer.py")), shape]
-        command += [f"{c.peer_mode}:{c.tokens}:{c.runs}:{c.pause_ms}" for c in cases]
+        command += [f"{c.modes}:{c.tokens}:{c.runs}:{c.pause_ms}" for c in cases]
         peers[shape] = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
-    for peer in peers.values():
-        answer(peer)
-
-    print("| shape | tokens | pause, ms | precision | ms | transformers | ms | ratio |")
-    print("|---" * 8 + "|")
-    for shape, peer in peers.items():
-        for precision, mode, runs, tokens, pause_ms in shapes[shape]:
-            exact = int(precision == "exact")
-            own = ours(binary, shape, exact=exact, tokens=tokens, runs=runs, pause_ms=pause_ms).ms
-            print(file=peer.stdin)
-            theirs = median(json.loads(answer(peer)))
-            cells = f"{own:.2f} | {mode} | {theirs:.2f} | {theirs / own:.2f}"
-            print(f"| {shape} | {tokens} | {pause_ms} | {precision} | {cells} |", flush=True)
-            # Until it is ready for its next case, or gone.
-            assert peer.stdout
-            peer.stdout.readline()
+    if not all(peer.stdout and peer.stdout.readline() for peer in peers.values()):
+        sys.exit("transformers failed")
+    lines = {shape: peer.communicate("\n")[0].splitlines() for shape, peer in peers.items()}
+    return {shape: list(map(json.loads, own)) for shape, own in lines.items()}
 
 
-def streamed(binary: Path) -> None:
-    print("| Qwen3-32B | batch | ms | tokens/s | GPU MiB | host MiB |\n" + "|---" * 6 + "|")
-    for label, prompts, tokens, budget, pinned in STREAMED:
-        batch = {"prompts": prompts, "tokens": tokens, "runs": 3 if prompts > 1 else 1}
-        run = ours(binary, "Qwen3-32B", gpu_mib=budget, pinned_mib=pinned, **batch)
-        speed = prompts * tokens / run.ms * 1e3
-        cells = f"{run.ms:.0f} | {speed:.0f} | {run.gpu_mib} | {run.host_mib}"
-        print(f"| {label} | {prompts} × {tokens} | {cells} |", flush=True)
+def row(*cells: object) -> None:
+    print("", *cells, "", sep=" | ", flush=True)
+
+
+def beside_transformers(binary: Path, shapes: dict[str, list[Case]], alone: bool) -> None:
+    (flops, speed), theirs = ceilings(), {} if alone else transformers(shapes)
+    row("shape", "tokens", "pause", "precision", "ms", "× floor", "transformers", "ms", "ratio")
+    for shape, cases in shapes.items():
+        runs: dict[Case, Run] = {}
+        for precision in {case.precision for case in cases}:
+            some = [case for case in cases if case.precision == precision]
+            runs.update(zip(some, ours(binary, shape, some), strict=True))
+        for index, case in enumerate(cases):
+            run, peer = runs[case], theirs[shape][index] if theirs else {}
+            floor = max(run.flops / flops, run.bytes / speed)
+            cells = [case.tokens, case.pause_ms, case.precision, run.ms, f"{run.ms / floor:.2f}"]
+            best = sorted((ms, mode) for mode, ms in peer.items())[:1]
+            row(shape, *cells, *(f"{mode} | {ms:.1f} | {ms / run.ms:.2f}" for ms, mode in best))
+
+
+def within_budgets(binary: Path, table: str) -> None:
+    row("shape", "precision", "batch", "shared", "budget", "ms", "GPU MiB", "host MiB")
+    for shape, cases, budget, pinned, shared in BUDGETS[table]:
+        runs = ours(binary, shape, cases, gpu_mib=budget, pinned_mib=pinned, shared_tokens=shared)
+        for case, run in zip(cases, runs, strict=True):
+            batch, limit = f"{case.prompts} × {case.tokens}", "none" if budget == ALL else budget
+            row(shape, case.precision, batch, shared, limit, run.ms, run.gpu_mib, run.host_mib)
 
 
 def main() -> None:
-    beside = {"dense": DENSE, "moe": MOE, "hybrid": HYBRID}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default="target/release/examples/gpu_prefill")
-    parser.add_argument("--only", choices=[*beside, "streamed"])
+    parser.add_argument("--only", nargs="+", choices=[*BESIDE, *BUDGETS])
+    parser.add_argument("--alone", action="store_true", help="leave transformers out")
     args = parser.parse_args()
     pynvml.nvmlInit()
-    print(pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)))
-    for table in [args.only] if args.only else [*beside, "streamed"]:
+    name, (flops, speed) = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)), ceilings()
+    print(f"{name}: {flops / 1e9:.0f} TFLOP/s, {speed / 1e9:.2f} TB/s")
+    for table in args.only or [*BESIDE, *BUDGETS]:
         print()
-        if table in beside:
-            beside_transformers(args.binary.resolve(), beside[table])
+        if table in BESIDE:
+            beside_transformers(args.binary.resolve(), BESIDE[table], args.alone)
         else:
-            streamed(args.binary.resolve())
+            within_budgets(args.binary.resolve(), table)
 
 
 if __name__ == "__main__":

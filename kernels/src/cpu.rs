@@ -104,6 +104,10 @@ impl Model for CpuModel {
         Ok(self.read_out(&hidden, batch))
     }
 
+    fn host_bytes(&self, tokens: usize) -> usize {
+        4 * tokens * self.network.streams() * self.network.hidden()
+    }
+
     fn decoder(&self) -> Result<Box<dyn Decoder>> {
         Ok(Box::new(CpuDecoder { cache: Cache::new(&self.network), model: self.clone() }))
     }

@@ -3,46 +3,50 @@
 //! Nothing of CUDA is needed to build. The driver, NVRTC and cuBLASLt are found at run time, and
 //! the kernels in `cuda/cu` are compiled when a network loads.
 //!
-//! Loading cuts the network into stages (`stage`), decides what the budget allows (`plan`) and
-//! allocates all of it (`weights`). A batch then goes through `engine`, where the
-//! `blocks` and the `head` queue their kernels. Between batches, a vision `tower` may
-//! borrow their memory.
+//! Loading has the `blocks` lay the network out as stages, each of weights and of the steps that use
+//! them (`builder`). It then decides what the budget allows (`plan`) and allocates all of it
+//! (`weights`). A batch is laid out in rows (`packing`, `pass`), which the `engine` takes through the
+//! stages and the `head`. Between batches, a vision `tower` may borrow their memory.
 #![allow(unsafe_code)]
 
 mod arena;
 mod blas;
 mod blob;
 mod blocks;
+mod buffer;
+mod builder;
 mod compile;
 mod driver;
+mod embedding;
 mod engine;
 mod head;
-mod images;
+mod kernel;
 mod launch;
 mod library;
+mod mirror;
 mod ops;
+mod pacer;
+mod packing;
 mod pass;
 mod plan;
-mod stage;
 mod staging;
 mod stream_buffer;
-mod support;
 #[cfg(test)]
 mod tests;
 mod tiles;
 mod tower;
 mod usage;
 mod weights;
+mod window;
 
 use std::sync::Arc;
 
 use self::blas::CublasLt;
-use self::compile::{Nvrtc, Target};
+use self::compile::{Arithmetic, Nvrtc, Target};
 use self::driver::{Context, Gpu};
 use self::engine::Engine;
 use self::ops::Ops;
 use self::plan::MemoryPlan;
-use self::support::Shape;
 use crate::{Device, Error, Model, Network, Precision, Result};
 
 /// Kept back from the budget for what the driver adds later: cuBLASLt's kernels, which it loads on
@@ -56,11 +60,13 @@ pub struct CudaOptions {
     pub gpu_memory: u64,
     /// The most host memory to pin for weights that don't fit on the GPU, in bytes.
     pub pinned_memory: u64,
+    /// The largest part of the GPU's time to take, above 0 and at most 1.
+    pub gpu_share: f64,
 }
 
 impl Default for CudaOptions {
     fn default() -> Self {
-        Self { gpu_memory: 3 << 30, pinned_memory: 1 << 30 }
+        Self { gpu_memory: 3 << 30, pinned_memory: 1 << 30, gpu_share: 1.0 }
     }
 }
 
@@ -84,32 +90,32 @@ impl Cuda {
                 "the CUDA device needs at least 1 MiB of pinned memory".into(),
             ));
         }
+        if !(options.gpu_share > 0.0 && options.gpu_share <= 1.0) {
+            return Err(Error::Invalid("gpu_share must be above 0 and at most 1".into()));
+        }
         let gpu = Gpu::find()?;
         let nvrtc = Arc::new(Nvrtc::open(gpu.cuda_version)?);
         let cublas = Arc::new(CublasLt::open(gpu.cuda_version)?);
         Ok(Self { options, target: nvrtc.target_for(gpu.architecture), gpu, nvrtc, cublas })
     }
 
-    fn start(&self, shape: Shape) -> Result<(Arc<Context>, Ops)> {
-        let binary = self.nvrtc.compile(self.target, &shape)?;
-        let context = Context::new(&self.gpu)?;
-        let ops = Ops::new(self, &context, shape, &binary)?;
-        Ok((context, ops))
+    fn arithmetic(&self, precision: Precision) -> Arithmetic {
+        Arithmetic { exact: precision == Precision::Exact, target: self.target }
     }
 
     /// Plans within the budget, or within what the card has free if that is less.
-    fn plan(&self, context: &Context, network: &Network, shape: &Shape) -> Result<MemoryPlan> {
+    fn plan(&self, context: &Context, network: &Network, ops: &Ops) -> Result<MemoryPlan> {
         let budget = self.options.gpu_memory as usize;
         let held = usage::overhead(&self.gpu) + RESERVE;
         // Memory that is shared with the host looks full when it merely caches files.
         let free = if self.gpu.integrated { usize::MAX } else { context.free_memory()? };
         let room = budget.saturating_sub(held).min(free.saturating_sub(RESERVE));
 
-        let plan = MemoryPlan::new(network, shape, room)?;
+        let plan = MemoryPlan::new(network, ops.arithmetic, room)?;
         // The GPU holds 8 bytes of page table for every pinned page.
         let page_tables = plan.streamed_bytes().min(self.options.pinned_memory as usize) / 512;
         let plan = if page_tables > 0 {
-            MemoryPlan::new(network, shape, room.saturating_sub(page_tables))?
+            MemoryPlan::new(network, ops.arithmetic, room.saturating_sub(page_tables))?
         } else {
             plan
         };
@@ -153,9 +159,10 @@ impl Device for Cuda {
 
     fn load(&self, network: Network, precision: Precision) -> Result<Box<dyn Model>> {
         network.validate()?;
-        let shape = support::supported(&network, precision)?;
-        let (context, ops) = self.start(shape)?;
-        let plan = self.plan(&context, &network, &shape)?;
+        let kernels = blocks::lay_out(&network, self.arithmetic(precision), usize::MAX)?.kernels;
+        let context = Context::new(&self.gpu)?;
+        let ops = Ops::new(self, &context, precision, kernels)?;
+        let plan = self.plan(&context, &network, &ops)?;
         Ok(Box::new(Engine::new(context, ops, network, plan, self.options.pinned_memory as usize)?))
     }
 }

@@ -79,6 +79,21 @@ pub trait Model: Send + Sync {
         usize::MAX
     }
 
+    /// How many tokens a batch of these would cost, or `None` if it is too large. A device may
+    /// compute a prefix that they share only once.
+    fn tokens_to_compute(&self, prompts: &[&[u32]]) -> Option<usize> {
+        let tokens = prompts.iter().map(|prompt| prompt.len()).sum();
+        (tokens <= self.max_batch_tokens()).then_some(tokens)
+    }
+
+    /// The host memory that the residual stream of so many tokens takes.
+    fn host_bytes(&self, _tokens: usize) -> usize {
+        0
+    }
+
+    /// Waits until a device that keeps to a share of its time would start the next batch at once.
+    fn rest(&self) {}
+
     /// Loads a vision tower that works in this model's memory and precision, between its batches.
     ///
     /// An image that doesn't fit there is [`Error::Unsupported`]. The memory stays until both are dropped.

@@ -46,6 +46,8 @@ pub struct Network {
     pub logit_scale: f32,
     /// With a cap `c`, a logit then becomes `c * tanh(logit / c)`.
     pub logit_softcap: Option<f32>,
+    /// The longest sequence that it is meant for. A device sets no memory aside for longer ones.
+    pub context: usize,
 }
 
 /// Blocks of which at most one lets tokens see each other. Llama has attention, then an MLP.
@@ -122,6 +124,7 @@ impl Network {
             lm_head,
             logit_scale: 1.0,
             logit_softcap: None,
+            context: usize::MAX,
         }
     }
 
@@ -149,6 +152,12 @@ impl Network {
     pub fn ropes(&self) -> impl Iterator<Item = &Rope> {
         let steps = self.layers.iter().filter_map(Layer::mixer).flat_map(Operation::head_steps);
         steps.filter_map(|step| if let HeadStep::Rope(rope) = step { Some(rope) } else { None })
+    }
+
+    /// Whether a layer attends to an earlier one's keys and values.
+    pub(crate) fn shares_keys(&self) -> bool {
+        let mut mixers = self.layers.iter().filter_map(Layer::mixer);
+        mixers.any(|mixer| matches!(mixer, Operation::Attention(it) if it.kv_layer.is_some()))
     }
 
     /// Checks that all shapes agree and none is empty, so that a device can index without checks.

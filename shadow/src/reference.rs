@@ -3,7 +3,6 @@
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use plumbline_canonicalizer::ModelFiles;
@@ -26,8 +25,11 @@ use crate::{Error, Result, memory, quantization};
 const MAX_CONTEXT: usize = 262_144;
 /// Past this, a larger batch on the CPU only keeps its first prompts waiting.
 const CPU_BATCH_TOKENS: usize = 2048;
-/// Enough to hide the copying of streamed weights.
+/// Beside the first prompt. It is enough to hide the copying of streamed weights.
 const GPU_BATCH_TOKENS: usize = 32_768;
+
+/// A prompt that needs less host memory than this is scored without a look at what is free.
+const SMALL_NEED: u64 = 64 << 20;
 
 /// Where to score.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,8 +79,6 @@ pub struct Reference {
     refuses_ambiguity: bool,
     /// Under LongRoPE, the length up to which a prompt is such a thing.
     ambiguous_length: usize,
-    /// How long the GPU has worked since this was last taken.
-    pub(crate) gpu_time: Duration,
     gpu: Gpu,
     options: Options,
 }
@@ -147,6 +147,7 @@ impl Reference {
         options: Options,
     ) -> Result<Self> {
         let Description { network, context, placeholder_ids, vision } = model;
+        let network = Network { context: context.min(MAX_CONTEXT), ..network };
         let cpu = Cpu::new(options.threads)?;
         if gpu.is_none() {
             tracing::info!("scoring on {}", cpu.name());
@@ -166,12 +167,7 @@ impl Reference {
             vision,
             refuses_ambiguity: false,
             ambiguous_length,
-            gpu_time: Duration::ZERO,
-            limits: Limits {
-                vocab: network.vocab(),
-                context: context.min(MAX_CONTEXT),
-                placeholder_ids,
-            },
+            limits: Limits { vocab: network.vocab(), context: network.context, placeholder_ids },
             cpu: cpu.load(network.clone(), options.precision)?.into(),
             gpu: gpu.map_or(Gpu::Unused, |gpu| Gpu::Waiting(gpu, Box::new(network))),
             options,
@@ -209,14 +205,17 @@ impl Reference {
 
     /// How many of the waiting requests, from the first on, make a good batch: one at least.
     pub fn batch_len<'a>(&self, waiting: impl IntoIterator<Item = &'a ScoreRequest>) -> usize {
-        let wanted = if self.uses_gpu() { GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS };
-        let mut room = Some(wanted.min(self.model().max_batch_tokens()));
-        let fitting = waiting.into_iter().take_while(|request| {
-            // A tower is slow, and nothing should wait for it that need not.
-            room = room
-                .filter(|_| request.images.is_empty())
-                .and_then(|room| room.checked_sub(scoring::tokens(request)));
-            room.is_some()
+        let (mut prompts, mut room) = (Vec::new(), None);
+        // A tower is slow, and nothing should wait for it that need not.
+        let texts = waiting.into_iter().take_while(|request| request.images.is_empty());
+        let fitting = texts.take_while(|request| {
+            prompts.push(scoring::tokens(request));
+            let prompts: Vec<_> = prompts.iter().map(Vec::as_slice).collect();
+            self.model().tokens_to_compute(&prompts).is_some_and(|tokens| {
+                let first =
+                    if self.uses_gpu() { tokens + GPU_BATCH_TOKENS } else { CPU_BATCH_TOKENS };
+                tokens <= *room.get_or_insert(first)
+            })
         });
         fitting.count().max(1)
     }
@@ -253,7 +252,6 @@ impl Reference {
             }));
         }
 
-        let start = Instant::now();
         let log = ProgressLog::new(format!("scoring {} tokens", batch.tokens()));
         let progress = |done| {
             log.report(done);
@@ -264,11 +262,6 @@ impl Reference {
         } else {
             Ok(Vec::new())
         };
-        if self.uses_gpu() {
-            self.gpu_time += start.elapsed();
-        }
-        self.gpu_time +=
-            self.vision.as_ref().map_or(Duration::ZERO, |vision| vision.gpu_time.take());
         let mut scored = scored?.into_iter();
         let results = requests.iter().zip(admitted).map(|(request, admitted)| {
             admitted.and_then(|()| scoring::scores(request, &scored.next().unwrap_or_default()))
@@ -286,6 +279,15 @@ impl Reference {
         if tokens > most {
             return Err(Error::Request(format!(
                 "{tokens} tokens are more than the {most} that fit in the GPU memory budget"
+            )));
+        }
+        let needed = self.model().host_bytes(tokens) as u64;
+        if let Some((free, holder)) =
+            (needed > SMALL_NEED).then(memory::free).flatten().filter(|it| it.0 < needed)
+        {
+            let (needed, free) = (ByteSize(needed), ByteSize(free));
+            return Err(Error::Request(format!(
+                "{tokens} tokens need {needed} of memory, and {holder} has {free} free"
             )));
         }
         if !request.images.is_empty() {
@@ -321,6 +323,11 @@ impl Reference {
              there; for vLLM, give its `max_model_len` in the config overrides",
             self.ambiguous_length
         )
+    }
+
+    /// Waits until a GPU that is shared has been left alone for long enough.
+    pub(crate) fn rest(&self) {
+        self.model().rest();
     }
 
     fn uses_gpu(&self) -> bool {

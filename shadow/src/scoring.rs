@@ -84,9 +84,9 @@ pub fn at_most(name: &str, value: usize, max: usize) -> Result<()> {
     Ok(())
 }
 
-/// How many tokens go through the model: nothing is asked about what follows an answer's last.
-pub fn tokens(request: &ScoreRequest) -> usize {
-    request.token_ids.len() + request.answer_ids.len().saturating_sub(1)
+/// The tokens that go through the model: nothing is asked about what follows an answer's last.
+pub fn tokens(ScoreRequest { token_ids, answer_ids, .. }: &ScoreRequest) -> Vec<u32> {
+    [token_ids, &answer_ids[..answer_ids.len().saturating_sub(1)]].concat()
 }
 
 /// A checked request's sequence. Each readout chooses the answer's token last, if there is one.
@@ -98,8 +98,7 @@ pub fn sequence(request: &ScoreRequest) -> Sequence {
         chosen.extend(answer_ids.get(index));
         Readout { position: token_ids.len() - 1 + index, chosen, temperature }
     });
-    let tokens = token_ids.iter().chain(answer_ids).copied().take(tokens(request));
-    Sequence { tokens: tokens.collect(), readouts: readouts.collect(), images: None }
+    Sequence { tokens: tokens(request), readouts: readouts.collect(), images: None }
 }
 
 /// Reads the device's answer to [`sequence`].

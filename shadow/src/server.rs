@@ -54,8 +54,6 @@ const CLIENT_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct ServerOptions {
     /// The model's id in the API.
     pub model_name: String,
-    /// The largest part of a GPU's time to take, above 0 and at most 1.
-    pub gpu_share: f64,
     /// Whether to leave the GPU untouched until the first prompt arrives.
     pub defer_gpu: bool,
     /// What every request but those for `/health` must present as its bearer key.
@@ -99,7 +97,7 @@ pub fn serve(
     });
     reference.refuse_ambiguity();
     let limits = reference.limits;
-    let (worker, failure) = Worker::start(reference, options.gpu_share).map_err(Error::Server)?;
+    let (worker, failure) = Worker::start(reference).map_err(Error::Server)?;
     let server = Arc::new(Server {
         model_name: options.model_name,
         key: options.key,

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use plumbline_canonicalizer::{Grid, ModelFiles, Placeholder, Prompt};
 use plumbline_kernels::{
@@ -41,8 +40,6 @@ pub struct Vision {
     tower: VisionTower,
     cpu: Box<dyn Encoder>,
     gpu: Option<Box<dyn Encoder>>,
-    /// How long the GPU has worked since this was last taken.
-    pub gpu_time: Cell<Duration>,
     /// Whether the log has told of an image that the GPU refused.
     warned: Cell<bool>,
     image_token_id: u32,
@@ -72,7 +69,6 @@ impl Vision {
             mrope_axes,
             cpu: cpu.load_tower(tower.clone(), Precision::Exact)?,
             gpu: None,
-            gpu_time: Cell::default(),
             warned: Cell::new(false),
             tower,
         })
@@ -171,10 +167,7 @@ impl Vision {
 
     fn run_tower(&self, patches: Patches) -> kernels::Result<Features> {
         if let Some(gpu) = &self.gpu {
-            let start = Instant::now();
-            let result = gpu.encode(patches);
-            self.gpu_time.set(self.gpu_time.get() + start.elapsed());
-            match result {
+            match gpu.encode(patches) {
                 Err(error @ (kernels::Error::Unsupported(_) | kernels::Error::OutOfMemory(_))) => {
                     if !self.warned.replace(true) {
                         tracing::warn!(

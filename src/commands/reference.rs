@@ -48,7 +48,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     let listener = args.access.bind(key.is_some())?;
     let address = listener.local_addr()?;
     let downloads = if args.in_background { Downloads::WithinMemory } else { Downloads::Any };
-    let (files, reference) = match args.model.load(downloads) {
+    let (files, reference) = match args.model.load(downloads, args.gpu_share) {
         // The parent says it, together with what follows from it.
         Err(error) if args.supervised => {
             let is_unsupported = error.downcast_ref().is_some_and(Error::is_unsupported);
@@ -60,7 +60,6 @@ pub fn run(args: Args) -> Result<Outcome> {
     };
     let options = ServerOptions {
         model_name: args.served_model_name.unwrap_or(args.model.model),
-        gpu_share: args.gpu_share,
         defer_gpu: args.supervised,
         key,
     };

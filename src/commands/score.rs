@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result<Outcome> {
         let probe = OpenOptions::new().create(true).append(true).open(path);
         probe.with_context(|| format!("cannot write {}", path.display()))?;
     }
-    let (files, mut reference) = args.model.load(plumbline_shadow::Downloads::Any)?;
+    let (files, mut reference) = args.model.load(plumbline_shadow::Downloads::Any, 1.0)?;
     reference.warm_up()?;
     // Token ids need no tokenizer, and some checkpoints have none.
     let canonicalizer = LazyCell::new(|| Canonicalizer::load(&files, Settings::default()));

@@ -2,10 +2,11 @@
 
 use super::blob::ALIGNMENT;
 use super::driver::{Address, Stream};
+use super::mirror::{Array, Mirrored};
 use crate::{Error, Result};
 
 /// What is left. A copy hands out the same memory again, for buffers that are never live together.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Arena {
     next: Address,
     left: usize,
@@ -27,32 +28,13 @@ impl Arena {
         Ok(start)
     }
 
-    /// Takes `rows` rows of each size.
-    pub fn take_each<const N: usize>(
-        &mut self,
-        rows: usize,
-        row_bytes: [usize; N],
-    ) -> Result<[Address; N]> {
-        let mut starts = [0; N];
-        for (start, bytes) in starts.iter_mut().zip(row_bytes) {
-            *start = self.take(rows * bytes)?;
+    /// Takes room for `values`, and queues their copy into it.
+    pub fn put<T: Mirrored>(&mut self, stream: &Stream, values: Vec<T>) -> Result<Array<T>> {
+        let start = self.take(size_of_val(&values[..]))?;
+        if !values.is_empty() {
+            stream.put(start, values)?;
         }
-        Ok(starts)
-    }
-
-    /// Takes room for `words`, and queues their copy into it.
-    pub fn put(
-        &mut self,
-        stream: &Stream,
-        words: impl IntoIterator<Item = u32>,
-    ) -> Result<Address> {
-        let bytes: Vec<u8> = words.into_iter().flat_map(u32::to_le_bytes).collect();
-        let start = self.take(bytes.len())?;
-        if !bytes.is_empty() {
-            // SAFETY: a vector's memory is not pinned.
-            unsafe { stream.upload(start, &bytes)? };
-        }
-        Ok(start)
+        Ok(Array::at(start))
     }
 }
 

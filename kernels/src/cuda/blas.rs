@@ -9,7 +9,8 @@ use cudarc::cublaslt::sys::{
     cublasComputeType_t as Compute, cublasLtMatmulAlgo_t as Algorithm,
     cublasLtMatmulDescAttributes_t as OperationAttribute,
     cublasLtMatmulHeuristicResult_t as Heuristic,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType_t as Type,
+    cublasLtMatmulPreferenceAttributes_t as Preference,
+    cublasLtMatrixLayoutAttribute_t as LayoutAttribute, cudaDataType_t as Type,
 };
 use cudarc::driver::sys::CUstream;
 
@@ -35,6 +36,7 @@ functions! {
         fn cublasLtMatmulDescSetAttribute(Handle, OperationAttribute, *const c_void, usize) -> c_int;
         fn cublasLtMatrixLayoutCreate(*mut Handle, Type, u64, u64, i64) -> c_int;
         fn cublasLtMatrixLayoutDestroy(Handle) -> c_int;
+        fn cublasLtMatrixLayoutSetAttribute(Handle, LayoutAttribute, *const c_void, usize) -> c_int;
         fn cublasLtMatmulPreferenceCreate(*mut Handle) -> c_int;
         fn cublasLtMatmulPreferenceDestroy(Handle) -> c_int;
         fn cublasLtMatmulPreferenceSetAttribute(Handle, Preference, *const c_void, usize) -> c_int;
@@ -61,12 +63,14 @@ pub struct Product {
     pub rows: usize,
     pub inputs: usize,
     pub outputs: usize,
-    pub x_pitch: usize,
-    pub out_pitch: usize,
+    /// Of `out`, `x` and `weight`.
+    pub pitches: [usize; 3],
+    /// How many such products there are, and the ways from one's matrices to the next one's.
+    pub batch: (usize, [usize; 3]),
+    /// Whether `weight` is `[inputs, outputs]` instead.
+    pub transposed: bool,
     /// Whether `out` is fp32 rather than bf16.
     pub wide: bool,
-    /// Whether to add to `out` rather than replace it.
-    pub accumulate: bool,
 }
 
 struct Object {
@@ -122,7 +126,8 @@ struct MatmulPlan {
 
 pub struct Blas {
     plans: HashMap<Product, MatmulPlan>,
-    operation: Object,
+    /// For weights as they usually are, and for transposed ones.
+    operations: [Object; 2],
     preference: Object,
     handle: Object,
     workspace: Owned<Address>,
@@ -137,20 +142,15 @@ impl Blas {
         // SAFETY: each attribute gets a value of the type that cublasLt.h gives for it.
         unsafe {
             let handle = Object::new(|raw| (lt.cublasLtCreate)(raw), lt.cublasLtDestroy)?;
-            let operation = Object::new(
-                |raw| {
-                    (lt.cublasLtMatmulDescCreate)(
-                        raw,
-                        Compute::CUBLAS_COMPUTE_32F,
-                        Type::CUDA_R_32F,
-                    )
-                },
-                lt.cublasLtMatmulDescDestroy,
-            )?;
+            let create = |raw: &mut _| {
+                (lt.cublasLtMatmulDescCreate)(raw, Compute::CUBLAS_COMPUTE_32F, Type::CUDA_R_32F)
+            };
+            let operation = || Object::new(create, lt.cublasLtMatmulDescDestroy);
+            let operations = [operation()?, operation()?];
             let transpose = OperationAttribute::CUBLASLT_MATMUL_DESC_TRANSA;
             check(
                 (lt.cublasLtMatmulDescSetAttribute)(
-                    operation.raw,
+                    operations[0].raw,
                     transpose,
                     from_ref(&TRANSPOSED).cast(),
                     4,
@@ -183,17 +183,17 @@ impl Blas {
                 prefer(alignment, &row_alignment().to_ne_bytes())?;
             }
             let workspace = context.allocate(WORKSPACE)?;
-            Ok(Self { plans: HashMap::new(), operation, preference, handle, workspace, lt })
+            Ok(Self { plans: HashMap::new(), operations, preference, handle, workspace, lt })
         }
     }
 
+    /// `out = factor * product + kept * out`. If `kept` is 0, `out` is not read.
     pub fn multiply(
         &mut self,
         stream: &Stream,
         product: Product,
-        out: Address,
-        x: Address,
-        weight: Address,
+        [out, x, weight]: [Address; 3],
+        [factor, kept]: [f32; 2],
     ) -> Result<()> {
         if !self.plans.contains_key(&product) {
             if self.plans.len() == MAX_PLANS {
@@ -203,18 +203,17 @@ impl Blas {
             self.plans.insert(product, plan);
         }
         let plan = &self.plans[&product];
-        let beta = f32::from(product.accumulate);
         // SAFETY: the handles are alive, and the addresses are only ever read on the GPU.
         let status = unsafe {
             (self.lt.cublasLtMatmul)(
                 self.handle.raw,
-                self.operation.raw,
-                &1.0,
+                self.operations[usize::from(product.transposed)].raw,
+                &factor,
                 weight,
                 plan.weight.raw,
                 x,
                 plan.x.raw,
-                &beta,
+                &kept,
                 out,
                 plan.out.raw,
                 out,
@@ -230,36 +229,43 @@ impl Blas {
 
     /// cuBLASLt is column-major, so it is asked for the transpose: `outᵀ = weight · xᵀ`.
     fn plan(&self, product: Product) -> Result<MatmulPlan> {
-        let Product { rows, inputs, outputs, x_pitch, out_pitch, wide, .. } = product;
+        let Product { rows, inputs, outputs, pitches, batch: (count, strides), transposed, wide } =
+            product;
         let lt = &self.lt;
-        let layout = |kind, width: usize, height: usize, pitch: usize| {
+        let layout = |which: usize, kind, [width, height]: [usize; 2]| {
+            let (width, height, pitch) = (width as u64, height as u64, pitches[which] as i64);
             // SAFETY: it writes only the handle.
             let create = |raw: &mut _| unsafe {
-                (lt.cublasLtMatrixLayoutCreate)(
-                    raw,
-                    kind,
-                    width as u64,
-                    height as u64,
-                    pitch as i64,
-                )
+                (lt.cublasLtMatrixLayoutCreate)(raw, kind, width, height, pitch)
             };
-            Object::new(create, lt.cublasLtMatrixLayoutDestroy)
+            let layout = Object::new(create, lt.cublasLtMatrixLayoutDestroy)?;
+            let set = |attribute, value: &[u8]| {
+                let set = lt.cublasLtMatrixLayoutSetAttribute;
+                // SAFETY: each attribute gets a value of the type that cublasLt.h gives for it.
+                let status =
+                    unsafe { set(layout.raw, attribute, value.as_ptr().cast(), value.len()) };
+                check(status, "setting up")
+            };
+            if count > 1 {
+                let (count, stride) = (count as i32, strides[which] as i64);
+                set(LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &count.to_ne_bytes())?;
+                let offset = LayoutAttribute::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET;
+                set(offset, &stride.to_ne_bytes())?;
+            }
+            Ok(layout)
         };
-        let weight = layout(Type::CUDA_R_16BF, inputs, outputs, inputs)?;
-        let x = layout(Type::CUDA_R_16BF, inputs, rows, x_pitch)?;
-        let out = layout(
-            if wide { Type::CUDA_R_32F } else { Type::CUDA_R_16BF },
-            outputs,
-            rows,
-            out_pitch,
-        )?;
+        let (bf16, f32) = (Type::CUDA_R_16BF, Type::CUDA_R_32F);
+        let out = layout(0, if wide { f32 } else { bf16 }, [outputs, rows])?;
+        let x = layout(1, bf16, [inputs, rows])?;
+        let weight =
+            layout(2, bf16, if transposed { [outputs, inputs] } else { [inputs, outputs] })?;
         let mut found = 0;
         // SAFETY: the handles are alive, zeros are a valid result, and one result is asked for.
         let best = unsafe {
             let mut best: Heuristic = std::mem::zeroed();
             let status = (lt.cublasLtMatmulAlgoGetHeuristic)(
                 self.handle.raw,
-                self.operation.raw,
+                self.operations[usize::from(transposed)].raw,
                 weight.raw,
                 x.raw,
                 out.raw,

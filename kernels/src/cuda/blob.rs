@@ -9,8 +9,8 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::driver::Address;
-use super::support::VECTOR;
-use crate::{Dtype, Tensor};
+use super::kernel::VECTOR;
+use crate::{Dtype, Result, Tensor};
 pub use packed::is_packed;
 
 /// Where allocations within GPU memory start.
@@ -29,6 +29,10 @@ pub struct Vector(usize);
 impl Vector {
     pub fn at(self, base: Address) -> Address {
         base + self.0 as Address
+    }
+
+    pub fn skip(self, elements: usize) -> Self {
+        Self(self.0 + 4 * elements)
     }
 }
 
@@ -115,6 +119,10 @@ impl Blob {
 
     pub fn vector(&mut self, tensor: &Tensor) -> Vector {
         self.vectors(&[(Some(tensor), tensor.elements())])
+    }
+
+    pub fn values(&mut self, values: &[f32]) -> Result<Vector> {
+        Ok(self.vector(&Tensor::from_f32(values, Dtype::F32, &[values.len()])?))
     }
 
     /// Joins vectors, each padded to its given width. One that is absent is zeros.

@@ -1,32 +1,20 @@
-//! Compiles the kernels with NVRTC, for one GPU and one network's widths.
+//! Compiles kernels with NVRTC, for one GPU and one precision.
 
+use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
+use std::sync::{Arc, LazyLock, OnceLock};
 
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use super::kernel::{Kernels, Unit};
 use super::library::{self, functions};
-use super::support::Shape;
 use crate::{Error, Result};
 
-const SOURCE: &str = concat!(
-    include_str!("cu/common.cu"),
-    include_str!("cu/rows.cu"),
-    include_str!("cu/rope.cu"),
-    include_str!("cu/mma.cu"),
-    include_str!("cu/tile.cu"),
-    include_str!("cu/softmax.cu"),
-    include_str!("cu/attention.cu"),
-    include_str!("cu/hopper.cu"),
-    include_str!("cu/attention_hopper.cu"),
-    include_str!("cu/swiglu_hopper.cu"),
-    include_str!("cu/route.cu"),
-    include_str!("cu/experts.cu"),
-    include_str!("cu/delta_rows.cu"),
-    include_str!("cu/delta.cu"),
-    include_str!("cu/unpack.cu"),
-    include_str!("cu/head.cu"),
-    include_str!("cu/tower.cu"),
-    "\0",
-);
+/// What a unit, with its assertions, has become. A load that finds the card full is tried again.
+type Binaries = HashMap<(Arithmetic, Unit, String), Arc<OnceLock<Result<Vec<u8>>>>>;
+static BINARIES: LazyLock<Mutex<Binaries>> = LazyLock::new(Mutex::default);
 
 type Program = *mut c_void;
 
@@ -48,7 +36,7 @@ functions! {
 }
 
 /// What to compile for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Target {
     /// Machine code for this architecture.
     Native(u32),
@@ -56,19 +44,43 @@ pub enum Target {
     Portable,
 }
 
+/// How products are computed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Arithmetic {
+    pub exact: bool,
+    pub target: Target,
+}
+
+impl Arithmetic {
+    /// How many bf16 values stand for one operand of a product.
+    pub fn planes(self) -> usize {
+        1 + usize::from(self.exact)
+    }
+
+    /// The bytes of `width` activations, whether operands or products.
+    pub fn bytes(self, width: usize) -> usize {
+        2 * self.planes() * width
+    }
+
+    /// The operations on tensor cores for each multiplication of two activations.
+    pub fn flops(self) -> usize {
+        2 * (2 * self.planes() - 1)
+    }
+
+    pub fn is_on_hopper(self) -> bool {
+        self.target == Target::Native(90)
+    }
+
+    /// The shared memory that a block can count on: Hopper's, or else the smallest chips'.
+    pub fn shared_memory(self) -> usize {
+        if self.is_on_hopper() { 227 << 10 } else { 99 << 10 }
+    }
+}
+
 impl Target {
     /// Whether a kernel may be launched while the one before it drains.
     pub fn overlaps_launches(self) -> bool {
         matches!(self, Self::Native(90..))
-    }
-
-    /// Whether the MLP's first product, and those of experts, use Hopper's own instructions.
-    pub fn has_hopper_products(self, shape: &Shape) -> bool {
-        self == Self::Native(90) && !shape.exact && !shape.tower
-    }
-
-    pub fn has_hopper_attention(self, shape: &Shape) -> bool {
-        self.has_hopper_products(shape) && shape.padded_dim() == 128
     }
 
     fn name(self) -> String {
@@ -101,37 +113,35 @@ impl Nvrtc {
         }
     }
 
-    /// Returns a binary for the driver to load.
-    pub fn compile(&self, target: Target, shape: &Shape) -> Result<Vec<u8>> {
-        let options = [
-            format!("--gpu-architecture={}", target.name()),
-            "--std=c++17".into(),
-            format!("-DEXACT={}", u8::from(shape.exact)),
-            format!("-DTOWER={}", u8::from(shape.tower)),
-            format!("-DHIDDEN={}", shape.hidden),
-            format!("-DHEAD_DIM={}", shape.head_dim.max(1)),
-            format!("-DPADDED_DIM={}", shape.padded_dim()),
-            format!("-DROTARY_PAIRS={}", shape.rotary_pairs),
-            format!("-DDELTA_DIM={}", shape.delta_dim),
-            format!("-DDELTA_TAPS={}", shape.delta_taps),
-            format!("-DHAS_EXPERTS={}", u8::from(shape.has_experts)),
-            format!("-DHOPPER_PRODUCTS={}", u8::from(target.has_hopper_products(shape))),
-            format!("-DHOPPER_ATTENTION={}", u8::from(target.has_hopper_attention(shape))),
-        ]
-        .map(|option| CString::new(option).unwrap_or_default());
-        let options = options.each_ref().map(|option| option.as_ptr());
+    /// Returns a binary for the driver to load for each unit, in their order.
+    pub fn compile_all(&self, arithmetic: Arithmetic, kernels: &Kernels) -> Result<Vec<Vec<u8>>> {
+        let units = kernels.0.par_iter().map(|(unit, kernels)| {
+            let assertions: String = kernels.values().map(|needs| (needs.assertions)()).collect();
+            let key = (arithmetic, unit.clone(), assertions.clone());
+            let binary = Arc::clone(BINARIES.lock().entry(key).or_default());
+            binary.get_or_init(|| self.compile(arithmetic, unit, &assertions)).clone()
+        });
+        units.collect()
+    }
+
+    fn compile(&self, arithmetic: Arithmetic, unit: &Unit, assertions: &str) -> Result<Vec<u8>> {
+        let Arithmetic { exact, target } = arithmetic;
+        let constants = unit.constants.iter().copied().chain([("EXACT", exact.into())]);
+        let options = constants.map(|(name, value)| format!("-D{name}={value}"));
+        let options = options.chain(["--std=c++17", "-default-device"].map(String::from));
+        let options = options.chain([format!("-arch={}", target.name())]);
+        let options: Vec<_> = options.map(|it| CString::new(it).unwrap_or_default()).collect();
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let source = CString::new([unit.source.text(), assertions].concat()).unwrap_or_default();
         let failed = |why: &str| {
-            Error::Unavailable(format!(
-                "NVRTC can't compile the kernels for {}: {why}",
-                target.name()
-            ))
+            Error::Unavailable(format!("NVRTC can't compile {unit:?} for {}: {why}", target.name()))
         };
 
         let mut program = null_mut();
         // SAFETY: every string ends in NUL and outlives the program, and each buffer has the size
         // that NVRTC gave for it.
         unsafe {
-            let (source, name) = (SOURCE.as_ptr().cast(), c"plumbline.cu".as_ptr());
+            let (source, name) = (source.as_ptr(), c"common.cu".as_ptr());
             if (self.nvrtcCreateProgram)(&mut program, source, name, 0, null(), null()) != 0 {
                 return Err(failed("it could not start"));
             }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
+use super::mirror::Mirrored;
 use crate::{Error, Result};
 
 /// An address in GPU memory. 0 is null.
@@ -279,6 +280,22 @@ impl Stream {
     pub unsafe fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
         // SAFETY: the caller keeps `from` alive, and the driver checks `to`.
         unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.raw())) }
+    }
+
+    /// Queues a copy from the GPU.
+    ///
+    /// # Safety
+    /// Nothing else may use `to` until the copy has run.
+    pub unsafe fn fetch(&self, to: &mut [u8], from: Address) -> Result<()> {
+        // SAFETY: the caller keeps `to` alive, and the driver checks `from`.
+        unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.raw())) }
+    }
+
+    /// Queues a copy to the GPU of values in pageable memory, which are read at once.
+    pub fn put<T: Mirrored>(&self, to: Address, values: Vec<T>) -> Result<()> {
+        let (from, bytes) = (values.as_ptr().cast(), size_of_val(&values[..]));
+        // SAFETY: a vector's memory is not pinned, and the driver checks `to`.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, from, bytes, self.raw())) }
     }
 
     /// Queues a copy within the GPU.

@@ -1,21 +1,18 @@
-//! A loaded network, and the loop that takes a batch through its stages.
+//! A loaded network, and the turns that batches and images take on it.
+
+mod run;
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use super::arena::Arena;
 use super::driver::{Address, Context, Owned};
-use super::head::Head;
-use super::images::ImageRows;
 use super::ops::Ops;
-use super::pass::Pass;
-use super::plan::{MAX_ROWS, MemoryPlan};
-use super::stage::Work;
-use super::tiles;
+use super::packing::Packing;
+use super::plan::{MemoryPlan, Sizes};
 use super::tower::Tower;
 use super::weights::Weights;
-use crate::{
-    Batch, Encoder, Error, Model, Network, Progress, Readout, Result, Scores, VisionTower,
-};
+use crate::{Batch, Encoder, Error, Model, Network, Progress, Result, Scores, VisionTower};
 
 pub struct Engine {
     network: Network,
@@ -26,7 +23,7 @@ pub struct Engine {
 /// What one batch, or one image, has to itself while it runs.
 pub struct State {
     pub ops: Ops,
-    pub weights: Weights,
+    weights: Weights,
     activations: Owned<Address>,
     activation_bytes: usize,
     pub context: Arc<Context>,
@@ -41,138 +38,94 @@ impl State {
     }
 }
 
-/// Waits for the GPU to be free, and does `work` on it.
+/// Waits for the GPU to be free and rested, and does `work` on it.
 pub fn with_gpu<T>(state: &Mutex<State>, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-    let mut state = state.lock().map_err(|_| panicked())?;
+    let state = &mut *state.lock().map_err(|_| Error::Lost("an earlier batch panicked".into()))?;
     state.context.bind()?;
-    let result = work(&mut state);
+    state.ops.pacer.begin(&state.ops.stream);
+    let result = work(state);
     if result.is_err() {
         // The next batch's copies assume that this work is over.
         state.ops.stream.drain()?;
     }
+    state.ops.pacer.end(&state.ops.stream);
     result
-}
-
-pub fn panicked() -> Error {
-    Error::Lost("an earlier batch panicked".into())
 }
 
 impl Engine {
     pub fn new(
         context: Arc<Context>,
-        ops: Ops,
+        mut ops: Ops,
         network: Network,
         plan: MemoryPlan,
         pinned: usize,
     ) -> Result<Self> {
         let activations = context.allocate(plan.activations)?;
-        let weights = Weights::new(&context, &plan, pinned)?;
+        let weights = Weights::new(&context, &mut ops.staging, &plan, pinned)?;
         let state =
             State { ops, weights, activations, activation_bytes: plan.activations, context };
         Ok(Self { network, plan, state: Arc::new(Mutex::new(state)) })
     }
 
-    fn run(
-        &self,
-        state: &mut State,
-        batch: &Batch,
-        readouts: &[(usize, &Readout)],
-    ) -> Result<Vec<Scores>> {
-        let mut arena = state.arena();
-        let (State { ops, weights, .. }, plan) = (state, &self.plan);
-        let tokens: Vec<u32> =
-            batch.sequences.iter().flat_map(|sequence| &sequence.tokens).copied().collect();
-
-        ops.unpacked = arena.take(plan.footprint.unpacked)?;
-        let ids = arena.put(&ops.stream, tokens.iter().copied())?;
-        let max_rows = plan.footprint.max_rows(plan.activations, tokens.len()).min(MAX_ROWS);
-        let pass = Pass::new(ops, arena, batch, self.network.ropes().next(), max_rows)?;
-        match weights.table() {
-            Some((base, table)) => ops.embed(pass.hidden(0), ids, tokens.len(), &table, base)?,
-            None => weights.send_rows(
-                &ops.stream,
-                pass.hidden(0),
-                &self.network.embed_tokens,
-                &tokens,
-            )?,
-        }
-
-        // Scratch has room for a chunk in bf16, and so for half of one in fp32.
-        let images = ImageRows::of(batch, max_rows / 2);
-        images.iter().try_for_each(|rows| rows.embed(ops, weights, &pass))?;
-
-        // Once tokens no longer see each other, only the rows that are read out still matter.
-        let last_mixer = plan.stages.iter().rposition(|stage| matches!(stage.work, Work::Mixer(_)));
-        let all_rows: Vec<_> = pass.chunks.iter().map(|chunk| chunk.rows.clone()).collect();
-        let read_rows = tiles::covering(readouts.iter().map(|&(row, _)| row).collect());
-        let read_rows: Vec<_> =
-            read_rows.into_iter().flat_map(|rows| tiles::chunks(rows, max_rows)).collect();
-        let mut head = None;
-        for (index, stage) in plan.stages.iter().enumerate() {
-            let base = weights.acquire(index, stage, &ops.stream)?;
-            match &stage.work {
-                Work::Mixer(block) => block.run(ops, &pass, base)?,
-                Work::FeedForward(block) => {
-                    let chunks = if Some(index) < last_mixer { &all_rows } else { &read_rows };
-                    chunks.iter().try_for_each(|rows| block.run(ops, &pass, rows.clone(), base))?;
-                }
-                Work::Head(slice) => {
-                    let head = match &head {
-                        Some(head) => head,
-                        None => &*head.insert(Head::new(
-                            ops,
-                            pass.scratch,
-                            readouts,
-                            batch.top.min(self.network.vocab()),
-                        )?),
-                    };
-                    head.run(ops, pass.hidden(0), slice, base)?;
-                }
-            }
-            weights.release(index, &ops.stream)?;
-            if let Some(layer) = stage.ends_layer {
-                images
-                    .iter()
-                    .try_for_each(|rows| rows.add_deepstack(ops, weights, &pass, layer))?;
-            }
-        }
-        head.map_or(Ok(Vec::new()), |head| head.finish(ops))
+    /// With shared prefixes, if there is room for their branches. Only prompts that are `plain` text share.
+    fn pack(&self, prompts: &[&[u32]], plain: impl Fn(usize) -> bool) -> Option<(Packing, Sizes)> {
+        let (network, MemoryPlan { footprint, activations, .. }) = (&self.network, &self.plan);
+        let mut limits: Vec<_> =
+            network.ropes().filter_map(|rope| Some(rope.long.as_ref()?.0)).collect();
+        limits.dedup();
+        // Keys that a later layer reads must not be written over.
+        let can_share = !network.shares_keys();
+        [can_share, false].into_iter().find_map(|shares| {
+            let packing = Packing::new(prompts, |a, b| {
+                let is_same =
+                    |&limit: &usize| (prompts[a].len() > limit) == (prompts[b].len() > limit);
+                shares && plain(a) && plain(b) && limits.iter().all(is_same)
+            });
+            let sizes = footprint.sizes(*activations, packing.rows(), packing.branches.len())?;
+            Some((packing, sizes))
+        })
     }
 }
 
 impl Model for Engine {
-    fn score_with(&self, batch: &Batch, _: Progress) -> Result<Vec<Vec<Scores>>> {
+    fn score_with(&self, batch: &Batch, progress: Progress) -> Result<Vec<Vec<Scores>>> {
         batch.validate(&self.network)?;
-        let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
-        if tokens > limit {
-            return Err(Error::Invalid(format!(
+        let prompts: Vec<_> = batch.sequences.iter().map(|it| it.tokens.as_slice()).collect();
+        let packed = self.pack(&prompts, |index| batch.sequences[index].images.is_none());
+        let (packing, sizes) = packed.ok_or_else(|| {
+            let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
+            Error::Invalid(format!(
                 "{tokens} tokens are more than the {limit} that fit the GPU memory budget"
-            )));
+            ))
+        })?;
+        if batch.sequences.iter().all(|sequence| sequence.readouts.is_empty()) {
+            return Ok(vec![Vec::new(); prompts.len()]);
         }
-        let (mut readouts, mut first_row) = (Vec::new(), 0);
-        for sequence in &batch.sequences {
-            readouts.extend(
-                sequence.readouts.iter().map(|readout| (first_row + readout.position, readout)),
-            );
-            first_row += sequence.tokens.len();
-        }
-
-        let mut scores = Vec::new().into_iter();
-        if !readouts.is_empty() {
-            scores = with_gpu(&self.state, |state| self.run(state, batch, &readouts))?.into_iter();
-        }
-        Ok(batch
-            .sequences
-            .iter()
-            .map(|sequence| scores.by_ref().take(sequence.readouts.len()).collect())
-            .collect())
-    }
-
-    fn load_tower(&self, tower: VisionTower) -> Result<Box<dyn Encoder>> {
-        Ok(Box::new(Tower::new(tower, self.state.clone())?))
+        with_gpu(&self.state, |state| run::batch(self, state, batch, (&packing, sizes), progress))
     }
 
     fn max_batch_tokens(&self) -> usize {
         self.plan.max_tokens()
+    }
+
+    fn tokens_to_compute(&self, prompts: &[&[u32]]) -> Option<usize> {
+        self.pack(prompts, |_| true).map(|(packing, _)| packing.rows())
+    }
+
+    fn host_bytes(&self, tokens: usize) -> usize {
+        let footprint = &self.plan.footprint;
+        let spills =
+            footprint.sizes(self.plan.activations, tokens, 0).is_some_and(|it| it.window < tokens);
+        usize::from(spills) * footprint.hidden.bytes(tokens)
+    }
+
+    fn rest(&self) {
+        if let Ok(rested_at) = self.state.lock().map(|state| state.ops.pacer.rested_at()) {
+            std::thread::sleep(rested_at.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    fn load_tower(&self, tower: VisionTower) -> Result<Box<dyn Encoder>> {
+        Ok(Box::new(Tower::new(tower, self.state.clone())?))
     }
 }

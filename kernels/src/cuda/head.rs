@@ -1,110 +1,141 @@
 //! The head: logits are made a slice at a time, and folded into each readout's summary.
 
-use std::ops::Range;
-
 use super::arena::{self, Arena};
-use super::blob::{ALIGNMENT, Matrix};
+use super::blob::{ALIGNMENT, Blob, Matrix, Vector};
+use super::blocks::{NormedRows, RoundRows};
+use super::buffer::Operands;
+use super::compile::Arithmetic;
 use super::driver::Address;
-use super::launch::Kernel;
+use super::kernel::{Kernel, Kernels, Source, VECTOR};
+use super::mirror::{Array, mirrored};
 use super::ops::{Ops, Output};
-use super::plan::MIN_COLUMNS;
-use super::stage::Norm;
-use super::support::VECTOR;
-use crate::{Readout, Result, Scores};
+use super::tiles;
+use crate::{MAX_TOP, Network, Readout, Result, Scores};
 
-/// The most readouts in one product.
+/// The most readouts in one product, and the narrowest slice of logits.
 const MAX_ROWS: usize = 1024;
+const MIN_COLUMNS: usize = 1024;
 
-/// The head's weights for the tokens from `first_id` on.
-pub struct HeadSlice {
-    pub norm: Norm,
-    pub matrix: Matrix,
-    pub first_id: usize,
-}
+mirrored! {
+    struct Query {
+        first_chosen: u32,
+        end_chosen: u32,
+        inverse_temperature: f32,
+        unused: u32,
+    }
 
-/// The buffers of `fold_logits` in head.cu. The first three are its results, and lie together.
-#[derive(Clone, Copy)]
-struct Summaries {
-    sums: Address,
-    best: Address,
-    chosen_logits: Address,
-    queries: Address,
-    chosen_ids: Address,
-    top: usize,
-}
-
-impl Summaries {
-    fn fold(
-        &self,
-        ops: &Ops,
-        readouts: Range<usize>,
+    struct FoldLogits for "fold_logits" {
+        sums: Address,
+        best: Address,
+        chosen_logits: Address,
         logits: Address,
-        ids: Range<usize>,
-    ) -> Result<()> {
-        let skip = |bytes_each: usize| (readouts.start * bytes_each) as Address;
-        let (sums, best, queries) =
-            (self.sums + skip(16), self.best + skip(8 * self.top), self.queries + skip(16));
-        let [pitch, columns, first_id, top] =
-            [ids.len().next_multiple_of(VECTOR), ids.len(), ids.start, self.top].map(|n| n as u32);
-        // SAFETY: these are the parameters of `fold_logits` in head.cu.
-        unsafe {
-            ops.launch(
-                Kernel { name: c"fold_logits", threads: 1024, shared: 0 },
-                [readouts.len(), 1],
-                [
-                    &sums,
-                    &best,
-                    &self.chosen_logits,
-                    &logits,
-                    &pitch,
-                    &columns,
-                    &first_id,
-                    &queries,
-                    &self.chosen_ids,
-                    &top,
-                ],
-            )
+        queries: Array<Query>,
+        chosen_ids: Address,
+        pitch: u32,
+        columns: u32,
+        top: u32,
+        first_id: u32,
+        softcap: f32,
+    }
+}
+
+pub struct HeadKernels {
+    norm: Kernel<RoundRows>,
+    fold: Kernel<FoldLogits>,
+}
+
+impl HeadKernels {
+    pub fn new(kernels: &mut Kernels) -> Self {
+        Self {
+            norm: kernels.on_rows(Source::Rows),
+            fold: kernels.add(Source::Rows.into(), 1024, 0),
         }
     }
 }
 
+/// The head's weights for the tokens from `first_id` on.
+pub struct HeadSlice {
+    pub blob: Blob,
+    pub matrix: Matrix,
+    norm: Vector,
+    first_id: usize,
+}
+
+/// Lays out the head, in slices of at most `most` tokens.
+pub fn slices(network: &Network, exact: bool, most: usize) -> Result<Vec<HeadSlice>> {
+    let slice = |ids: std::ops::Range<usize>| {
+        let mut blob = Blob::default();
+        let norm = blob.vector(&network.norm.weight);
+        let matrix = blob.matrix(&[(&network.lm_head.rows(ids.clone())?, ids.len())], exact);
+        Ok(HeadSlice { blob, matrix, norm, first_id: ids.start })
+    };
+    tiles::steps(0..network.vocab(), most).map(slice).collect()
+}
+
+/// The room that is enough for a usual readout.
+pub fn row_bytes(network: &Network, arithmetic: Arithmetic) -> usize {
+    arithmetic.bytes(network.hidden()) + 4 * MIN_COLUMNS + 8 * MAX_TOP
+}
+
+/// How many readouts, from the first on, to give one [`Head`]: their results take up to half its memory.
+pub fn readouts_at_once<'a>(
+    readouts: impl Iterator<Item = &'a Readout>,
+    top: usize,
+    arena: Arena,
+) -> usize {
+    let mut bytes = 0;
+    let fitting = readouts.take_while(|readout| {
+        bytes += 36 + 8 * (top + readout.chosen.len());
+        bytes <= arena.left() / 2
+    });
+    fitting.count().max(1)
+}
+
 pub struct Head<'a> {
-    /// Each with its row in the batch.
-    readouts: &'a [(usize, &'a Readout)],
+    network: &'a Network,
+    kernels: &'a HeadKernels,
+    readouts: Vec<&'a Readout>,
+    /// Each readout's row, counted from where `run` is told that they start.
     rows: Address,
-    summaries: Summaries,
+    /// For all readouts. The first three buffers are the results, and lie together.
+    fold: FoldLogits,
     normed: Address,
-    logits: Address,
     max_rows: usize,
     max_columns: usize,
 }
 
 impl<'a> Head<'a> {
-    /// Takes over the memory that the blocks worked in, so they must all be queued.
+    /// Takes over the memory that the stages worked in, so they must all be queued.
     pub fn new(
         ops: &Ops,
         mut arena: Arena,
-        readouts: &'a [(usize, &'a Readout)],
+        (network, kernels): (&'a Network, &'a HeadKernels),
+        (rows, readouts): (Vec<u32>, Vec<&'a Readout>),
         top: usize,
     ) -> Result<Self> {
-        let chosen = || readouts.iter().flat_map(|(_, readout)| readout.chosen.iter().copied());
-        let mut end = 0;
-        let queries = readouts.iter().flat_map(|(_, readout)| {
-            let first = end;
-            end += readout.chosen.len() as u32;
-            [first, end, readout.temperature.recip().to_bits(), 0]
+        let chosen: Vec<u32> = readouts.iter().flat_map(|it| &it.chosen).copied().collect();
+        let mut end_chosen = 0;
+        let queries = readouts.iter().map(|readout| {
+            let (first_chosen, inverse_temperature) = (end_chosen, readout.temperature.recip());
+            end_chosen += readout.chosen.len() as u32;
+            Query { first_chosen, end_chosen, inverse_temperature, unused: 0 }
         });
-        let summaries = Summaries {
+        let mut fold = FoldLogits {
             sums: arena.take(16 * readouts.len())?,
             best: arena.take(8 * top * readouts.len())?,
-            chosen_logits: arena.take(4 * chosen().count())?,
-            queries: arena.put(&ops.stream, queries)?,
-            chosen_ids: arena.put(&ops.stream, chosen())?,
-            top,
+            chosen_logits: arena.take(4 * chosen.len())?,
+            queries: arena.put(&ops.stream, queries.collect())?,
+            chosen_ids: arena.put(&ops.stream, chosen)?.0,
+            top: top as u32,
+            softcap: network.logit_softcap.unwrap_or(0.0),
+            logits: 0,
+            pitch: 0,
+            columns: 0,
+            first_id: 0,
         };
-        let rows = arena.put(&ops.stream, readouts.iter().map(|&(row, _)| row as u32))?;
+        let rows = arena.put(&ops.stream, rows)?.0;
 
-        let normed_row = ops.shape.bytes(ops.shape.hidden);
+        let normed_row = ops.arithmetic.bytes(network.hidden());
         let room = arena.left().saturating_sub(ALIGNMENT) / (normed_row + 4 * MIN_COLUMNS);
         let max_rows = readouts.len().min(MAX_ROWS).min(room);
         if max_rows == 0 {
@@ -112,34 +143,51 @@ impl<'a> Head<'a> {
         }
         let normed = arena.take(max_rows * normed_row)?;
         let max_columns = arena.left() / (4 * max_rows) / 128 * 128;
-        let logits = arena.take(4 * max_rows * max_columns)?;
-        Ok(Self { readouts, rows, summaries, normed, logits, max_rows, max_columns })
+        fold.logits = arena.take(4 * max_rows * max_columns)?;
+        Ok(Self { network, kernels, readouts, rows, fold, normed, max_rows, max_columns })
     }
 
     pub fn run(
         &self,
         ops: &mut Ops,
         hidden: Address,
-        weights: &HeadSlice,
+        slice: &HeadSlice,
         base: Address,
     ) -> Result<()> {
-        let normed = ops.operand(self.normed);
-        for first in (0..self.readouts.len()).step_by(self.max_rows) {
-            let rows = self.max_rows.min(self.readouts.len() - first);
-            ops.rms_norm(
-                normed,
-                hidden,
-                self.rows + 4 * first as Address,
-                rows,
-                weights.norm,
-                base,
+        let (network, width) = (self.network, self.network.hidden());
+        let normed = Operands::new(self.normed, width, ops.arithmetic.planes());
+        let (weight, eps, pitch) =
+            (slice.norm.at(base), network.norm.eps, (network.streams() * width) as u32);
+        let from = NormedRows { weight, eps, pitch, ..NormedRows::plain(hidden, width) };
+        for rows in tiles::steps(0..self.readouts.len(), self.max_rows) {
+            let skip = |bytes_each: usize| (rows.start * bytes_each) as Address;
+            let picks = self.rows + skip(4);
+            ops.launch(
+                &self.kernels.norm,
+                [rows.len(), 1],
+                RoundRows { out: normed, from, picks },
             )?;
-            for column in (0..weights.matrix.outputs).step_by(self.max_columns) {
-                let columns = self.max_columns.min(weights.matrix.outputs - column);
-                let slice = weights.matrix.rows(column, columns);
-                ops.multiply(Output::Logits(self.logits), normed, rows, &slice, base)?;
-                let id = weights.first_id + column;
-                self.summaries.fold(ops, first..first + rows, self.logits, id..id + columns)?;
+            for ids in tiles::steps(0..slice.matrix.outputs, self.max_columns) {
+                let (all, pitch) = (self.fold, ids.len().next_multiple_of(VECTOR));
+                let out =
+                    Output { factor: network.logit_scale, ..Output::new(all.logits, pitch, true) };
+                ops.multiply(
+                    out,
+                    normed,
+                    rows.len(),
+                    &slice.matrix.rows(ids.start, ids.len()),
+                    base,
+                )?;
+                let fold = FoldLogits {
+                    sums: all.sums + skip(16),
+                    best: all.best + skip(8 * all.top as usize),
+                    queries: all.queries.skip(rows.start),
+                    pitch: pitch as u32,
+                    columns: ids.len() as u32,
+                    first_id: (slice.first_id + ids.start) as u32,
+                    ..all
+                };
+                ops.launch(&self.kernels.fold, [rows.len(), 1], fold)?;
             }
         }
         Ok(())
@@ -147,34 +195,33 @@ impl<'a> Head<'a> {
 
     /// Waits for the results.
     pub fn finish(&self, ops: &Ops) -> Result<Vec<Scores>> {
-        let Summaries { sums, best, chosen_logits, queries, top, .. } = self.summaries;
+        let FoldLogits { sums, best, chosen_logits, queries, top, .. } = self.fold;
         let word = |address: Address| (address - sums) as usize / 4;
-        let words = ops.stream.download(sums, word(queries))?;
+        let words = ops.stream.download(sums, word(queries.0))?;
         let mut ranks = words[word(best)..].as_chunks().0.iter();
         let mut chosen = words[word(chosen_logits)..].iter();
-        let scores =
-            self.readouts.iter().zip(words.as_chunks::<4>().0).map(|((_, readout), sums)| {
-                let [peak, plain, tempered, _] = sums.map(f32::from_bits);
-                Scores {
-                    top: ranks
-                        .by_ref()
-                        .take(top)
-                        .map(|&[id, logit]| (!id, unrank(logit)))
-                        .collect(),
-                    chosen: chosen
-                        .by_ref()
-                        .take(readout.chosen.len())
-                        .map(|&bits| f32::from_bits(bits))
-                        .collect(),
-                    log_sum_exp: peak + plain.ln(),
-                    tempered_log_sum_exp: peak / readout.temperature + tempered.ln(),
-                }
-            });
+        let scores = self.readouts.iter().zip(words.as_chunks::<4>().0).map(|(readout, sums)| {
+            let [peak, plain, tempered, _] = sums.map(f32::from_bits);
+            Scores {
+                top: ranks
+                    .by_ref()
+                    .take(top as usize)
+                    .map(|&[id, logit]| (!id, unrank(logit)))
+                    .collect(),
+                chosen: chosen
+                    .by_ref()
+                    .take(readout.chosen.len())
+                    .map(|&bits| f32::from_bits(bits))
+                    .collect(),
+                log_sum_exp: peak + plain.ln(),
+                tempered_log_sum_exp: peak / readout.temperature + tempered.ln(),
+            }
+        });
         Ok(scores.collect())
     }
 }
 
-/// Undoes `rank_of` in head.cu.
+/// Undoes `ordered` in common.cu.
 fn unrank(bits: u32) -> f32 {
     f32::from_bits(if bits >> 31 == 1 { bits & 0x7fff_ffff } else { !bits })
 }

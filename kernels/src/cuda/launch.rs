@@ -1,77 +1,76 @@
 //! Loads compiled kernels, and launches them.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::{CStr, c_void};
+use std::ffi::{CString, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
 
+use super::compile::{Arithmetic, Nvrtc};
 use super::driver::{Address, Context, Owned, Stream, call};
-use crate::Result;
+use super::kernel::{Kernel, Kernels, Unit};
+use super::mirror::{Parameters, mirrored};
+use crate::{Error, Result};
 
-/// A value that a kernel takes as it is: an address, a 32-bit number or a C struct.
-pub trait Argument {}
-impl Argument for Address {}
-impl Argument for u32 {}
-impl Argument for f32 {}
-impl Argument for sys::CUtensorMap {}
-
-#[derive(Clone, Copy)]
-pub struct Kernel {
-    pub name: &'static CStr,
-    pub threads: u32,
-    /// Dynamic shared memory, in bytes: the same at every launch.
-    pub shared: usize,
+mirrored! {
+    #[repr(align(64))]
+    pub struct TensorMap {
+        opaque: [u64; 16],
+    }
 }
 
-pub struct Module {
-    module: Owned<sys::CUmodule>,
-    functions: RefCell<HashMap<&'static CStr, sys::CUfunction>>,
-    overlap: bool,
+pub struct Launcher {
+    nvrtc: Arc<Nvrtc>,
+    arithmetic: Arithmetic,
+    modules: Vec<Owned<sys::CUmodule>>,
+    functions: HashMap<(Unit, &'static str), sys::CUfunction>,
 }
 
 // SAFETY: the driver's handles are not tied to a thread.
-unsafe impl Send for Module {}
+unsafe impl Send for Launcher {}
 
-impl Module {
-    /// With `overlap`, each kernel starts while the one before it drains, and itself waits for that.
-    pub fn load(context: &Arc<Context>, binary: &[u8], overlap: bool) -> Result<Self> {
-        // SAFETY: the binary is NVRTC's, and ends in NUL.
-        let create = |raw: &mut _| unsafe { call!(cuModuleLoadData(raw, binary.as_ptr().cast())) };
-        let module = context.own(null_mut(), create, sys::cuModuleUnload)?;
-        Ok(Self { module, functions: RefCell::default(), overlap })
+impl Launcher {
+    pub fn new(nvrtc: Arc<Nvrtc>, arithmetic: Arithmetic) -> Self {
+        Self { nvrtc, arithmetic, modules: Vec::new(), functions: HashMap::new() }
     }
 
-    fn function(&self, kernel: Kernel) -> Result<sys::CUfunction> {
-        if let Some(&function) = self.functions.borrow().get(kernel.name) {
-            return Ok(function);
-        }
+    pub fn load(&mut self, context: &Arc<Context>, kernels: &Kernels) -> Result<()> {
+        let binaries = self.nvrtc.compile_all(self.arithmetic, kernels)?;
         let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        let mut function = null_mut();
-        // SAFETY: the module is alive, and only the handle is written.
-        unsafe {
-            call!(cuModuleGetFunction(&mut function, self.module.raw(), kernel.name.as_ptr()))?;
-            call!(cuFuncSetAttribute(function, limit, kernel.shared as i32))?;
+        for ((unit, kernels), binary) in kernels.0.iter().zip(binaries) {
+            // SAFETY: the binary is NVRTC's, and ends in NUL.
+            let create =
+                |raw: &mut _| unsafe { call!(cuModuleLoadData(raw, binary.as_ptr().cast())) };
+            let module = context.own(null_mut(), create, sys::cuModuleUnload)?;
+            let raw = module.raw();
+            self.modules.push(module);
+            for (&name, needs) in kernels {
+                let (mut function, symbol) = (null_mut(), CString::new(name).unwrap_or_default());
+                // SAFETY: the module is alive, and only the handle is written.
+                unsafe {
+                    call!(cuModuleGetFunction(&mut function, raw, symbol.as_ptr()))?;
+                    call!(cuFuncSetAttribute(function, limit, needs.shared as i32))?;
+                }
+                self.functions.insert((unit.clone(), name), function);
+            }
         }
-        self.functions.borrow_mut().insert(kernel.name, function);
-        Ok(function)
+        Ok(())
     }
 
-    /// # Safety
-    /// The arguments must match the kernel's parameters in number and type.
-    pub unsafe fn launch<const N: usize>(
+    /// From sm_90 on, a kernel starts while the one before it drains, and itself waits for that.
+    pub fn launch<P: Parameters>(
         &self,
         stream: &Stream,
-        kernel: Kernel,
+        kernel: &Kernel<P>,
         grid: [usize; 2],
-        arguments: [&dyn Argument; N],
+        parameters: P,
     ) -> Result<()> {
-        let function = self.function(kernel)?;
-        let mut arguments =
-            arguments.map(|argument| from_ref(argument).cast::<c_void>().cast_mut());
-        // SAFETY: zeros are a valid attribute, and the driver copies the arguments before it returns.
+        let missing = || Error::Unsupported(format!("{}, which is not loaded", P::KERNEL));
+        let &function = self.functions.get(&kernel.id).ok_or_else(missing)?;
+        let mut arguments = [from_ref(&parameters).cast::<c_void>().cast_mut()];
+        // SAFETY: zeros are a valid attribute. The kernel compiled only because it takes one `P`,
+        // which the driver copies before it returns.
         unsafe {
             let mut overlap: sys::CUlaunchAttribute = std::mem::zeroed();
             overlap.id =
@@ -81,13 +80,13 @@ impl Module {
                 gridDimX: grid[0] as u32,
                 gridDimY: grid[1] as u32,
                 gridDimZ: 1,
-                blockDimX: kernel.threads,
+                blockDimX: kernel.threads as u32,
                 blockDimY: 1,
                 blockDimZ: 1,
                 sharedMemBytes: kernel.shared as u32,
                 hStream: stream.raw(),
                 attrs: &mut overlap,
-                numAttrs: self.overlap.into(),
+                numAttrs: self.arithmetic.target.overlaps_launches().into(),
             };
             call!(cuLaunchKernelEx(&config, function, arguments.as_mut_ptr(), null_mut()))
         }
@@ -99,8 +98,8 @@ pub fn tensor_map(
     matrix: Address,
     rows: usize,
     width: usize,
-    box_rows: u32,
-) -> Result<sys::CUtensorMap> {
+    box_rows: usize,
+) -> Result<TensorMap> {
     let mut map = sys::CUtensorMap { opaque: [0; 16] };
     // SAFETY: the arrays have the lengths that two dimensions call for, and `matrix` is not read.
     unsafe {
@@ -111,7 +110,7 @@ pub fn tensor_map(
             matrix as *mut c_void,
             [width as u64, rows as u64].as_ptr(),
             [2 * width as u64].as_ptr(),
-            [64, box_rows].as_ptr(),
+            [64, box_rows as u32].as_ptr(),
             [1, 1].as_ptr(),
             sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
@@ -119,5 +118,5 @@ pub fn tensor_map(
             sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         ))?;
     }
-    Ok(map)
+    Ok(TensorMap { opaque: map.opaque })
 }

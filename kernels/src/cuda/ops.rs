@@ -1,245 +1,216 @@
-//! The operations that blocks share. Each queues its kernels and returns.
+//! What steps do on the GPU: launches, and products with a stage's weights. Each is queued and returns.
 //!
 //! Addresses are only ever followed on the GPU, where a wrong one is an error and not undefined
 //! behaviour. `base` is always the address of the running stage's blob.
 
-use std::ffi::CStr;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::Cuda;
 use super::blas::{Blas, Product};
 use super::blob::{Form, Matrix};
-use super::compile::{Nvrtc, Target};
+use super::buffer::Operands;
+use super::compile::Arithmetic;
 use super::driver::{Address, Context, Stream};
-use super::launch::{Argument, Kernel, Module};
-use super::stage::{Norm, Projection};
-use super::support::{Shape, VECTOR};
-use crate::Result;
+use super::kernel::{Kernel, Kernels, Source};
+use super::launch::Launcher;
+use super::mirror::{Parameters, mirrored};
+use super::pacer::{Pacer, Work};
+use super::staging::Staging;
+use super::{Cuda, tiles};
+use crate::{Precision, Result};
 
-/// The columns that a block of a row kernel covers at once.
-pub const ROW_STEP: usize = 128 * VECTOR;
-
-/// A kernel with `ROW_THREADS` threads.
-pub fn row_kernel(name: &'static CStr) -> Kernel {
-    Kernel { name, threads: 128, shared: 0 }
+mirrored! {
+    pub struct Unpack for "unpack" {
+        high: Address,
+        low: Address,
+        base: Address,
+        parts: Address,
+        count: u32,
+        width: u32,
+        first_row: u32,
+    }
 }
 
-/// Activations that go into a product.
+/// Where a product goes: `out = factor * product + kept * out`.
 #[derive(Clone, Copy)]
-pub struct Operand {
+pub struct Output {
     pub at: Address,
-    /// How many each row has.
-    pub planes: usize,
-    /// Whether the second is to be used.
-    pub split: bool,
+    pub pitch: usize,
+    /// Whether it is fp32 rather than bf16.
+    pub wide: bool,
+    pub factor: f32,
+    pub kept: f32,
 }
 
-/// Where a product goes.
-#[derive(Clone, Copy)]
-pub enum Output {
-    /// Activations, in the precision's type.
-    Products(Address),
-    /// Added to the residual stream.
-    Residual(Address),
-    /// fp32, with rows padded to a multiple of [`VECTOR`].
-    Logits(Address),
+/// Cuts a matrix into equal groups of rows, each for a part of the inputs and of the outputs.
+#[derive(Clone)]
+pub struct Groups {
+    pub count: usize,
+    /// The rows of each group that are used.
+    pub rows: Range<usize>,
+    /// Whether those rows meet the inputs, and their columns give the outputs.
+    pub transposed: bool,
+    /// The way from one group's inputs to the next one's.
+    pub stride: usize,
 }
 
 pub struct Ops {
-    pub shape: Shape,
-    pub stream: Stream,
-    pub hopper_attention: bool,
-    pub hopper_products: bool,
+    pub arithmetic: Arithmetic,
     pub multiprocessors: usize,
+    pub stream: Stream,
+    pub staging: Staging,
+    pub pacer: Pacer,
+    pub launcher: Launcher,
     /// Where quantized weights are unpacked.
     pub unpacked: Address,
+    unpack: Kernel<Unpack>,
     blas: Blas,
-    module: Module,
-    nvrtc: Arc<Nvrtc>,
-    target: Target,
+}
+
+impl Output {
+    pub fn new(at: Address, pitch: usize, wide: bool) -> Self {
+        Self { at, pitch, wide, factor: 1.0, kept: 0.0 }
+    }
+
+    fn skip(self, elements: usize) -> Self {
+        Self { at: self.at + (elements * if self.wide { 4 } else { 2 }) as Address, ..self }
+    }
 }
 
 impl Ops {
-    pub fn new(cuda: &Cuda, context: &Arc<Context>, shape: Shape, binary: &[u8]) -> Result<Self> {
+    pub fn new(
+        cuda: &Cuda,
+        context: &Arc<Context>,
+        precision: Precision,
+        mut kernels: Kernels,
+    ) -> Result<Self> {
+        let (arithmetic, unpack) = (cuda.arithmetic(precision), Self::add_kernels(&mut kernels));
+        let mut launcher = Launcher::new(cuda.nvrtc.clone(), arithmetic);
+        launcher.load(context, &kernels)?;
+        let multiprocessors = cuda.gpu.multiprocessors as usize;
         Ok(Self {
-            shape,
+            arithmetic,
+            multiprocessors,
             stream: Stream::new(context)?,
-            hopper_attention: cuda.target.has_hopper_attention(&shape),
-            hopper_products: cuda.target.has_hopper_products(&shape),
-            multiprocessors: cuda.gpu.multiprocessors as usize,
+            staging: Staging::new(context, cuda.options.pinned_memory as usize)?,
+            pacer: Pacer::new(cuda.options.gpu_share, multiprocessors, Instant::now()),
+            launcher,
             unpacked: 0,
+            unpack,
             blas: Blas::new(cuda.cublas.clone(), context)?,
-            module: Module::load(context, binary, cuda.target.overlaps_launches())?,
-            nvrtc: cuda.nvrtc.clone(),
-            target: cuda.target,
         })
     }
 
-    /// Compiles and loads the kernels again, for other widths.
-    pub fn another_module(&self, context: &Arc<Context>, shape: &Shape) -> Result<Module> {
-        let binary = self.nvrtc.compile(self.target, shape)?;
-        Module::load(context, &binary, self.target.overlaps_launches())
+    pub fn add_kernels(kernels: &mut Kernels) -> Kernel<Unpack> {
+        kernels.on_rows(Source::Rows)
     }
 
-    /// # Safety
-    /// The arguments must match the kernel's parameters in number and type.
-    pub unsafe fn launch<const N: usize>(
+    pub fn launch<P: Parameters>(
         &self,
-        kernel: Kernel,
+        kernel: &Kernel<P>,
         grid: [usize; 2],
-        arguments: [&dyn Argument; N],
+        with: P,
     ) -> Result<()> {
-        // SAFETY: the caller's.
-        unsafe { self.module.launch(&self.stream, kernel, grid, arguments) }
+        self.launcher.launch(&self.stream, kernel, grid, with)
     }
 
-    /// Activations as the precision keeps them.
-    pub fn operand(&self, at: Address) -> Operand {
-        Operand { at, planes: self.shape.planes(), split: self.shape.exact }
+    /// Comes before a launch that takes a while. On a shared card it may rest.
+    pub fn admit(&mut self, work: Work) -> Result<()> {
+        self.pacer.admit(&self.stream, work)
     }
 
-    pub fn embed(
-        &self,
-        hidden: Address,
-        tokens: Address,
-        rows: usize,
-        table: &Matrix,
-        base: Address,
+    /// Does work that grows evenly with `0..count`: at once, or on a shared card in short pieces.
+    pub fn in_pieces(
+        &mut self,
+        count: usize,
+        work: Work,
+        mut run: impl FnMut(&mut Self, Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        let (high, low) = self.planes(table, base)?;
-        // SAFETY: these are the parameters of `embed` in rows.cu.
-        unsafe {
-            self.launch(
-                row_kernel(c"embed"),
-                [rows, 1],
-                [&hidden, &tokens, &high, &low.unwrap_or(0)],
-            )
-        }
+        let size = count.div_ceil(self.pacer.pieces(work));
+        tiles::steps(0..count, size).try_for_each(|piece| {
+            self.admit(Work { flops: work.flops / count * piece.len(), ..work })?;
+            run(self, piece)
+        })
     }
 
-    /// Reads the rows that `picks` lists, or if that is null, consecutive ones.
-    pub fn rms_norm(
-        &self,
-        out: Operand,
-        hidden: Address,
-        picks: Address,
-        rows: usize,
-        norm: Norm,
-        base: Address,
-    ) -> Result<()> {
-        let (planes, weight) = (out.planes as u32, norm.weight.at(base));
-        // SAFETY: these are the parameters of `rms_norm` in rows.cu.
-        unsafe {
-            self.launch(
-                row_kernel(c"rms_norm"),
-                [rows, 1],
-                [&out.at, &planes, &hidden, &picks, &weight, &norm.eps],
-            )
-        }
-    }
-
-    /// A matrix's bf16 planes. Those of a quantized one last until the next is asked for.
-    pub fn planes(&self, matrix: &Matrix, base: Address) -> Result<(Address, Option<Address>)> {
+    /// A matrix's bf16 planes, of which the second may be null. Those of a quantized one last until
+    /// the next is asked for.
+    pub fn planes(&mut self, matrix: &Matrix, base: Address) -> Result<[Address; 2]> {
         let at = |offset: usize| base + offset as Address;
         match matrix.form {
-            Form::Planes { high, low } => Ok((at(high), low.map(at))),
+            Form::Planes { high, low } => Ok([at(high), low.map_or(0, at)]),
             Form::Packed { parts, count, first_row, split } => {
-                let high = self.unpacked;
-                let low = split.then(|| high + (2 * matrix.outputs * matrix.inputs) as Address);
+                let (high, bytes) = (self.unpacked, 2 * matrix.outputs * matrix.inputs);
+                let low = if split { high + bytes as Address } else { 0 };
                 let [width, first_row, count] = [matrix.inputs, first_row, count].map(|n| n as u32);
-                let (kernel, grid) = (row_kernel(c"unpack"), [matrix.outputs, 1]);
-                // SAFETY: these are the parameters of `unpack` in unpack.cu.
-                unsafe {
-                    self.launch(
-                        kernel,
-                        grid,
-                        [&high, &low.unwrap_or(0), &width, &first_row, &base, &at(parts), &count],
-                    )?
-                };
-                Ok((high, low))
+                let unpack = Unpack { high, low, base, parts: at(parts), count, width, first_row };
+                self.admit(Work { flops: 0, bytes: 3 * bytes })?;
+                self.launch(&self.unpack, [matrix.outputs, 1], unpack)?;
+                Ok([high, low])
             }
         }
     }
 
-    /// `x · matrixᵀ`, as a sum over the planes of both, smallest terms first. Low times low is
-    /// less than what the planes themselves lose, and is left out.
+    /// `x · matrixᵀ`.
     pub fn multiply(
         &mut self,
         out: Output,
-        x: Operand,
+        x: Operands,
         rows: usize,
         matrix: &Matrix,
         base: Address,
     ) -> Result<()> {
-        let (out, wide, accumulate) = match out {
-            Output::Products(out) => (out, self.shape.exact, false),
-            Output::Residual(out) => (out, true, true),
-            Output::Logits(out) => (out, true, false),
-        };
-        let (inputs, step) = (matrix.inputs, matrix.rows_at_once());
-        let (x_pitch, out_pitch) = (x.planes * inputs, matrix.outputs.next_multiple_of(VECTOR));
-        for first in (0..matrix.outputs).step_by(step) {
-            let outputs = step.min(matrix.outputs - first);
-            let (high, low) = self.planes(&matrix.rows(first, outputs), base)?;
-            let out = out + (first * if wide { 4 } else { 2 }) as Address;
-            let mut product =
-                Product { rows, inputs, outputs, x_pitch, out_pitch, wide, accumulate };
-            let terms = [
-                low.map(|low| (x.at, low)),
-                x.split.then(|| (x.at + 2 * inputs as Address, high)),
-                Some((x.at, high)),
-            ];
-            for (x, weight) in terms.into_iter().flatten() {
-                self.blas.multiply(&self.stream, product, out, x, weight)?;
-                product.accumulate = true;
+        tiles::steps(0..matrix.outputs, matrix.rows_at_once()).try_for_each(|outputs| {
+            let whole = Groups { count: 1, rows: 0..outputs.len(), transposed: false, stride: 0 };
+            let slice = matrix.rows(outputs.start, outputs.len());
+            self.multiply_groups(out.skip(outputs.start), x, rows, &slice, &whole, base)
+        })
+    }
+
+    /// One product for each group, as a sum over the planes of both factors, smallest terms first.
+    /// Low times low is less than what the planes themselves lose, and is left out.
+    pub fn multiply_groups(
+        &mut self,
+        out: Output,
+        x: Operands,
+        rows: usize,
+        matrix: &Matrix,
+        groups: &Groups,
+        base: Address,
+    ) -> Result<()> {
+        let (height, width) = (matrix.outputs / groups.count, matrix.inputs);
+        let [outputs, inputs] =
+            if groups.transposed { [width, groups.rows.len()] } else { [groups.rows.len(), width] };
+        for some in tiles::steps(0..groups.count, (matrix.rows_at_once() / height).max(1)) {
+            let [high, low] =
+                self.planes(&matrix.rows(some.start * height, some.len() * height), base)?;
+            let (out, x) = (out.skip(some.start * outputs), x.skip(0, some.start * groups.stride));
+            let terms = [(low != 0, 0, low), (x.low != 0, x.low as usize, high), (true, 0, high)];
+            let mut kept = out.kept;
+            for (_, plane, weight) in terms.into_iter().filter(|term| term.0) {
+                let weight = weight + (2 * groups.rows.start * width) as Address;
+                let bytes = 2 * some.len() * outputs * inputs;
+                self.in_pieces(rows, Work { flops: rows * bytes, bytes }, |ops, rows| {
+                    let product = Product {
+                        rows: rows.len(),
+                        inputs,
+                        outputs,
+                        pitches: [out.pitch, x.pitch as usize, width],
+                        batch: (some.len(), [outputs, groups.stride, height * width]),
+                        transposed: groups.transposed,
+                        wide: out.wide,
+                    };
+                    let at = [
+                        out.skip(rows.start * out.pitch).at,
+                        x.skip(rows.start, plane).values,
+                        weight,
+                    ];
+                    ops.blas.multiply(&ops.stream, product, at, [out.factor, kept])
+                })?;
+                kept = 1.0;
             }
         }
         Ok(())
-    }
-
-    /// `hidden += projection(x)`.
-    pub fn add_projection(
-        &mut self,
-        hidden: Address,
-        x: Address,
-        rows: usize,
-        projection: &Projection,
-        base: Address,
-    ) -> Result<()> {
-        self.multiply(Output::Residual(hidden), self.operand(x), rows, &projection.matrix, base)?;
-        match projection.bias(base) {
-            0 => Ok(()),
-            bias => self.add_rows(hidden, bias, 0, rows),
-        }
-    }
-
-    /// Adds fp32 rows that lie `pitch` elements apart.
-    pub fn add_rows(
-        &self,
-        hidden: Address,
-        terms: Address,
-        pitch: usize,
-        rows: usize,
-    ) -> Result<()> {
-        // SAFETY: these are the parameters of `add_rows` in rows.cu.
-        unsafe {
-            self.launch(row_kernel(c"add_rows"), [rows, 1], [&hidden, &terms, &(pitch as u32)])
-        }
-    }
-
-    pub fn silu_gate(
-        &self,
-        out: Address,
-        products: Address,
-        rows: usize,
-        gate_up: &Projection,
-        base: Address,
-    ) -> Result<()> {
-        let (bias, width) = (gate_up.bias(base), gate_up.matrix.outputs / 2);
-        let grid = [rows, width.div_ceil(2 * ROW_STEP)];
-        // SAFETY: these are the parameters of `silu_gate` in rows.cu.
-        unsafe {
-            self.launch(row_kernel(c"silu_gate"), grid, [&out, &products, &bias, &(width as u32)])
-        }
     }
 }

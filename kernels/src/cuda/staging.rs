@@ -1,10 +1,13 @@
-//! The way from pageable memory to the GPU: a few pinned buffers, filled while the others are copied.
+//! The way between pageable memory and the GPU: a few pinned buffers, filled while others are copied.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use rayon::prelude::*;
+
+use super::blob::encode;
 use super::driver::{Address, Context, Event, Pinned, Stream};
-use crate::Result;
+use crate::{Result, Tensor};
 
 const BUFFERS: usize = 4;
 const MAX_BUFFER: usize = 32 << 20;
@@ -58,4 +61,61 @@ impl Staging {
         }
         Ok(())
     }
+
+    pub fn send_values(&mut self, stream: &Stream, to: Address, values: &[f32]) -> Result<()> {
+        self.send(stream, to, 0..4 * values.len(), |start, out| {
+            encode(&values[start / 4..][..out.len() / 4], out, f32::to_le_bytes);
+        })
+    }
+
+    /// Looks rows of a table up on the host, and queues their copy, as fp32.
+    pub fn send_rows(
+        &mut self,
+        stream: &Stream,
+        to: Address,
+        table: &Tensor,
+        rows: &[u32],
+    ) -> Result<()> {
+        let width = table.shape()[1];
+        self.send(stream, to, 0..4 * width * rows.len(), |start, out| {
+            out.par_chunks_mut(1 << 16).enumerate().for_each(|(index, mut out)| {
+                let mut at = (start + (index << 16)) / 4;
+                let mut values = [0.0; 1024];
+                while !out.is_empty() {
+                    let count = values.len().min(width - at % width).min(out.len() / 4);
+                    let first = rows[at / width] as usize * width + at % width;
+                    table.read(first, &mut values[..count]);
+                    encode(&values[..count], out, f32::to_le_bytes);
+                    out = &mut out[4 * count..];
+                    at += count;
+                }
+            });
+        })
+    }
+
+    /// Copies from the GPU, after what is queued on `stream`, and waits for that.
+    pub fn receive(&mut self, stream: &Stream, from: Address, out: &mut [u8]) -> Result<()> {
+        let len = self.buffer_len.min(out.len().div_ceil(BUFFERS)).max(1);
+        for (round, out) in out.chunks_mut(BUFFERS * len).enumerate() {
+            let buffers = self.memory.bytes().chunks_mut(self.buffer_len);
+            for (index, (buffer, out)) in buffers.zip(out.chunks(len)).enumerate() {
+                let from = from + ((round * BUFFERS + index) * len) as Address;
+                stream.after(&self.copied[index])?;
+                // SAFETY: the buffer is next used after `copied`, and freeing it waits for the GPU.
+                unsafe { stream.fetch(&mut buffer[..out.len()], from)? };
+                stream.record(&self.copied[index])?;
+            }
+            for (index, out) in out.chunks_mut(len).enumerate() {
+                self.copied[index].wait()?;
+                copy(&self.memory.bytes()[index * self.buffer_len..], out);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Fills `out` from the start of `from`, on all cores.
+pub fn copy(from: &[u8], out: &mut [u8]) {
+    let pieces = out.par_chunks_mut(1 << 18).zip(from.par_chunks(1 << 18));
+    pieces.for_each(|(out, from)| out.copy_from_slice(&from[..out.len()]));
 }

@@ -4,6 +4,7 @@
 
 mod blocks;
 mod tower;
+mod variations;
 
 use std::sync::OnceLock;
 
@@ -27,6 +28,8 @@ enum RunMode {
     Resident,
     /// As on a GPU that has none of Hopper's instructions.
     Portable,
+    /// In small chunks, with little of the residual stream on the GPU.
+    Spilled,
     /// In small chunks, through stream buffers of this many tenths of a stage, with this much pinned.
     Streamed {
         tenths: usize,
@@ -35,26 +38,39 @@ enum RunMode {
 }
 
 fn load(network: &Network, precision: Precision, mode: RunMode, tokens: usize) -> Engine {
-    let mut cuda = Cuda::open(CudaOptions::default()).unwrap();
+    let pinned = if let RunMode::Streamed { pinned, .. } = mode { pinned } else { 1 << 20 };
+    let options = CudaOptions { pinned_memory: pinned as u64, ..CudaOptions::default() };
+    let mut cuda = Cuda::open(options).unwrap();
     if matches!(mode, RunMode::Portable) {
         cuda.target = Target::Portable;
     }
-    let shape = support::supported(network, precision).unwrap();
-    let (context, ops) = cuda.start(shape).unwrap();
-    let (plan, pinned) = match mode {
+    let arithmetic = cuda.arithmetic(precision);
+    let mut plan = match mode {
         RunMode::Resident | RunMode::Portable => {
-            (MemoryPlan::new(network, &shape, 1 << 30).unwrap(), 1 << 20)
+            MemoryPlan::new(&Network { context: 1, ..network.clone() }, arithmetic, 1 << 30)
         }
-        RunMode::Streamed { tenths, pinned } => {
-            let mut plan = MemoryPlan::streamed(network, &shape, 0).unwrap();
-            plan.buffers =
-                plan.buffers.map(|buffer| (buffer * tenths / 10).next_multiple_of(blob::ALIGNMENT));
-            plan.activations = plan.footprint.bytes(tokens, 300);
-            plan.resident = 1;
-            (plan, pinned)
-        }
-    };
+        RunMode::Spilled | RunMode::Streamed { .. } => MemoryPlan::streamed(network, arithmetic, 0),
+    }
+    .unwrap();
+    let footprint = plan.footprint;
+    if let RunMode::Streamed { tenths, .. } = mode {
+        plan.buffers = plan.buffers.map(|it| (it * tenths / 10).next_multiple_of(blob::ALIGNMENT));
+        plan.activations = footprint.bytes(tokens, tokens, 300) + 2048 * footprint.hidden.per_row;
+        plan.resident = 1;
+    } else if let RunMode::Spilled = mode {
+        plan.activations =
+            footprint.bytes(tokens, plan::MIN_WINDOW, plan::MIN_ROWS) + 8 * footprint.carried;
+    }
+    // Making a context takes longer than most tests, so one stays.
+    static CONTEXT: OnceLock<Arc<Context>> = OnceLock::new();
+    let context = CONTEXT.get_or_init(|| Context::new(&cuda.gpu).unwrap()).clone();
+    context.bind().unwrap();
+    let ops = Ops::new(&cuda, &context, precision, plan.program.kernels.clone()).unwrap();
     Engine::new(context, ops, network.clone(), plan, pinned).unwrap()
+}
+
+fn arithmetic(exact: bool) -> Arithmetic {
+    Arithmetic { exact, target: Target::Native(90) }
 }
 
 fn cpu() -> &'static Cpu {
@@ -163,7 +179,7 @@ fn gpu_prompts_with_images_match_the_cpu() {
             mrope: (length != 64).then_some(Mrope { positions, axes }),
         });
     }
-    check(spec, &batch, &[RunMode::Resident, SLICED]);
+    check(spec, &batch, &[RunMode::Resident, SLICED, RunMode::Spilled]);
 }
 
 #[test]
@@ -217,7 +233,7 @@ fn gpu_refuses_what_does_not_fit_and_goes_on() {
     let refusal = cuda.load(network.clone(), Precision::Fast).err().unwrap().to_string();
     assert!(refusal.contains("gpu_memory is 64 MiB, but this model needs at least"), "{refusal}");
 
-    let model = load(&network, Precision::Exact, SLICED, 500);
+    let model = load(&network, Precision::Exact, RunMode::Spilled, 900);
     let most = model.max_batch_tokens();
     assert!(matches!(model.score(&SMALL.batch(&[most + 1], 1, 1)), Err(Error::Invalid(_))));
     let mut greedy = SMALL.batch(&[9], 9, 1);
@@ -229,44 +245,46 @@ fn gpu_refuses_what_does_not_fit_and_goes_on() {
     }
 }
 
-/// Small enough for compute-sanitizer's slowest tools, and still with every kernel in it.
+/// The compiler also checks each kernel's parameters against their Rust twin, field by field.
 #[test]
-#[ignore = "needs a GPU"]
-fn gpu_every_kernel_in_brief() {
-    let plain = NetworkSpec {
-        blocks: "edam",
-        heads: 2,
-        kv_heads: 1,
-        intermediate: 40,
-        experts: 3,
-        ..SMALL
-    };
-    let spec = NetworkSpec {
-        matrices: Some(Format::Fp8),
-        shared_expert: true,
-        gated: true,
-        biases: true,
-        vocab: 2500,
-        ..plain
-    };
-    check(spec, &spec.batch(&[3, 270], 200, 5), &[RunMode::Resident]);
-    check(plain, &plain.batch(&[3, 270], 200, 5), &[RunMode::Resident]);
+#[ignore = "needs NVRTC, though no GPU"]
+fn gpu_kernels_compile_with_their_parameters_for_every_architecture() {
+    let nvrtc = Nvrtc::open(13).unwrap();
+    let architectures =
+        std::env::var("PLUMBLINE_ARCHITECTURES").unwrap_or("80 86 89 90 100 110 120".into());
+    for architecture in architectures.split(' ') {
+        for exact in [false, true] {
+            let arithmetic =
+                Arithmetic { exact, target: nvrtc.target_for(architecture.parse().unwrap()) };
+            let mut kernels = super::tower::lay_out(&SMALL.tower(3, 1), arithmetic).unwrap().1;
+            Ops::add_kernels(&mut kernels);
+            nvrtc.compile_all(arithmetic, &kernels).unwrap();
+            for (_, network) in SMALL.every_variation().chain(variations::published_widths()) {
+                let program = super::blocks::lay_out(&network, arithmetic, usize::MAX).unwrap();
+                nvrtc.compile_all(arithmetic, &program.kernels).unwrap();
+            }
+        }
+    }
 }
 
 #[test]
 #[ignore = "needs NVRTC, though no GPU"]
-fn gpu_kernels_compile_for_every_architecture() {
-    let nvrtc = Nvrtc::open(13).unwrap();
-    for architecture in [80, 86, 89, 90, 100, 110, 120] {
-        for precision in [Precision::Fast, Precision::Exact] {
-            let shape =
-                support::supported(&NetworkSpec { blocks: "amde", ..SMALL }.network(), precision)
-                    .unwrap();
-            let tower = support::supported_tower(&SMALL.tower(3, 1), shape.exact).unwrap();
-            for shape in [shape, tower] {
-                nvrtc.compile(nvrtc.target_for(architecture), &shape).unwrap();
-            }
-        }
+fn gpu_parameters_that_differ_from_their_twin_do_not_compile() {
+    macro_rules! compile {
+        ($($field:ident: $type:ty,)*) => {{
+            mirror::mirrored! { struct WriteStreams for "write_streams" { $($field: $type,)* } }
+            let mut kernels = kernel::Kernels::default();
+            kernels.on_rows::<WriteStreams>(kernel::Source::Streams.with(&[("STREAMS", 2)]));
+            Nvrtc::open(13).unwrap().compile_all(arithmetic(false), &kernels)
+        }};
+    }
+    compile!(streams: Address, branch: Address, mixing: Address, width: u32,).unwrap();
+    for refusal in [
+        compile!(branch: Address, streams: Address, mixing: Address, width: u32,),
+        compile!(streams: Address, branch: Address, mixing: Address, width: f32,),
+        compile!(streams: Address, branch: Address, mixing: Address,),
+    ] {
+        assert!(refusal.unwrap_err().to_string().contains("Rust and CUDA differ"));
     }
 }
 
@@ -274,17 +292,21 @@ fn gpu_kernels_compile_for_every_architecture() {
 fn a_plan_stays_within_its_room_and_gives_prompts_theirs_first() {
     let network =
         NetworkSpec { blocks: "amamamamamam", hidden: 520, intermediate: 1500, ..SMALL }.network();
-    let shape = support::supported(&network, Precision::Exact).unwrap();
-    let least = MemoryPlan::new(&network, &shape, 0).unwrap().bytes();
+    let plan = |room| MemoryPlan::new(&network, arithmetic(true), room).unwrap();
     let mut last_tokens = plan::MIN_ROWS;
-    for room in (least..600 << 20).step_by(1_234_567) {
-        let plan = MemoryPlan::new(&network, &shape, room).unwrap();
+    for room in (plan(0).bytes()..900 << 20).step_by(3_234_567) {
+        let (plan, footprint) = (plan(room), plan(room).footprint);
         assert!(plan.bytes() <= room);
-        assert!(plan.max_tokens() >= last_tokens.min(32_768));
-        assert!(plan.resident == 0 || plan.max_tokens() >= 32_768);
+        assert!(plan.max_tokens() >= last_tokens.min(131_072));
+        assert!(plan.resident == 0 || plan.max_tokens() >= 131_072);
         last_tokens = plan.max_tokens();
+        for tokens in [1, 1000, last_tokens / 2, last_tokens].map(|it| it.min(last_tokens)) {
+            let sizes = footprint.sizes(plan.activations, tokens, 0).unwrap();
+            assert!(footprint.bytes(tokens, sizes.window, plan::MIN_ROWS) <= plan.activations);
+            assert!(sizes.chunk >= plan::MIN_ROWS && sizes.window >= sizes.chunk.min(tokens));
+        }
     }
-    assert_eq!(MemoryPlan::new(&network, &shape, 600 << 20).unwrap().streamed_bytes(), 0);
+    assert_eq!(plan(900 << 20).streamed_bytes(), 0);
 }
 
 #[test]
@@ -292,11 +314,11 @@ fn widths_that_the_kernels_lack_are_refused_by_name() {
     for (spec, name) in [
         (NetworkSpec { hidden: 100, ..SMALL }, "hidden_size 100"),
         (NetworkSpec { head_dim: 132, ..SMALL }, "head_dim 132"),
-        (NetworkSpec { head_dim: 512, ..SMALL }, "head_dim 512"),
+        (NetworkSpec { head_dim: 520, ..SMALL }, "head_dim 520"),
         (NetworkSpec { blocks: "d", value_dim: 20, ..SMALL }, "linear_value_head_dim 20"),
         (NetworkSpec { blocks: "e", experts: 40, top_k: 33, ..SMALL }, "num_experts_per_tok 33"),
     ] {
-        let refusal = support::supported(&spec.network(), Precision::Fast).unwrap_err();
+        let refusal = super::blocks::lay_out(&spec.network(), arithmetic(false), 0).err().unwrap();
         assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(name)), "{refusal}");
     }
 }

@@ -25,8 +25,11 @@ impl NetworkSpec {
     /// Each with a name. Where there is a top-k, it comes first and so sees the same values on
     /// every device.
     pub fn every_variation(self) -> impl Iterator<Item = (&'static str, Network)> {
-        let all: [(_, _, Change); 14] = [
+        let all: [(_, _, Change); 15] = [
             ("the delta rule", "de", |_, _| {}),
+            ("a window", "am", |_, network| {
+                operation!(Attention, network, 0, 0).sliding_window = Some(150);
+            }),
             ("Mamba2", "sm", |_, _| {}),
             ("latent attention", "lm", |_, _| {}),
             ("a shared indexer", "ll", shared_indexer),
@@ -35,7 +38,7 @@ impl NetworkSpec {
             ("chosen blocks", "a", chosen_blocks),
             ("sinks and scales", "amam", sinks_and_scales),
             ("shared keys", "amam", shared_keys),
-            ("streams", "amm", streams),
+            ("streams", "ame", streams),
             ("a corrected router", "e", corrected_router),
             ("a router by token", "e", router_by_token),
             ("latent experts", "e", latent_experts),

@@ -23,14 +23,11 @@ struct Job {
 
 impl Worker {
     /// Also returns where the worker reports a failure that it can't recover from.
-    pub fn start(
-        reference: Reference,
-        gpu_share: f64,
-    ) -> io::Result<(Self, oneshot::Receiver<Error>)> {
+    pub fn start(reference: Reference) -> io::Result<(Self, oneshot::Receiver<Error>)> {
         let (queue, jobs) = mpsc::channel(MAX_REQUESTS);
         let (report, failure) = oneshot::channel();
         thread::Builder::new().name("score".into()).spawn(move || {
-            if let Err(error) = work(reference, jobs, gpu_share) {
+            if let Err(error) = work(reference, jobs) {
                 let _ = report.send(error);
             }
         })?;
@@ -46,11 +43,7 @@ impl Worker {
     }
 }
 
-fn work(
-    mut reference: Reference,
-    mut jobs: mpsc::Receiver<Job>,
-    gpu_share: f64,
-) -> crate::Result<()> {
+fn work(mut reference: Reference, mut jobs: mpsc::Receiver<Job>) -> crate::Result<()> {
     let mut waiting = VecDeque::new();
     loop {
         if waiting.is_empty() {
@@ -76,7 +69,8 @@ fn work(
         let start = Instant::now();
         answer(&mut reference, waiting.drain(..count).collect())?;
         tracing::debug!("scored a batch of {count} in {:.1?}", start.elapsed());
-        thread::sleep(std::mem::take(&mut reference.gpu_time).mul_f64(gpu_share.recip() - 1.0));
+        // What arrives meanwhile joins the next batch.
+        reference.rest();
     }
 }
 

@@ -64,7 +64,7 @@ pub fn json_object(text: &str) -> serde_json::Result<Overrides> {
 }
 
 impl ModelArgs {
-    pub fn load(&self, downloads: Downloads) -> Result<(ModelFiles, Reference)> {
+    pub fn load(&self, downloads: Downloads, gpu_share: f64) -> Result<(ModelFiles, Reference)> {
         let cores =
             || thread::available_parallelism().map_or(1, usize::from).min(MAX_DEFAULT_THREADS);
         let threads = self.threads.map_or_else(cores, usize::from);
@@ -82,6 +82,7 @@ impl ModelArgs {
             cuda: CudaOptions {
                 gpu_memory: self.gpu_memory.0,
                 pinned_memory: self.pinned_memory.0,
+                gpu_share,
             },
             config_overrides: self.config_overrides.clone().unwrap_or_default(),
             downloads,

@@ -1,214 +1,120 @@
-//! Causal self-attention.
+//! Grouped-query attention.
 
-use std::f32::consts::LOG2_E;
-
-use super::{Mixer, WorkingMemory};
+use super::dense::MAX_KEYS;
+use super::sparse::Entries;
+use super::{DenseHeads, HeadJob, Softmax, Sum, key_width, value_width};
+use crate::cuda::buffer::{OperandBuffer, Operands, ProductBuffer, Products, Region};
+use crate::cuda::builder::{Builder, head_width};
 use crate::cuda::driver::Address;
-use crate::cuda::launch::{Kernel, tensor_map};
-use crate::cuda::ops::{Ops, Output, ROW_STEP, row_kernel};
-use crate::cuda::pass::{Chunk, Pass};
-use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
-use crate::cuda::support::Shape;
-use crate::{Attention, HeadStep, Result, RmsNorm};
+use crate::cuda::kernel::{ROW_STEP, Source};
+use crate::cuda::mirror::mirrored;
+use crate::{Attention, Result};
 
-/// Stands for "no window" in the kernels.
-pub const ENDLESS: usize = 1 << 30;
+/// Up to this window, a chunk hands its last keys to the next, and no cache grows with the prompt.
+const MAX_CARRIED_KEYS: usize = 8192;
 
-struct Weights {
-    norm: Norm,
-    qkv: Projection,
-    q_norm: Option<Norm>,
-    k_norm: Option<Norm>,
-    out: Projection,
-    heads: usize,
-    kv_heads: usize,
-    window: usize,
-    scale: f32,
-    gated: bool,
-    norm_after_rope: bool,
-}
-
-/// Attention's operands: a chunk's queries, and the whole batch's keys and values.
-struct Heads {
-    q: Address,
-    k: Address,
-    v: Address,
-}
-
-pub fn stage(mut builder: Builder, norm: &RmsNorm, block: &Attention) -> Stage {
-    let inputs = [&block.q.proj, &block.k.proj, &block.v.proj].into_iter().chain(&block.gate_proj);
-    let (norm, qkv) = (builder.norm(norm), builder.joined(&inputs.collect::<Vec<_>>()));
-    let [q_norm, k_norm] = [&block.q, &block.k].map(|heads| {
-        heads.steps.iter().find_map(|step| match step {
-            HeadStep::Norm(norm) => Some(builder.norm(norm)),
-            _ => None,
-        })
-    });
-    let weights = Weights {
-        norm,
-        qkv,
-        q_norm,
-        k_norm,
-        out: builder.joined(&[&block.o_proj]),
-        heads: block.q.count(),
-        kv_heads: block.k.count(),
-        window: block.sliding_window.map_or(ENDLESS, |window| window.min(ENDLESS)),
-        scale: block.scale,
-        gated: block.gate_proj.is_some(),
-        norm_after_rope: matches!(block.q.steps[0], HeadStep::Rope(_)),
-    };
-    builder.finish(Work::Mixer(Box::new(weights)))
-}
-
-/// The kernel in attention.cu.
-pub fn portable_attention(shape: &Shape) -> Kernel {
-    let keys = if shape.padded_dim() <= 128 { 64 } else { 32 / shape.planes() };
-    let shared = (64 + 2 * keys) * shape.bytes(shape.padded_dim());
-    Kernel { name: c"attention", threads: 128, shared }
-}
-
-impl Mixer for Weights {
-    fn working_memory(&self, shape: &Shape) -> WorkingMemory {
-        WorkingMemory {
-            fixed: 0,
-            per_token: 2 * shape.bytes(self.kv_heads * shape.padded_dim()),
-            per_row: self.row_bytes(shape).iter().sum(),
-        }
+mirrored! {
+    struct GateRows for "gate_rows" {
+        rows: Operands,
+        gates: Products,
+        width: u32,
     }
+}
 
-    fn run(&self, ops: &mut Ops, pass: &Pass, base: Address) -> Result<()> {
-        let mut arena = pass.scratch;
-        let [normed, qkv, q, attended] =
-            arena.take_each(pass.largest_chunk(), self.row_bytes(&ops.shape))?;
-        let [k, v] =
-            arena.take_each(pass.tokens, [self.working_memory(&ops.shape).per_token / 2; 2])?;
-        let heads = Heads { q, k, v };
+/// Keys and values.
+#[derive(Clone, Copy)]
+struct Past {
+    k: OperandBuffer,
+    v: OperandBuffer,
+    /// If they are not in a cache, how many rows precede the chunk's own.
+    carried: Option<usize>,
+}
 
-        for chunk in &pass.chunks {
-            let (hidden, rows) = (pass.hidden(chunk.rows.start), chunk.rows.len());
-            let normed = ops.operand(normed);
-            ops.rms_norm(normed, hidden, 0, rows, self.norm, base)?;
-            ops.multiply(Output::Products(qkv), normed, rows, &self.qkv.matrix, base)?;
-            self.split_heads(ops, pass, chunk, &heads, qkv, base)?;
-            self.attend(ops, chunk, attended, &heads)?;
-            if self.gated {
-                self.gate(ops, rows, attended, qkv, base)?;
-            }
-            ops.add_projection(hidden, attended, rows, &self.out, base)?;
+impl Builder {
+    pub fn attention(&mut self, x: OperandBuffer, block: &Attention, sum: &mut Sum) -> Result<()> {
+        let (dim, heads, kv_heads) = (block.q.dim, block.q.count(), block.k.count());
+        head_width("head_dim", dim, 512)?;
+        let mut linears = vec![&block.q.proj];
+        linears.extend(
+            block.kv_layer.is_none().then_some([&block.k.proj, &block.v.proj]).iter().flatten(),
+        );
+        linears.extend(block.indexer.iter().flat_map(|indexer| [&indexer.q.proj, &indexer.k.proj]));
+        linears.extend(&block.gate_proj);
+        let mut products = self.project(x, &linears);
+        let gates = block.gate_proj.as_ref().and_then(|_| products.pop());
+
+        let q = self.operands(Region::Scratch, heads * key_width(dim));
+        let Past { k, v, carried } = self.queries_and_past(block, &products, q)?;
+        let (sinks, window) = (block.sinks.as_ref(), block.sliding_window);
+        let softmax = Softmax { key_dim: dim, value_dim: dim, scale: block.scale, sinks, window };
+        let out = if let (Some(indexer), &[.., index_q, index_k]) = (&block.indexer, &products[..])
+        {
+            let lists = Some(self.best_blocks(indexer, [index_q, index_k])?);
+            let entries = Entries { recent: None, keys: Some((k, 1)), values: Some(v), lists };
+            self.sparse_attention(q, [heads, kv_heads], entries, softmax)?
+        } else {
+            let dense = self.dense_attention(softmax, true);
+            let out = self.operands(Region::Scratch, heads * dim);
+            self.step(move |ops, frame| {
+                let [k, v] = [k, v].map(|it| {
+                    let (all, front) =
+                        (frame.all_operands(it), carried.unwrap_or(0) * it.buffer.row_bytes);
+                    Operands { values: all.values - front as Address, ..all }
+                });
+                let first_key =
+                    carried.map_or(0, |rows| frame.chunk.keys.start as isize - rows as isize);
+                let (out, q) = (frame.operands(out), frame.operands(q));
+                dense.run(ops, frame, DenseHeads { out, q, k, v, heads, kv_heads, first_key })
+            });
+            out
+        };
+
+        if let Some(gates) = gates {
+            let kernel = self.kernels.on_rows(Source::Rows);
+            self.on_rows(kernel, out.width.div_ceil(ROW_STEP), move |frame| GateRows {
+                rows: frame.operands(out),
+                gates: frame.products(gates),
+                width: out.width as u32,
+            });
         }
+        self.add_projection(sum, out, &block.o_proj);
         Ok(())
     }
-}
 
-impl Weights {
-    fn row_bytes(&self, shape: &Shape) -> [usize; 4] {
-        let widths = [
-            shape.hidden,
-            self.qkv.matrix.outputs,
-            self.heads * shape.padded_dim(),
-            self.out.matrix.inputs,
-        ];
-        widths.map(|width| shape.bytes(width))
-    }
-
-    fn split_heads(
-        &self,
-        ops: &Ops,
-        pass: &Pass,
-        chunk: &Chunk,
-        to: &Heads,
-        qkv: Address,
-        base: Address,
-    ) -> Result<()> {
-        let skipped = (chunk.rows.start * self.working_memory(&ops.shape).per_token / 2) as Address;
-        let (k, v, bias) = (to.k + skipped, to.v + skipped, self.qkv.bias(base));
-        let norm =
-            |norm: Option<Norm>| norm.map_or((0, 0.0), |norm| (norm.weight.at(base), norm.eps));
-        let ((q_norm, q_eps), (k_norm, k_eps)) = (norm(self.q_norm), norm(self.k_norm));
-        let (heads, kv_heads) = (self.heads as u32, self.kv_heads as u32);
-        let (gated, late_norm) = (u32::from(self.gated), u32::from(self.norm_after_rope));
-        // SAFETY: these are the parameters of `split_heads` in rope.cu.
-        unsafe {
-            ops.launch(
-                row_kernel(c"split_heads"),
-                [chunk.rows.len(), 1],
-                [
-                    &to.q,
-                    &k,
-                    &v,
-                    &qkv,
-                    &bias,
-                    &q_norm,
-                    &q_eps,
-                    &k_norm,
-                    &k_eps,
-                    &chunk.places,
-                    &pass.frequencies,
-                    &pass.attention_factor,
-                    &heads,
-                    &kv_heads,
-                    &gated,
-                    &late_norm,
-                ],
-            )
+    fn queries_and_past(
+        &mut self,
+        block: &Attention,
+        products: &[ProductBuffer],
+        q: OperandBuffer,
+    ) -> Result<Past> {
+        let queries = HeadJob::new(&block.q, products[0], q);
+        let [keys, values] =
+            [key_width, value_width].map(|width| block.k.count() * width(block.k.dim));
+        let side_by_side = |builder: &Self, buffer, carried| {
+            let k = builder.as_operands(buffer);
+            Past { k, v: k.skip(keys), carried }
+        };
+        if let Some(layer) = block.kv_layer {
+            self.prepare_heads(&[queries])?;
+            return Ok(side_by_side(self, self.shared_by(layer, 0)?, None));
         }
-    }
-
-    fn attend(&self, ops: &Ops, chunk: &Chunk, out: Address, from: &Heads) -> Result<()> {
-        let (heads, kv_heads) = (self.heads as u32, self.kv_heads as u32);
-        let (window, scale) = (self.window as u32, self.scale * LOG2_E);
-        let (Heads { q, k, v }, (tiles, tile_count), shape) = (from, chunk.tiles, ops.shape);
-        let items = tile_count * self.heads;
-        if !ops.hopper_attention {
-            let kernel = portable_attention(&shape);
-            // SAFETY: these are the parameters of `attention` in attention.cu.
-            return unsafe {
-                ops.launch(
-                    kernel,
-                    [items, 1],
-                    [&out, q, k, v, &tiles, &heads, &kv_heads, &window, &scale],
-                )
-            };
-        }
-        // The maps end with the chunk: later rows are not yet written, and must read as zeros.
-        let q = tensor_map(*q, chunk.rows.len(), self.heads * 128, 128)?;
-        let k = tensor_map(*k, chunk.rows.end, self.kv_heads * 128, 128)?;
-        let v = tensor_map(*v, chunk.rows.end, self.kv_heads * 128, 128)?;
-        // SAFETY: these are the parameters of `attention` in attention_hopper.cu.
-        unsafe {
-            ops.launch(
-                Kernel { name: c"attention", threads: 384, shared: 5 * 128 * 256 + 1024 },
-                [items.min(ops.multiprocessors), 1],
-                [
-                    &out,
-                    &q,
-                    &k,
-                    &v,
-                    &tiles,
-                    &(tile_count as u32),
-                    &heads,
-                    &kv_heads,
-                    &window,
-                    &scale,
-                ],
-            )
-        }
-    }
-
-    fn gate(
-        &self,
-        ops: &Ops,
-        rows: usize,
-        attended: Address,
-        qkv: Address,
-        base: Address,
-    ) -> Result<()> {
-        let grid = [rows, self.out.matrix.inputs.div_ceil(ROW_STEP)];
-        let (bias, heads, kv_heads) =
-            (self.qkv.bias(base), self.heads as u32, self.kv_heads as u32);
-        // SAFETY: these are the parameters of `gate_heads` in rope.cu.
-        unsafe {
-            ops.launch(row_kernel(c"gate_heads"), grid, [&attended, &qkv, &bias, &heads, &kv_heads])
+        let fill = |builder: &mut Self, buffer, carried| {
+            let past = side_by_side(builder, buffer, carried);
+            let k = HeadJob { out_width: keys, ..HeadJob::new(&block.k, products[1], past.k) };
+            builder.prepare_heads(&[queries, k, HeadJob::new(&block.v, products[2], past.v)])?;
+            Ok(past)
+        };
+        let row_bytes = self.arithmetic.bytes(keys + values);
+        match block.sliding_window {
+            Some(window @ ..=MAX_CARRIED_KEYS) if !self.is_source() => {
+                let rows = window + MAX_KEYS;
+                self.with_look_back(row_bytes, rows, |builder, it| fill(builder, it, Some(rows)))
+            }
+            _ => {
+                let region = if self.is_source() { Region::Shared } else { Region::Cache };
+                let buffer = self.buffer(region, row_bytes);
+                fill(self, buffer, None)
+            }
         }
     }
 }

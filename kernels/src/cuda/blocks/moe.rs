@@ -1,262 +1,135 @@
-//! A mixture of experts.
+//! A mixture of experts, and its router.
 //!
 //! A layer of experts can be larger than the whole budget, so it may be cut into several stages.
-//! The first one routes, and leaves every token's normed row and choices for the others.
+//! The first one routes, and keeps every token's normed row and choices for the others.
 
-use std::ffi::CStr;
-use std::ops::Range;
-
-use super::mlp::gate_and_up;
-use super::{FeedForward, WorkingMemory};
-use crate::cuda::blob::{Matrix, UNPACKED_BYTES};
+use super::Sum;
+use super::experts::Choices;
+use crate::cuda::buffer::{OperandBuffer, PairedRows, Region, WideBuffer};
+use crate::cuda::builder::{Builder, at_most, require, whole_vectors};
 use crate::cuda::driver::Address;
-use crate::cuda::launch::Kernel;
-use crate::cuda::ops::{Operand, Ops, Output, ROW_STEP, row_kernel};
-use crate::cuda::pass::Pass;
-use crate::cuda::stage::{Builder, Norm, Projection, Stage, Work};
-use crate::cuda::support::{Shape, VECTOR};
-use crate::{Mlp, Moe, Result, RmsNorm};
+use crate::cuda::kernel::{Source, VECTOR};
+use crate::cuda::mirror::mirrored;
+use crate::{Choice, Error, Mlp, Moe, Result, RmsNorm};
 
-/// Mirrors `TILE_CHOICES` in route.cu.
-const TILE_CHOICES: usize = 128;
-
-/// Some of a layer's experts.
-struct Group {
-    /// In the layer's first group.
-    router: Option<Router>,
-    experts: Range<usize>,
-    top_k: usize,
-    gate_up: Matrix,
-    down: Matrix,
-}
-
-struct Router {
-    norm: Norm,
-    /// The experts' logits, and then the shared expert's gate.
-    logits: Projection,
-    experts: usize,
-    normalize: bool,
-    gated: bool,
-    /// Its `gate_up` and `down`.
-    shared: Option<(Projection, Matrix)>,
-}
-
-/// The choices that go to a group, sorted by expert.
-struct Sorted {
-    order: Address,
-    tiles: Address,
-    max_tiles: usize,
-}
-
-pub fn stages(shape: &Shape, norm: &RmsNorm, block: &Moe, stage_bytes: usize) -> Vec<Stage> {
-    let mut one = Builder::new(shape);
-    stack(&mut one, &block.experts[..1]);
-    let unpackable = (2 * UNPACKED_BYTES).checked_div(one.blob.unpacked).unwrap_or(usize::MAX);
-    let most = (stage_bytes / one.blob.len()).min(unpackable).max(1);
-    let size = block.experts.len().div_ceil(block.experts.len().div_ceil(most));
-
-    let group = |(index, experts): (usize, &[Mlp])| {
-        let mut builder = Builder::new(shape);
-        let router = (index == 0).then(|| Router::new(&mut builder, norm, block));
-        let (gate_up, down) = stack(&mut builder, experts);
-        let experts = index * size..index * size + experts.len();
-        builder.finish(Work::FeedForward(Box::new(Group {
-            router,
-            experts,
-            top_k: block.router.top_k,
-            gate_up,
-            down,
-        })))
-    };
-    block.experts.chunks(size).enumerate().map(group).collect()
-}
-
-fn stack(builder: &mut Builder, experts: &[Mlp]) -> (Matrix, Matrix) {
-    let gate_up: Vec<_> = experts.iter().flat_map(gate_and_up).collect();
-    let down: Vec<_> = experts.iter().map(|expert| &expert.down_proj).collect();
-    let (gate_up, down) = (builder.joined(&gate_up).matrix, builder.joined(&down).matrix);
-    builder.blob.unpack_whole(&gate_up);
-    builder.blob.unpack_whole(&down);
-    (gate_up, down)
-}
-
-impl Router {
-    fn new(builder: &mut Builder, norm: &RmsNorm, block: &Moe) -> Self {
-        let linears: Vec<_> =
-            [&block.router.linear].into_iter().chain(&block.shared_expert_gate).collect();
-        Self {
-            norm: builder.norm(norm),
-            logits: builder.joined_exactly(&linears),
-            experts: block.experts.len(),
-            normalize: block.router.normalize,
-            gated: block.shared_expert_gate.is_some(),
-            shared: block.shared_expert.as_ref().map(|expert| {
-                (builder.joined(&gate_and_up(expert)), builder.joined(&[&expert.down_proj]).matrix)
-            }),
-        }
+mirrored! {
+    struct Route for "route" {
+        choices: Address,
+        shared: Address,
+        logits: PairedRows,
+        correction: Address,
+        expert_scales: Address,
+        listed: Address,
+        scale: f32,
+        experts: u32,
+        top_k: u32,
+        scoring: u32,
+        normalize: u32,
+        groups: u32,
+        kept_groups: u32,
+        gate: u32,
     }
+}
 
-    fn row_bytes(&self, shape: &Shape) -> [usize; 5] {
-        let (width, hidden) =
-            self.shared.as_ref().map_or((0, 0), |(_, down)| (down.inputs, down.outputs));
-        [
-            4 * self.logits.matrix.outputs,
-            4,
-            shape.bytes(2 * width),
-            shape.bytes(width),
-            shape.bytes(hidden),
-        ]
-    }
-
-    fn route(
-        &self,
-        ops: &Ops,
-        rows: usize,
-        top_k: usize,
-        [choices, shared_weights, logits]: [Address; 3],
-        base: Address,
+impl Builder {
+    pub fn moe(
+        &mut self,
+        input: WideBuffer,
+        norm: Option<&RmsNorm>,
+        block: &Moe,
+        sum: &mut Sum,
     ) -> Result<()> {
-        let gate = if self.gated { self.experts.next_multiple_of(VECTOR) } else { 0 };
-        let [pitch, experts, gate, top_k, normalize] =
-            [self.logits.matrix.outputs, self.experts, gate, top_k, self.normalize.into()]
-                .map(|n| n as u32);
-        // SAFETY: these are the parameters of `route` in route.cu.
-        unsafe {
-            ops.launch(
-                Kernel { name: c"route", threads: 32, shared: 0 },
-                [rows, 1],
-                [
-                    &choices,
-                    &shared_weights,
-                    &logits,
-                    &self.logits.bias(base),
-                    &pitch,
-                    &experts,
-                    &gate,
-                    &top_k,
-                    &normalize,
-                ],
-            )
-        }
-    }
-}
+        at_most("num_experts", block.experts.len(), 1024)?;
+        at_most("num_experts_per_tok", block.router.top_k, 32)?;
+        let kind = |it: &Mlp| (it.gate_proj.is_some(), it.up_proj.outputs(), it.activation);
+        let are_alike = block.experts.iter().all(|expert| kind(expert) == kind(&block.experts[0]));
+        require(are_alike, "experts of different kinds in one layer")?;
 
-impl FeedForward for Group {
-    fn working_memory(&self, shape: &Shape) -> WorkingMemory {
-        let routing = self.router.iter().flat_map(|router| router.row_bytes(shape));
-        WorkingMemory {
-            fixed: 16 * self.experts.len(),
-            per_token: self.token_bytes(shape).iter().sum(),
-            // The last is for tiles.
-            per_row: routing.chain(self.row_bytes(shape)).chain([self.top_k]).sum(),
-        }
-    }
-
-    fn run(&self, ops: &mut Ops, pass: &Pass, rows: Range<usize>, base: Address) -> Result<()> {
-        let (shape, mut arena) = (ops.shape, pass.scratch);
-        let token_bytes = self.token_bytes(&shape);
-        let kept = arena.take_each(pass.tokens, token_bytes)?;
-        let [normed, choices] = [0, 1].map(|i| kept[i] + (rows.start * token_bytes[i]) as Address);
         // Routing reads both planes at either precision.
-        let routed = Operand { at: normed, planes: 2, split: true };
-        let normed = Operand { split: shape.exact, ..routed };
-        let (hidden, rows) = (pass.hidden(rows.start), rows.len());
+        let mut routed = self.exact_operands(Region::Kept, input.width);
+        self.round(routed, input, norm);
+        let x = OperandBuffer { split: self.arithmetic.exact, ..routed };
+        if let Some(own) = &block.router.norm {
+            require(
+                block.shared_expert_gate.is_none(),
+                "a router's own norm beside a shared gate",
+            )?;
+            routed = self.exact_operands(Region::Scratch, input.width);
+            self.round(routed, input, Some(own));
+        }
+        let (choices, shared_choices) = self.route(routed, block)?;
 
-        let (mut shared, mut shared_weights) = (0, 0);
-        if let Some(router) = &self.router {
-            let [logits, weights, products, gated, output] =
-                arena.take_each(rows, router.row_bytes(&shape))?;
-            ops.rms_norm(routed, hidden, 0, rows, router.norm, base)?;
-            ops.multiply(Output::Logits(logits), routed, rows, &router.logits.matrix, base)?;
-            router.route(ops, rows, self.top_k, [choices, weights, logits], base)?;
-            if let Some((gate_up, down)) = &router.shared {
-                ops.multiply(Output::Products(products), normed, rows, &gate_up.matrix, base)?;
-                ops.silu_gate(gated, products, rows, gate_up, base)?;
-                ops.multiply(Output::Products(output), ops.operand(gated), rows, down, base)?;
-                (shared, shared_weights) = (output, weights);
+        match (&block.shared_expert, shared_choices) {
+            (Some(expert), Some(choices)) => {
+                let activated = self.mlp_activations(x, expert);
+                let outputs = self.project(activated, &[&expert.down_proj])[0];
+                self.add_experts(sum, outputs, choices, None, 0..1);
+            }
+            (Some(expert), None) => self.mlp(x, expert, sum),
+            (None, _) => {}
+        }
+        let Some([into, out_of]) = &block.latent else {
+            self.experts(x, &block.experts, choices, sum);
+            return Ok(());
+        };
+        whole_vectors("moe_latent_size", into.outputs())?;
+        let narrow = self.project(x, &[into])[0];
+        let narrow = self.operands_of(Region::Kept, narrow);
+        let mut narrow_sum = self.empty_sum(Region::Kept, narrow.width);
+        self.experts(narrow, &block.experts, choices, &mut narrow_sum);
+        let narrow = self.normed(narrow_sum.rows, None);
+        self.add_projection(sum, narrow, out_of);
+        Ok(())
+    }
+
+    /// Gives the experts' choices, and if the shared expert has a gate, that as a choice too.
+    fn route(&mut self, x: OperandBuffer, block: &Moe) -> Result<(Choices, Option<Choices>)> {
+        let (router, experts) = (&block.router, block.experts.len());
+        let linears: Vec<_> =
+            [&router.linear].into_iter().chain(&block.shared_expert_gate).collect();
+        let logits = self.project_exactly(x, &linears);
+        let (mut correction, mut groups, mut listed) = (None, [0; 2], None);
+        match &router.choice {
+            Choice::Largest => {}
+            Choice::Corrected(bias, kept) => {
+                correction = Some(self.stage.blob.vector(bias));
+                groups = kept.map_or(groups, |it| [it.count as u32, it.kept as u32]);
+            }
+            Choice::ByToken(table) => {
+                let stray =
+                    table.to_f32().into_iter().find(|it| !(0.0..experts as f32).contains(it));
+                if let Some(expert) = stray {
+                    return Err(Error::Invalid(format!(
+                        "tid2eid names expert {expert}, but there are {experts}"
+                    )));
+                }
+                listed = Some(self.look_up(table));
             }
         }
+        let expert_scales = router.expert_scales.as_ref().map(|it| self.stage.blob.vector(it));
+        let (top_k, may_repeat) = (router.top_k, listed.is_some());
+        let choices = Choices { buffer: self.buffer(Region::Kept, 8 * top_k), top_k, may_repeat };
+        let shared = block.shared_expert_gate.as_ref().map(|_| self.buffer(Region::Scratch, 8));
+        let (scale, scoring, normalize) =
+            (router.scale, router.scoring as u32, router.normalize.into());
 
-        let count = rows * self.top_k;
-        let [order, gated, outputs] = arena.take_each(rows, self.row_bytes(&shape))?;
-        let max_tiles = count / TILE_CHOICES + self.experts.len().min(count);
-        let sorted = Sorted { order, tiles: arena.take(16 * max_tiles)?, max_tiles };
-        let [first, experts, top_k, count, max_tiles] =
-            [self.experts.start, self.experts.len(), self.top_k, count, max_tiles]
-                .map(|n| n as u32);
-        let sort = Kernel { name: c"sort_choices", threads: 1024, shared: 0 };
-        // SAFETY: these are the parameters of `sort_choices` in route.cu.
-        unsafe {
-            ops.launch(
-                sort,
-                [1, 1],
-                [&order, &sorted.tiles, &max_tiles, &choices, &count, &first, &experts],
-            )?
-        };
-        self.multiply(ops, Step::GateUp, gated, normed, &sorted, base)?;
-        self.multiply(ops, Step::Down, outputs, ops.operand(gated), &sorted, base)?;
-        // SAFETY: these are the parameters of `add_experts` in route.cu.
-        unsafe {
-            ops.launch(
-                row_kernel(c"add_experts"),
-                [rows, shape.hidden.div_ceil(ROW_STEP)],
-                [&hidden, &outputs, &choices, &top_k, &first, &experts, &shared, &shared_weights],
-            )
-        }
-    }
-}
-
-enum Step {
-    GateUp,
-    Down,
-}
-
-impl Group {
-    /// A normed row in two planes, and its choices.
-    fn token_bytes(&self, shape: &Shape) -> [usize; 2] {
-        [4 * shape.hidden, 8 * self.top_k]
-    }
-
-    fn row_bytes(&self, shape: &Shape) -> [usize; 3] {
-        [4, shape.bytes(self.down.inputs), shape.bytes(shape.hidden)]
-            .map(|bytes| self.top_k * bytes)
-    }
-
-    fn multiply(
-        &self,
-        ops: &Ops,
-        step: Step,
-        out: Address,
-        x: Operand,
-        sorted: &Sorted,
-        base: Address,
-    ) -> Result<()> {
-        let (name, matrix, outputs, per_block, sharing): (&CStr, _, _, _, _) = match step {
-            Step::GateUp => (c"experts_gate_up", &self.gate_up, self.down.inputs, 64, self.top_k),
-            Step::Down => (c"experts_down", &self.down, ops.shape.hidden, 128, 1),
-        };
-        let grid = [outputs.div_ceil(per_block), sorted.max_tiles];
-        let (high, low) = ops.planes(matrix, base)?;
-        let [x_pitch, sharing, inputs, outputs] =
-            [x.planes * matrix.inputs, sharing, matrix.inputs, outputs].map(|n| n as u32);
-        // SAFETY: these are the parameters of both kernels in experts.cu.
-        unsafe {
-            ops.launch(
-                Kernel { name, threads: 128, shared: 3 * 2 * 128 * 128 + 1024 },
-                grid,
-                [
-                    &out,
-                    &x.at,
-                    &x_pitch,
-                    &sharing,
-                    &high,
-                    &low.unwrap_or(0),
-                    &inputs,
-                    &outputs,
-                    &sorted.order,
-                    &sorted.tiles,
-                ],
-            )
-        }
+        let kernel = self.kernels.add(Source::Route.into(), 32, 12 * experts);
+        self.on_rows(kernel, 1, move |frame| Route {
+            choices: frame.at(choices.buffer),
+            shared: shared.map_or(0, |shared| frame.at(shared)),
+            logits: logits.rows(frame),
+            correction: frame.vector(correction),
+            expert_scales: frame.vector(expert_scales),
+            listed: listed.map_or(0, |listed| frame.at(listed.buffer)),
+            scale,
+            experts: experts as u32,
+            top_k: top_k as u32,
+            scoring,
+            normalize,
+            groups: groups[0],
+            kept_groups: groups[1],
+            gate: experts.next_multiple_of(VECTOR) as u32,
+        });
+        Ok((choices, shared.map(|buffer| Choices { buffer, top_k: 1, may_repeat: false })))
     }
 }

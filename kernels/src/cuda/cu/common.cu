@@ -1,5 +1,7 @@
-// What all kernels share. NVRTC compiles these files as one, without the toolkit's headers, for one
-// network: compile.rs defines its widths, and which parts it needs.
+// What all kernels share. NVRTC compiles these files without the toolkit's headers, and kernel.rs
+// says which go together. Names in capitals that no file defines come from the Rust side.
+//
+// Each kernel takes one struct, whose Rust twin has the same name. The compiler checks that they agree.
 //
 // All arithmetic is fp32. Values are rounded in two places only:
 // - An *operand* goes into a tensor-core product, as bf16. Under EXACT each row of operands is
@@ -22,6 +24,25 @@ constexpr u32 WARP = 0xffffffffu;
 #define DEVICE __device__ __forceinline__
 #define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
+#define PARAMETERS(Type) const __grid_constant__ Type p
+#define MINUS_INFINITY __uint_as_float(0xff800000u)
+
+// Of a kernel that works on each token's row alone. Its row is blockIdx.x.
+constexpr int ROW_THREADS = 128;
+constexpr int ROW_STEP = ROW_THREADS * 8;
+
+// For the assertions that mirror.rs writes.
+#define OFFSET_OF(Type, field) (size_t)__INTADDR__(&((Type*)0)->field)
+template <typename A, typename B> constexpr bool same = false;
+template <typename A> constexpr bool same<A, A> = true;
+template <typename T> constexpr bool is_address = same<T, u64>;
+template <typename T> constexpr bool is_address<T*> = true;
+template <typename T> struct Argument;
+template <typename T> struct Argument<void(T)> { typedef T type; };
+template <typename T> struct Element;
+template <typename T> struct Element<T*> { typedef T type; };
+template <typename T> struct Element<const T*> { typedef T type; };
+template <typename T, size_t N> struct Element<T[N]> { typedef T type; };
 
 // From sm_90 on, a kernel is launched while the one before it drains. Every kernel calls this
 // before it touches global memory.
@@ -59,6 +80,14 @@ struct Eight {
     UNROLL for (int i = 0; i < 8; i++) at[i] += other.at[i];
   }
 
+  DEVICE void add_scaled(float factor, const Eight& other) {
+    UNROLL for (int i = 0; i < 8; i++) at[i] += factor * other.at[i];
+  }
+
+  DEVICE void scale(float factor) {
+    UNROLL for (int i = 0; i < 8; i++) at[i] *= factor;
+  }
+
   DEVICE float sum_of_squares() const {
     float sum = 0;
     UNROLL for (int i = 0; i < 8; i++) sum += at[i] * at[i];
@@ -92,28 +121,124 @@ DEVICE void store(bf16* to, Eight& x) {
                            take_plane(x.at[4], x.at[5]), take_plane(x.at[6], x.at[7]));
 }
 
-DEVICE void store_operand(bf16* matrix, size_t row, int width, int column, Eight x, int planes = PLANES) {
-  bf16* to = matrix + row * planes * width + column;
-  store(to, x);
-  if (planes == 2) store(to + width, x);
-}
+// Rows of products, with the bias that they still lack, or null.
+struct Products {
+  const product_t* values;
+  const float* bias;
+  int pitch;
 
-// Over each aligned group of LANES lanes.
-template <int LANES> DEVICE float sum_across(float x) {
-  UNROLL for (int step = LANES / 2; step > 0; step /= 2) x += __shfl_xor_sync(WARP, x, step);
+  DEVICE Eight eight(long long row, int column) const {
+    Eight x = load(values + row * pitch + column);
+    if (bias) x += load(bias + column);
+    return x;
+  }
+
+  DEVICE float one(long long row, int column) const {
+    return widen(values[row * pitch + column]) + (bias ? bias[column] : 0);
+  }
+};
+
+// Rows of operands. A row's second plane lies `low` after its first, unless that is 0.
+struct Operands {
+  bf16* values;
+  int pitch, low;
+
+  DEVICE bf16* at(long long row, int column) const { return values + row * pitch + column; }
+
+  DEVICE Eight eight(long long row, int column) const {
+    Eight x = load(at(row, column));
+    if (low) x += load(at(row, column) + low);
+    return x;
+  }
+
+  DEVICE void set(long long row, int column, Eight x) const {
+    store(at(row, column), x);
+    if (low) store(at(row, column) + low, x);
+  }
+};
+
+// An fp32 product of both planes of each row, as two rows that are yet to be added.
+struct PairedRows {
+  const float* values;
+  const float* bias;
+  int pitch;
+
+  DEVICE float one(size_t row, int column) const {
+    const float* high = values + 2 * row * pitch + column;
+    return high[pitch] + high[0] + (bias ? bias[column] : 0);
+  }
+};
+
+// Where a row is in its sequence.
+struct Place {
+  int position;
+  int length;   // of the whole sequence
+  int key_row;  // of the sequence's first token, in a layer's cache
+  int axes[3];  // RoPE's positions. In text all are `position`.
+};
+
+// Consecutive rows of one sequence.
+struct __align__(16) Tile {
+  int row;       // of the first, in the chunk
+  int rows;
+  int position;  // of the first, in its sequence
+  int key_row;   // of the sequence's first token, in a layer's cache
+};
+
+// Over each aligned group of GROUP lanes.
+template <int GROUP> DEVICE float sum_across(float x) {
+  UNROLL for (int step = GROUP / 2; step > 0; step /= 2) x += __shfl_xor_sync(WARP, x, step);
   return x;
 }
 
-template <int LANES> DEVICE float max_across(float x) {
-  UNROLL for (int step = LANES / 2; step > 0; step /= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, step));
+template <int GROUP> DEVICE float max_across(float x) {
+  UNROLL for (int step = GROUP / 2; step > 0; step /= 2) x = fmaxf(x, __shfl_xor_sync(WARP, x, step));
   return x;
+}
+
+// Over each aligned group of any power of two of threads. The whole block must call it.
+template <int THREADS> DEVICE float sum_across_threads(float x) {
+  x = sum_across<(THREADS < 32 ? THREADS : 32)>(x);
+  if constexpr (THREADS > 32) {
+    __shared__ float sums[32];
+    __syncthreads();
+    if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = 0;
+    UNROLL for (int warp = 0; warp < THREADS / 32; warp++) x += sums[threadIdx.x / THREADS * (THREADS / 32) + warp];
+  }
+  return x;
+}
+
+// The sum of `x` over all earlier threads of the block, and over all of them.
+DEVICE int2 sum_before(int x) {
+  __shared__ int sums[32];
+  int lane = threadIdx.x % 32, through = x;
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    int earlier = __shfl_up_sync(WARP, through, step);
+    if (lane >= step) through += earlier;
+  }
+  __syncthreads();
+  if (lane == 31) sums[threadIdx.x / 32] = through;
+  __syncthreads();
+  int warp_sum = lane < blockDim.x / 32 ? sums[lane] : 0;
+  return make_int2(through - x + __reduce_add_sync(WARP, lane < threadIdx.x / 32 ? warp_sum : 0),
+                   __reduce_add_sync(WARP, warp_sum));
 }
 
 DEVICE float sigmoid(float x) { return EXACT ? 1 / (1 + expf(-x)) : __fdividef(1, 1 + __expf(-x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-// Orders by logit, and then by lower id. No rank is 0.
-DEVICE u64 rank_of(float logit, u32 id) {
-  u32 bits = __float_as_uint(logit + 0.0f);
-  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | ~id;
+// Unlike fminf, these keep a NaN.
+DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
+DEVICE float at_least(float x, float limit) { return x < limit ? limit : x; }
+
+// Bits that are in the order of the values.
+DEVICE u32 ordered(float value) {
+  u32 bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
+
+// Orders by value, and then by lower id. No rank is 0.
+DEVICE u64 rank_of(float value, u32 id) { return (u64)ordered(value) << 32 | ~id; }

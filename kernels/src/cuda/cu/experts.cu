@@ -2,56 +2,19 @@
 // expert's weights, gathering the choices' rows as it loads them. An expert sees few tokens, so
 // the time goes into reading weights, and empty groups of choices are skipped.
 
-#if HAS_EXPERTS
-
-constexpr int EXPERT_THREADS = 128;
-constexpr int EXPERT_STAGES = 3;
+constexpr int STAGES = 3;
 // 128 rows of 64 inputs. A stage has one of weights and one of activations.
 constexpr int PANEL_BYTES = 128 * 128;
+// A thread has a run of this many outputs. If GATED, it has their gates and then their values.
+constexpr int RUN = RESULT == GATED ? 4 : 8;
 
-struct Experts {
-  // The activations of choice `i` are row `i / sharing`.
-  const bf16* x;
-  int x_pitch, sharing;
-  // `[expert][outputs][inputs]`, or if gated `[expert][gate or up][outputs][inputs]`. `low` may be null.
-  const bf16 *high, *low;
-  int inputs, outputs;
-  const u32* order;
-  const ExpertTile* tiles;
+struct MultiplyExperts {
+  ExpertJob job;
+  ActivationConstants activation;
 };
 
-// A thread's sums are eight parts, each for a group of 16 choices and a quarter of the weights' rows.
-#if HOPPER_PRODUCTS
-
-DEVICE int group_of(int part) { return part / 4 * 4 + threadIdx.x / 32; }
-DEVICE int quarter_of(int part) { return part % 4; }
-
-// Waits for a stage, and adds its product to `sums`. Once the stage before is free, it calls `refill`.
-template <typename Refill> DEVICE void add_stage(float (&sums)[2][64], u32 weights, int count, Refill refill) {
-  asm volatile("cp.async.wait_group %0; fence.proxy.async.shared::cta;" :: "n"(EXPERT_STAGES - 2) : "memory");
-  __syncthreads();
-  u64 x = descriptor(weights + PANEL_BYTES);
-  wgmma_begin();
-  UNROLL for (int k = 0; k < 8; k += 2) wgmma(sums[0], x + k, descriptor(weights) + k, true);
-  wgmma_commit();
-  if (count > 64) {
-    wgmma_begin();
-    UNROLL for (int k = 0; k < 8; k += 2) wgmma(sums[1], x + (PANEL_BYTES / 2 >> 4) + k, descriptor(weights) + k, true);
-    wgmma_commit();
-  }
-  refill();
-  wgmma_wait<0>(sums[0]);
-  pin(sums[1]);
-}
-
-#else
-
-DEVICE int group_of(int part) { return part; }
-DEVICE int quarter_of(int) { return threadIdx.x / 32; }
-
-template <typename Refill> DEVICE void add_stage(float (&sums)[2][64], u32 weights, int count, Refill refill) {
-  await_fetches<EXPERT_STAGES - 2>();
-  refill();
+// A warp takes a quarter of the weights' rows. Its sums are in groups of 16 choices.
+DEVICE void add_stage(float (&sums)[8][16], u32 weights, int count) {
   int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   u32 x = weights + PANEL_BYTES, b[4][2][4];
   UNROLL for (int k = 0; k < 4; k++) {
@@ -66,89 +29,70 @@ template <typename Refill> DEVICE void add_stage(float (&sums)[2][64], u32 weigh
     UNROLL for (int k = 0; k < 4; k++) {
       load_fragments<false>(a[k], x + swizzled<8>(16 * group + lane % 16, 2 * k + lane / 16));
     }
-    float* part = sums[group / 4] + group % 4 * 16;
     UNROLL for (int k = 0; k < 4; k++) {
-      UNROLL for (int pair = 0; pair < 4; pair++) mma(part + 4 * pair, a[k], b[k][pair / 2] + pair % 2 * 2);
+      UNROLL for (int pair = 0; pair < 4; pair++) mma(sums[group] + 4 * pair, a[k], b[k][pair / 2] + pair % 2 * 2);
     }
   }
 }
 
-#endif
+DEVICE void write_run(const MultiplyExperts& p, size_t row, int output, Eight& x) {
+  if (RESULT == PLAIN) return store((product_t*)p.job.out + row * p.job.outputs + output, x);
+  UNROLL for (int i = 0; i < RUN; i++) x.at[i] = RESULT == GATED ? p.activation(x.at[i], x.at[4 + i % 4]) : p.activation(x.at[i]);
+  UNROLL for (int i = 0; i < PLANES * RUN; i += 4) {
+    float* four = x.at + i % RUN;
+    *(uint2*)((bf16*)p.job.out + (row * PLANES + i / RUN) * p.job.outputs + output + i % RUN) =
+        make_uint2(take_plane(four[0], four[1]), take_plane(four[2], four[3]));
+  }
+}
 
-// Calls `write(choice, first output, values)` for each thread's run of outputs: eight of them, or
-// if GATED four gates and then their four values.
-template <bool GATED, typename Write> DEVICE void multiply_experts(const Experts& job, Write write) {
-  constexpr int RUN = GATED ? 4 : 8;
+KERNEL(128, 2) multiply_experts(PARAMETERS(MultiplyExperts)) {
+  const ExpertJob& job = p.job;
   await_previous_kernel();
+  if (blockIdx.y >= job.tiles[0].all_tiles) return;
   ExpertTile tile = job.tiles[blockIdx.y];
-  if (tile.count == 0) return;
-  // The swizzle repeats every 1024 bytes.
-  u32 panels = (shared_address(dynamic_shared) + 1023) & ~1023u;
-  int lane = threadIdx.x % 32;
+  int lane = threadIdx.x % 32, first_weight = (RESULT == GATED ? 2 : 1) * tile.expert * job.outputs;
+  auto stage = [](int step) { return shared_address(dynamic_shared) + step % STAGES * 2 * PANEL_BYTES; };
 
   // Weight rows are shuffled on their way in, so that each thread's accumulators are neighbours.
   int weight_rows[8], x_rows[8];
   UNROLL for (int i = 0; i < 8; i++) {
     int row = 16 * i + threadIdx.x / 8, pair = row / 8 % 4;
     int output = ((blockIdx.x * 4 + row / 32) * 4 + row % 8 / 2) * RUN + 2 * pair % RUN + row % 2;
-    weight_rows[i] = (GATED ? 2 * tile.expert + pair / 2 : tile.expert) * job.outputs + min(output, job.outputs - 1);
-    x_rows[i] = row < tile.count ? (int)job.order[tile.first + row] / job.sharing : -1;
+    weight_rows[i] = first_weight + 2 * pair / RUN * job.outputs + min(output, job.outputs - 1);
+    x_rows[i] = row >= tile.count ? -1 : job.order ? (int)job.order[tile.first + row] : tile.first + row;
   }
 
-  // Under EXACT each 64 inputs take a step for every term: high·high, low·high and maybe high·low.
-  int terms = !EXACT ? 1 : job.low ? 3 : 2, steps = (job.inputs + 63) / 64 * terms;
   auto fetch = [&](int step) {
-    if (step < steps) {
-      int term = step % terms, input = step / terms * 64 + threadIdx.x % 8 * 8;
+    if (step < job.steps()) {
+      int term = step % job.terms(), input = step / job.terms() * 64 + threadIdx.x % 8 * 8;
       bool exists = input < job.inputs;
       const bf16* weights = (term == 2 ? job.low : job.high) + (exists ? input : 0);
-      const bf16* x = job.x + (term == 1 ? job.inputs : 0) + (exists ? input : 0);
-      u32 to = panels + step % EXPERT_STAGES * 2 * PANEL_BYTES + swizzled<8>(threadIdx.x / 8, threadIdx.x % 8);
+      int column = (term == 1 ? job.x.low : 0) + (exists ? input : 0);
+      u32 to = stage(step) + swizzled<8>(threadIdx.x / 8, threadIdx.x % 8);
       UNROLL for (int i = 0; i < 8; i++, to += 16 * 128) {
         fetch_chunk(to, weights + (long long)weight_rows[i] * job.inputs, exists);
-        if (x_rows[i] >= 0) fetch_chunk(to + PANEL_BYTES, x + (long long)x_rows[i] * job.x_pitch, exists);
+        if (x_rows[i] >= 0) fetch_chunk(to + PANEL_BYTES, job.x.at(x_rows[i], column), exists);
       }
     }
     commit_fetches();
   };
 
-  float sums[2][64] = {};
-  UNROLL for (int step = 0; step < EXPERT_STAGES - 1; step++) fetch(step);
-  for (int step = 0; step < steps; step++) {
-    add_stage(sums, panels + step % EXPERT_STAGES * 2 * PANEL_BYTES, tile.count, [&] { fetch(step + EXPERT_STAGES - 1); });
+  float sums[8][16] = {};
+  UNROLL for (int step = 0; step < STAGES - 1; step++) fetch(step);
+  for (int step = 0; step < job.steps(); step++) {
+    await_fetches<STAGES - 2>();
+    fetch(step + STAGES - 1);
+    add_stage(sums, stage(step), tile.count);
   }
 
-  auto row = [&](int i) { return 16 * group_of(i / 2) + i % 2 * 8 + lane / 4; };
-  u32 choices[16];
-  UNROLL for (int i = 0; i < 16; i++) choices[i] = job.order[tile.first + min(row(i), tile.count - 1)];
+  int output = ((blockIdx.x * 4 + threadIdx.x / 32) * 4 + lane % 4) * RUN;
+  if (output >= job.outputs) return;
+  Eight bias = {};
+  UNROLL for (int j = 0; j < 8 && job.bias; j++) bias.at[j] = job.bias[first_weight + j / RUN * job.outputs + output + j % RUN];
   UNROLL for (int i = 0; i < 16; i++) {
-    int output = ((blockIdx.x * 4 + quarter_of(i / 2)) * 4 + lane % 4) * RUN;
-    Eight values;
-    UNROLL for (int j = 0; j < 8; j++) values.at[j] = sums[i / 8][i / 2 % 4 * 16 + j / 2 * 4 + i % 2 * 2 + j % 2];
-    if (row(i) < tile.count && output < job.outputs) write((size_t)choices[i], output, values);
+    int row = 8 * i + lane / 4;
+    Eight values = bias;
+    UNROLL for (int j = 0; j < 8; j++) values.at[j] += sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
+    if (row < tile.count) write_run(p, tile.first + row, output, values);
   }
 }
-
-KERNEL(EXPERT_THREADS, 2) experts_gate_up(
-    bf16* out, const bf16* x, int x_pitch, int sharing, const bf16* high, const bf16* low,
-    int inputs, int outputs, const u32* order, const ExpertTile* tiles) {
-  Experts job = {x, x_pitch, sharing, high, low, inputs, outputs, order, tiles};
-  multiply_experts<true>(job, [=](size_t choice, int output, Eight& v) {
-    UNROLL for (int i = 0; i < 4; i++) v.at[i] = silu(v.at[i]) * v.at[4 + i];
-    UNROLL for (int plane = 0; plane < PLANES; plane++) {
-      *(uint2*)(out + (choice * PLANES + plane) * outputs + output) =
-          make_uint2(take_plane(v.at[0], v.at[1]), take_plane(v.at[2], v.at[3]));
-    }
-  });
-}
-
-KERNEL(EXPERT_THREADS, 2) experts_down(
-    product_t* out, const bf16* x, int x_pitch, int sharing, const bf16* high, const bf16* low,
-    int inputs, int outputs, const u32* order, const ExpertTile* tiles) {
-  Experts job = {x, x_pitch, sharing, high, low, inputs, outputs, order, tiles};
-  multiply_experts<false>(job, [=](size_t choice, int output, Eight& v) {
-    store(out + choice * outputs + output, v);
-  });
-}
-
-#endif

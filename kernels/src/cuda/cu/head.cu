@@ -4,7 +4,6 @@ constexpr int HEAD_THREADS = 1024;
 constexpr int MAX_CANDIDATES = 2 * HEAD_THREADS;
 constexpr float LOWEST = -3.0e38f;
 
-// Mirrors `Query` in head.rs.
 struct __align__(16) Query {
   u32 first_chosen, end_chosen;
   float inverse_temperature;
@@ -49,22 +48,34 @@ DEVICE void sort(u64* ranks, int count) {
   }
 }
 
-// One block per readout. Its logits are those of `columns` tokens from `first_id` on, and the slice
-// that starts at id 0 comes first.
-KERNEL(HEAD_THREADS) fold_logits(
-    Sums* all_sums, u64* all_best, float* chosen_logits, const float* logits, int pitch, int columns,
-    u32 first_id, const Query* queries, const u32* chosen_ids, int top) {
+struct FoldLogits {
+  Sums* sums;
+  u64* best;
+  float* chosen_logits;
+  // Those of `columns` tokens from `first_id` on. The slice that starts at id 0 comes first.
+  const float* logits;
+  const Query* queries;
+  const u32* chosen_ids;
+  int pitch, columns, top;
+  u32 first_id;
+  float softcap;  // or 0
+};
+
+// One block per readout.
+KERNEL(HEAD_THREADS) fold_logits(PARAMETERS(FoldLogits)) {
+  auto [all_sums, all_best, chosen_logits, logits, queries, chosen_ids, pitch, columns, top, first_id, softcap] = p;
   __shared__ u64 candidates[MAX_CANDIDATES];
   __shared__ Sums warp_sums[32];
   __shared__ int next_free;
   await_previous_kernel();
   const float* row = logits + (size_t)blockIdx.x * pitch;
+  auto logit = [&](int column) { return p.softcap ? p.softcap * tanhf(row[column] / p.softcap) : row[column]; };
   u64* best = all_best + (size_t)blockIdx.x * top;
   Query query = queries[blockIdx.x];
 
   for (u32 i = query.first_chosen + threadIdx.x; i < query.end_chosen; i += HEAD_THREADS) {
     u32 column = chosen_ids[i] - first_id;
-    if (column < (u32)columns) chosen_logits[i] = row[column];
+    if (column < (u32)columns) chosen_logits[i] = logit(column);
   }
 
   Sums sums = first_id > 0 && threadIdx.x == 0 ? all_sums[blockIdx.x] : Sums{LOWEST, 0, 0, 0};
@@ -79,14 +90,19 @@ KERNEL(HEAD_THREADS) fold_logits(
     float x[8], peak = sums.peak;
     UNROLL for (int i = 0; i < 8; i++) {
       int column = start + i * HEAD_THREADS + threadIdx.x;
-      x[i] = column < columns ? row[column] : __uint_as_float(0xff800000u);
+      x[i] = column < columns ? logit(column) : MINUS_INFINITY;
     }
     UNROLL for (int i = 0; i < 8; i++) peak = fmaxf(peak, x[i]);
     sums.raise(peak, query.inverse_temperature);
+    bool has_candidates = false;
     UNROLL for (int i = 0; i < 8; i++) {
       sums.plain += __expf(x[i] - peak);
       sums.tempered += __expf((x[i] - peak) * query.inverse_temperature);
+      has_candidates |= ordered(x[i]) >= bar >> 32;
+    }
+    if (!__syncthreads_or(has_candidates)) continue;
 
+    UNROLL for (int i = 0; i < 8; i++) {
       int column = start + i * HEAD_THREADS + threadIdx.x;
       u64 rank = rank_of(x[i], first_id + column);
       bool is_candidate = column < columns && rank > bar;

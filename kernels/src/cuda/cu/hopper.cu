@@ -1,7 +1,5 @@
 // sm_90a's asynchronous machinery: barriers in shared memory, the tensor copy engine and wgmma.
 
-#if HOPPER_ATTENTION || HOPPER_PRODUCTS
-
 struct __align__(64) TensorMap {
   u64 opaque[16];
 };
@@ -24,6 +22,11 @@ struct Barrier {
                  :: "r"(shared_address(this)), "r"(rank) : "memory");
   }
 
+  // Arrives once this thread's `fetch_chunk`s have landed.
+  DEVICE void arrive_after_fetches() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(this)) : "memory");
+  }
+
   DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(shared_address(this)), "r"(bytes) : "memory");
@@ -42,6 +45,15 @@ struct Barrier {
 DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, Barrier& landed) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)) : "memory");
+}
+
+// Likewise, but what is read only `once` leaves L2 first.
+DEVICE void copy_box(u32 to, const TensorMap& map, int column, int row, Barrier& landed, bool once) {
+  constexpr u64 EVICT_FIRST = 0x12f0000000000000, EVICT_NORMALLY = 0x1000000000000000;
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3}], [%4], %5;"
+               :: "r"(to), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&landed)),
+                  "l"(once ? EVICT_FIRST : EVICT_NORMALLY) : "memory");
 }
 
 // Likewise, to the same place in both blocks of a cluster.
@@ -79,13 +91,22 @@ template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {
 
 #define SUMS_8(s, i) "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), \
                      "+f"(s[i + 4]), "+f"(s[i + 5]), "+f"(s[i + 6]), "+f"(s[i + 7])
-#define SUMS_64(s) SUMS_8(s, 0), SUMS_8(s, 8), SUMS_8(s, 16), SUMS_8(s, 24), \
-                   SUMS_8(s, 32), SUMS_8(s, 40), SUMS_8(s, 48), SUMS_8(s, 56)
+#define SUMS_16(s, i) SUMS_8(s, i), SUMS_8(s, i + 8)
+#define SUMS_32(s, i) SUMS_16(s, i), SUMS_16(s, i + 16)
+#define SUMS_64(s) SUMS_32(s, 0), SUMS_32(s, 32)
 
 // The operands that hold a result of each width.
-#define RESULT_96 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define RESULT_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define RESULT_24 RESULT_16 ", %8, %9, %10, %11"
+#define RESULT_32 RESULT_24 ", %12, %13, %14, %15"
+#define RESULT_40 RESULT_32 ", %16, %17, %18, %19"
+#define RESULT_48 RESULT_40 ", %20, %21, %22, %23"
+#define RESULT_56 RESULT_48 ", %24, %25, %26, %27"
+#define RESULT_64 RESULT_56 ", %28, %29, %30, %31"
+#define RESULT_72 RESULT_64 ", %32, %33, %34, %35"
+#define RESULT_80 RESULT_72 ", %36, %37, %38, %39"
+#define RESULT_88 RESULT_80 ", %40, %41, %42, %43"
+#define RESULT_96 RESULT_88 ", %44, %45, %46, %47"
 #define RESULT_104 RESULT_96 ", %48, %49, %50, %51"
 #define RESULT_112 RESULT_104 ", %52, %53, %54, %55"
 #define RESULT_120 RESULT_112 ", %56, %57, %58, %59"
@@ -94,18 +115,28 @@ template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {
 #define RESULT_144 RESULT_136 ", %68, %69, %70, %71"
 #define RESULT_152 RESULT_144 ", %72, %73, %74, %75"
 #define RESULT_160 RESULT_152 ", %76, %77, %78, %79"
-#define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" RESULT_##n "}, "
 
-// sum = a · bᵀ, plus sum if `accumulate`.
-DEVICE void wgmma(float (&sum)[64], u64 a, u64 b, bool accumulate) {
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, %66, 0;\n" WGMMA(128) "%64, %65, add, 1, 1, 0, 0; }"
-               : SUMS_64(sum) : "l"(a), "l"(b), "r"((int)accumulate));
+// `add` is the operand that says whether to add to the result, and `rest` what follows that flag.
+#define WGMMA(n, factors, add, rest) \
+  "{ .reg .pred add; setp.ne.b32 add, " add ", 0;\n" \
+  "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 {" RESULT_##n "}, " factors ", add, " rest "; }"
+
+// sum = a · bᵀ, N wide, plus sum if `add`.
+template <int N> DEVICE void wgmma(float* sum, u64 a, u64 b, bool add) {
+#define INPUTS "l"(a), "l"(b), "r"((int)add)
+  if constexpr (N == 32) asm volatile(WGMMA(32, "%16, %17", "%18", "1, 1, 0, 0") : SUMS_16(sum, 0) : INPUTS);
+  if constexpr (N == 64) asm volatile(WGMMA(64, "%32, %33", "%34", "1, 1, 0, 0") : SUMS_32(sum, 0) : INPUTS);
+  if constexpr (N == 128) asm volatile(WGMMA(128, "%64, %65", "%66", "1, 1, 0, 0") : SUMS_64(sum) : INPUTS);
+#undef INPUTS
 }
 
-// sum += a · b, with `a` in registers.
-DEVICE void wgmma(float (&sum)[64], const u32* a, u64 b) {
-  asm volatile(WGMMA(128) "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
-               : SUMS_64(sum) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+// The same for a · b, with `a` in registers.
+template <int N> DEVICE void wgmma(float* sum, const u32* a, u64 b, bool add) {
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"((int)add)
+  if constexpr (N == 64) asm volatile(WGMMA(64, "{%32, %33, %34, %35}, %36", "%37", "1, 1, 1") : SUMS_32(sum, 0) : INPUTS);
+  if constexpr (N == 128) asm volatile(WGMMA(128, "{%64, %65, %66, %67}, %68", "%69", "1, 1, 1") : SUMS_64(sum) : INPUTS);
+#undef INPUTS
 }
 
-#endif
+// The start of the dynamic shared memory, for a swizzle that repeats every 1024 bytes.
+DEVICE u32 swizzled_shared() { return (shared_address(dynamic_shared) + 1023) & ~1023u; }

@@ -47,3 +47,9 @@ DEVICE uint2 trade_pairs(u32 left, u32 right) {
   u32 traded = __shfl_xor_sync(WARP, odd ? left : right, 1);
   return odd ? make_uint2(traded, right) : make_uint2(left, traded);
 }
+
+// Of an 8 × 8 matrix, of which each lane holds a pair.
+DEVICE u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}

@@ -1,21 +1,24 @@
-// What both attention kernels share: the unit of work, and the online softmax.
+// What the attention kernels share: their job, and the online softmax.
 //
 // A warp owns 16 queries. Scores and outputs stay in the layout of sums that tile.cu describes.
 
-// Consecutive queries of one sequence. Mirrors `Tile` in tiles.rs.
-struct __align__(16) Tile {
-  int row;       // of the first query, in the chunk
-  int rows;
-  int position;  // of the first query, in its sequence
-  int key_row;   // of the sequence's first key, in the batch
+// Attention to consecutive keys. Heads are KEY_DIM wide in `q` and `k`, and VALUE_DIM in `v`.
+struct DenseJob {
+  Operands out, q, k, v;
+  const Tile* tiles;
+  const float* sinks;  // or null
+  int tile_count, heads, kv_heads, out_dim;
+  int first_key;  // The row of the cache with which `k` and `v` start.
+  int window;
+  float scale;  // with log2(e)
 };
 
-// The blocks of KEYS keys that some query of a tile can see.
-template <int KEYS> struct KeyBlocks {
+// The blocks of SIZE keys that some query of a tile can see.
+template <int SIZE> struct KeyBlocks {
   int first, last;
 
   DEVICE KeyBlocks(const Tile& tile, int window)
-      : first(max(0, tile.position - window + 1) / KEYS), last((tile.position + tile.rows - 1) / KEYS) {}
+      : first(max(0, tile.position - window + 1) / SIZE), last((tile.position + tile.rows - 1) / SIZE) {}
 };
 
 DEVICE float power_of_two(float x) {
@@ -30,14 +33,14 @@ template <int N> DEVICE void mask(float (&scores)[N], int position, int first_ke
   distance += (int)(threadIdx.x % 32 / 4) - (int)(threadIdx.x % 4 * 2);
   UNROLL for (int i = 0; i < N; i++) {
     u32 back = distance + 8 * (i / 2 % 2) - (i / 4 * 8 + i % 2);
-    if (back >= (u32)window) scores[i] = __uint_as_float(0xff800000u);
+    if (back >= (u32)window) scores[i] = MINUS_INFINITY;
   }
 }
 
 // Hides all but a block's first `keys` keys.
 template <int N> DEVICE void keep_first(float (&scores)[N], int keys) {
   UNROLL for (int i = 0; i < N; i++) {
-    if (i / 4 * 8 + (int)(threadIdx.x % 4 * 2) + i % 2 >= keys) scores[i] = __uint_as_float(0xff800000u);
+    if (i / 4 * 8 + (int)(threadIdx.x % 4 * 2) + i % 2 >= keys) scores[i] = MINUS_INFINITY;
   }
 }
 
@@ -48,6 +51,12 @@ struct Softmax {
   float sum[2] = {0, 0};
   // What earlier outputs must be multiplied by, after the last `weigh`.
   float decay[2];
+
+  // Starts a row with a score that has no value behind it. Four lanes share each row's sum.
+  DEVICE void add_sink(int row, float sink) {
+    peak[row] = at_least(sink * 1.4426950408889634f, -1e30f);
+    sum[row] = 0.25f;
+  }
 
   // Turns scores into weights, in place. `scale` includes log2(e).
   template <int N> DEVICE void weigh(float (&scores)[N], float scale) {
@@ -69,24 +78,49 @@ struct Softmax {
     UNROLL for (int i = 0; i < N; i++) output[i] *= decay[i / 2 % 2];
   }
 
-  // Writes the warp's rows, which start at `first` within the tile, as operands for o_proj.
-  template <int N>
-  DEVICE void finish(float (&output)[N], bf16* out, const Tile& tile, int first, int head, int heads) const {
-    int lane = threadIdx.x % 32, width = heads * HEAD_DIM;
+  // Writes the corner of the warp's outputs that is `rows` × `columns`.
+  template <int N> DEVICE void finish(float (&output)[N], const Operands& out, int rows, int columns) const {
+    int lane = threadIdx.x % 32;
     bool odd = lane % 2;
     UNROLL for (int half = 0; half < 2; half++) {
-      int row = first + lane / 4 + 8 * half;
+      int row = lane / 4 + 8 * half;
       float factor = 1 / sum_across<4>(sum[half]);
-      bf16* to = out + (size_t)(tile.row + row) * PLANES * width + head * HEAD_DIM;
       UNROLL for (int i = 2 * half; i < N; i += 8) {
         float x[4] = {output[i] * factor, output[i + 1] * factor, output[i + 4] * factor, output[i + 5] * factor};
         int column = i / 8 * 16 + odd * 8 + lane % 4 / 2 * 4;
         UNROLL for (int plane = 0; plane < PLANES; plane++) {
           u32 left = take_plane(x[0], x[1]), right = take_plane(x[2], x[3]);
           uint2 four = trade_pairs(left, right);
-          if (row < tile.rows && column < HEAD_DIM) *(uint2*)(to + plane * width + column) = four;
+          if (row < rows && column < columns) *(uint2*)(out.at(row, column) + plane * out.low) = four;
         }
       }
     }
+  }
+};
+
+// A block's work in a dense job: a tile of one head's queries, and WIDTH columns of its values. A
+// head with more has its scores computed again for each such slice.
+template <int WIDTH, int SLICES> struct DenseItem {
+  Tile tile;
+  int head, kv_head, column;
+
+  DEVICE DenseItem(const DenseJob& job, int index)
+      : tile(job.tiles[index / SLICES / job.heads]),
+        head(index / SLICES % job.heads),
+        kv_head(head / (job.heads / job.kv_heads)),
+        column(index % SLICES * WIDTH) {}
+
+  DEVICE Softmax start(const DenseJob& job) const {
+    Softmax softmax;
+    if (job.sinks) {
+      UNROLL for (int row = 0; row < 2; row++) softmax.add_sink(row, job.sinks[head]);
+    }
+    return softmax;
+  }
+
+  // `first` is the warp's first row within the tile.
+  DEVICE void finish(const DenseJob& job, const Softmax& softmax, float (&output)[WIDTH / 2], int first) const {
+    Operands out = {job.out.at(tile.row + first, head * job.out_dim + column), job.out.pitch, job.out.low};
+    softmax.finish(output, out, tile.rows - first, job.out_dim - column);
   }
 };

@@ -14,14 +14,22 @@ template <int ROWS, int WIDTH> struct SharedTile {
   static constexpr int CHUNKS = WIDTH / 8, BYTES = PLANES * ROWS * WIDTH * 2;
   u32 base;
 
-  // Starts a copy from a matrix `width` wide. Rows from `rows` on become zeros.
-  DEVICE void fetch(const bf16* from, int width, int rows) const {
-    int chunk = threadIdx.x % CHUNKS;
-    UNROLL for (int first = 0; first < ROWS; first += TILE_THREADS / CHUNKS) {
-      int row = first + threadIdx.x / CHUNKS;
+  // Starts a copy of consecutive rows. Those from `rows` on become zeros.
+  DEVICE void fetch(const Operands& from, long long first_row, int column, int rows) const {
+    constexpr int ACROSS = CHUNKS % 16 == 0 ? 16 : CHUNKS % 8 == 0 ? 8 : 4;
+    UNROLL for (int first = 0; first < ROWS; first += TILE_THREADS / ACROSS) {
+      int row = first + threadIdx.x / ACROSS;
+      fetch_row<ACROSS>(row, from.at(first_row + min(row, rows - 1), column), from.low, row < rows);
+    }
+  }
+
+  // Starts a copy of one row, or of zeros in its place, which ACROSS neighbouring threads share.
+  template <int ACROSS> DEVICE void fetch_row(int row, const bf16* from, int low, bool exists) const {
+    UNROLL for (int first = 0; first < CHUNKS; first += ACROSS) {
+      int chunk = first + threadIdx.x % ACROSS;
+      if (CHUNKS % ACROSS != 0 && chunk >= CHUNKS) break;
       UNROLL for (int plane = 0; plane < PLANES; plane++) {
-        const bf16* source = from + (min(row, rows - 1) * PLANES + plane) * width + chunk * 8;
-        fetch_chunk(address(plane, row, chunk), source, row < rows);
+        fetch_chunk(address(plane, row, chunk), from + plane * low + chunk * 8, exists);
       }
     }
   }
@@ -60,5 +68,20 @@ DEVICE void multiply(float* sums, const Fragment& left, const Fragment& right) {
   UNROLL for (int term = 2 * PLANES - 2; term >= 0; term--) {
     mma(sums, left[term / 2], right[term % 2]);
     mma(sums + 4, left[term / 2], right[term % 2] + 2);
+  }
+}
+
+// Adds `weights · values` to a square of outputs. Tensor cores truncate as they accumulate. Over
+// thousands of keys that would show under EXACT, so there each block of keys is summed apart.
+template <int SQUARES, typename Values>
+DEVICE void add_values(float* output, const Fragment (&weights)[SQUARES], const Values& values, int across) {
+  float apart[8] = {};
+  UNROLL for (int key = 0; key < SQUARES; key++) {
+    Fragment b;
+    values.right(b, key, across);
+    multiply(EXACT ? apart : output, weights[key], b);
+  }
+  if (EXACT) {
+    UNROLL for (int i = 0; i < 8; i++) output[i] += apart[i];
   }
 }

@@ -1,86 +1,71 @@
-// What a vision tower needs beyond a language model's kernels. It has a module of its own, in which
-// HIDDEN and the heads are the tower's. The row is blockIdx.x.
+// What a vision tower needs beyond a language model's kernels.
 
-#if TOWER
+struct PadPatches {
+  Operands out;
+  const float* values;
+  int width, padded;
+};
 
 // Turns rows of `width` values into operands, padded with zeros to `padded`.
-KERNEL(ROW_THREADS) pad_patches(bf16* out, const float* values, int width, int padded) {
+KERNEL(ROW_THREADS) pad_patches(PARAMETERS(PadPatches)) {
   await_previous_kernel();
-  const float* row = values + (size_t)blockIdx.x * width;
-  for (int column = threadIdx.x * 8; column < padded; column += ROW_STEP) {
+  const float* row = p.values + (size_t)blockIdx.x * p.width;
+  for (int column = threadIdx.x * 8; column < p.padded; column += ROW_STEP) {
     Eight x;
-    UNROLL for (int i = 0; i < 8; i++) x.at[i] = column + i < width ? row[column + i] : 0;
-    store_operand(out, blockIdx.x, padded, column, x);
+    UNROLL for (int i = 0; i < 8; i++) x.at[i] = column + i < p.width ? row[column + i] : 0;
+    p.out.set(blockIdx.x, column, x);
   }
 }
 
-// Stretches `side` × `side` learned positions bilinearly over `rows` × `columns` patches.
-KERNEL(ROW_THREADS) embed_places(
-    float* hidden, const float* table, const uint3* places, int side, int rows, int columns) {
+struct EmbedPlaces {
+  float* out;
+  const float* table;
+  const Place* places;  // The axes are a patch's row and column, and the length is the image's area.
+  int width, side;
+};
+
+// Stretches `side` × `side` learned positions bilinearly over an image. The third axis is its width.
+KERNEL(ROW_THREADS) embed_places(PARAMETERS(EmbedPlaces)) {
   await_previous_kernel();
-  uint3 place = places[blockIdx.x];
-  float down = (float)(place.x * (side - 1)) / max(rows - 1, 1);
-  float across = (float)(place.y * (side - 1)) / max(columns - 1, 1);
+  Place place = p.places[blockIdx.x];
+  int columns = place.axes[2], rows = place.length / columns;
+  float down = (float)(place.axes[0] * (p.side - 1)) / max(rows - 1, 1);
+  float across = (float)(place.axes[1] * (p.side - 1)) / max(columns - 1, 1);
   int top = (int)down, left = (int)across;
-  for (int column = threadIdx.x * 8; column < HIDDEN; column += ROW_STEP) {
+  for (int column = threadIdx.x * 8; column < p.width; column += ROW_STEP) {
     Eight sum = {};
     UNROLL for (int corner = 0; corner < 4; corner++) {
       int below = corner / 2, right = corner % 2;
       float weight = (below ? down - top : 1 - (down - top)) * (right ? across - left : 1 - (across - left));
-      size_t learned = min(top + below, side - 1) * side + min(left + right, side - 1);
-      Eight x = load(table + learned * HIDDEN + column);
-      UNROLL for (int i = 0; i < 8; i++) sum.at[i] += weight * x.at[i];
+      size_t learned = min(top + below, p.side - 1) * p.side + min(left + right, p.side - 1);
+      sum.add_scaled(weight, load(p.table + learned * p.width + column));
     }
-    store(hidden + (size_t)blockIdx.x * HIDDEN + column, sum);
+    store(p.out + (size_t)blockIdx.x * p.width + column, sum);
   }
 }
 
-// `sums` has a place for each warp, and serves once.
-DEVICE float sum_across_block(float x, float* sums) {
-  x = sum_across<32>(x);
-  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = x;
-  __syncthreads();
-  return sums[0] + sums[1] + sums[2] + sums[3];
-}
+struct LayerNormRows {
+  Operands out;
+  const float *rows, *weight, *bias;
+  float eps;
+  int width;
+};
 
-// Normalizes rows of `width`. Each `joined` of them, end to end, make one row of `out`.
-KERNEL(ROW_THREADS) layer_norm(
-    bf16* out, const float* hidden, const float* weight, const float* bias, float eps, int width, int joined) {
-  __shared__ float sums[2][ROW_THREADS / 32];
+// Normalizes runs of `width`. Each gridDim.y of them, end to end, make one row.
+KERNEL(ROW_THREADS) layer_norm_rows(PARAMETERS(LayerNormRows)) {
   await_previous_kernel();
-  const float* row = hidden + (size_t)blockIdx.x * width;
+  const float* run = p.rows + ((size_t)blockIdx.x * gridDim.y + blockIdx.y) * p.width;
   float sum = 0, squares = 0;
-  for (int i = threadIdx.x; i < width; i += ROW_THREADS) sum += row[i];
-  float mean = sum_across_block(sum, sums[0]) / width;
-  for (int i = threadIdx.x; i < width; i += ROW_THREADS) squares += (row[i] - mean) * (row[i] - mean);
-  float factor = rsqrtf(sum_across_block(squares, sums[1]) / width + eps);
+  for (int i = threadIdx.x; i < p.width; i += ROW_THREADS) sum += run[i];
+  float mean = sum_across_threads<ROW_THREADS>(sum) / p.width;
+  for (int i = threadIdx.x; i < p.width; i += ROW_THREADS) squares += (run[i] - mean) * (run[i] - mean);
+  float factor = rsqrtf(sum_across_threads<ROW_THREADS>(squares) / p.width + p.eps);
 
-  for (int column = threadIdx.x * 8; column < width; column += ROW_STEP) {
-    Eight x = load(row + column);
+  for (int column = threadIdx.x * 8; column < p.width; column += ROW_STEP) {
+    Eight x = load(run + column);
     UNROLL for (int i = 0; i < 8; i++) x.at[i] -= mean;
-    x.scale(factor, load(weight + column));
-    x += load(bias + column);
-    store_operand(out, blockIdx.x / joined, joined * width, blockIdx.x % joined * width + column, x);
+    x.scale(factor, load(p.weight + column));
+    x += load(p.bias + column);
+    p.out.set(blockIdx.x, blockIdx.y * p.width + column, x);
   }
 }
-
-// `bias` may be null. (1 + tanh(y)) / 2 is sigmoid(2y).
-KERNEL(ROW_THREADS) gelu(bf16* out, const product_t* products, const float* bias, int width, int by_tanh) {
-  await_previous_kernel();
-  for (int column = threadIdx.x * 8; column < width; column += ROW_STEP) {
-    Eight x = load(products + (size_t)blockIdx.x * width + column);
-    if (bias) x += load(bias + column);
-    UNROLL for (int i = 0; i < 8; i++) {
-      float y = x.at[i];
-      x.at[i] *= by_tanh ? sigmoid(1.5957691216f * (y + 0.044715f * y * y * y)) : normcdff(y);
-    }
-    store_operand(out, blockIdx.x, width, column, x);
-  }
-}
-
-KERNEL(ROW_THREADS) add_bias(float* rows, const float* bias, int width) {
-  await_previous_kernel();
-  for (int i = threadIdx.x; i < width; i += ROW_THREADS) rows[(size_t)blockIdx.x * width + i] += bias[i];
-}
-
-#endif

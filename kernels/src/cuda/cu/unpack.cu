@@ -78,11 +78,21 @@ DEVICE float element(const Source& source, const unsigned char* base, u32 row, u
   }
 }
 
-// One block per row, from `first_row` on. `low` may be null. Padding becomes zeros.
-KERNEL(ROW_THREADS) unpack(
-    bf16* high, bf16* low, int width, u32 first_row, const unsigned char* base, const Packed* parts, int count) {
+struct Unpack {
+  bf16 *high, *low;  // The second plane may be null.
+  const unsigned char* base;
+  const Packed* parts;
+  int count, width;
+  u32 first_row;
+};
+
+// One block per row. Padding becomes zeros.
+KERNEL(ROW_THREADS) unpack(PARAMETERS(Unpack)) {
   await_previous_kernel();
-  u32 row = first_row + blockIdx.x;
+  const unsigned char* base = p.base;
+  const Packed* parts = p.parts;
+  int count = p.count, width = p.width;
+  u32 row = p.first_row + blockIdx.x;
   while (count > 1) {
     if (parts[count / 2].first_row <= row) parts += count / 2;
     count -= count / 2;
@@ -122,7 +132,7 @@ KERNEL(ROW_THREADS) unpack(
       }
     }
     size_t to = (size_t)blockIdx.x * width + column;
-    store(high + to, x);
-    if (low) store(low + to, x);
+    store(p.high + to, x);
+    if (p.low) store(p.low + to, x);
   }
 }

@@ -72,7 +72,9 @@ fn gpu_attention_matches_the_cpu_at_every_head_width() {
         (64, 16, 7, 1),
         (80, 40, 5, 5),
         (128, 64, 14, 2),
+        (192, 32, 4, 2),
         (256, 37, 2, 1),
+        (512, 256, 4, 1),
     ] {
         let (biases, head_norms) = (heads % 2 == 1, kv_heads < 5);
         let spec = NetworkSpec {
@@ -87,7 +89,7 @@ fn gpu_attention_matches_the_cpu_at_every_head_width() {
             norm_after_rope: matches!(head_dim, 24 | 128),
             ..SMALL
         };
-        check(spec, &spec.batch(LENGTHS, 1, 3), &[RunMode::Resident]);
+        check(spec, &spec.batch(LENGTHS, 1, 3), &[RunMode::Resident, RunMode::Portable]);
     }
 }
 

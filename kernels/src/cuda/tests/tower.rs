@@ -97,7 +97,7 @@ fn gpu_tower_takes_turns_with_batches_and_refuses_what_does_not_fit() {
         let encoder = model.load_tower(tower.clone()).unwrap();
         let run = |rows| encode(&*encoder, &tower, [rows, 6]);
 
-        let refused = (2..4000).step_by(2).find(|&rows| run(rows).is_err()).unwrap();
+        let refused = (2..9000).step_by(2).find(|&rows| run(rows).is_err()).unwrap();
         assert!(matches!(run(refused), Err(Error::Unsupported(text)) if text.contains("budget")));
         let (largest, grid) = (run(refused - 2).unwrap(), [refused - 2, 6]);
         assert!(agrees(&largest, &on_cpu(&tower, grid), precision, &format!("{grid:?}")));
@@ -112,7 +112,8 @@ fn a_tower_with_widths_that_the_kernels_lack_is_refused_by_name() {
         (NetworkSpec { head_dim: 36, ..SIGLIP }, "head width 36"),
         (NetworkSpec { hidden: 100, ..SIGLIP }, "output width 100"),
     ] {
-        let refusal = support::supported_tower(&spec.tower(3, 1), true).unwrap_err();
+        let refusal =
+            crate::cuda::tower::lay_out(&spec.tower(3, 1), arithmetic(true)).err().unwrap();
         assert!(matches!(&refusal, Error::Unsupported(text) if text.contains(name)), "{refusal}");
     }
 }

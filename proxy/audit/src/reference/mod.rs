@@ -17,7 +17,8 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 /// A long prompt on a CPU, or on a twentieth of a GPU, takes minutes.
-const SCORE_TIMEOUT: Duration = Duration::from_secs(600);
+/// On a shared GPU, the reference rests for most of a long prompt's time.
+const SCORE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 

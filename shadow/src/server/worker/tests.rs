@@ -12,9 +12,9 @@ use super::*;
 use crate::family::Description;
 use crate::{DeviceChoice, Options};
 
-const BUSY: Duration = Duration::from_millis(20);
+const REST: Duration = Duration::from_millis(20);
 
-/// Scores on the CPU, slowly, unless the next of `faults` says otherwise.
+/// Scores on the CPU, unless the next of `faults` says otherwise.
 #[derive(Default)]
 struct Gpu {
     faults: VecDeque<Option<kernels::Error>>,
@@ -48,16 +48,19 @@ impl Model for Shared {
         let mut gpu = self.0.lock().unwrap();
         gpu.faults.pop_front().flatten().map_or(Ok(()), Err)?;
         gpu.batches.push((Instant::now(), batch.sequences.len()));
-        thread::sleep(BUSY);
         gpu.model.as_ref().unwrap().score(batch)
     }
 
     fn max_batch_tokens(&self) -> usize {
         10
     }
+
+    fn rest(&self) {
+        thread::sleep(REST);
+    }
 }
 
-fn start(device: DeviceChoice, gpu: &Shared, gpu_share: f64) -> (Worker, oneshot::Receiver<Error>) {
+fn start(device: DeviceChoice, gpu: &Shared) -> (Worker, oneshot::Receiver<Error>) {
     let ones = |shape: &[usize]| Tensor::from_f32(&[1.0; 4], Dtype::F32, shape).unwrap();
     let norm = RmsNorm { weight: ones(&[2]), eps: 1e-6 };
     let network = Network::new(ones(&[2, 2]), Vec::new(), norm, ones(&[2, 2]));
@@ -72,7 +75,7 @@ fn start(device: DeviceChoice, gpu: &Shared, gpu_share: f64) -> (Worker, oneshot
     let model = Description { network, context: 100, placeholder_ids: [None; 3], vision: None };
     let files = plumbline_canonicalizer::ModelFiles::open(".").unwrap();
     let reference = Reference::new(&files, model, Some(Box::new(gpu.clone())), options).unwrap();
-    Worker::start(reference, gpu_share).unwrap()
+    Worker::start(reference).unwrap()
 }
 
 fn failing<const N: usize>(faults: [Option<kernels::Error>; N]) -> Shared {
@@ -88,7 +91,7 @@ async fn status(worker: &Worker, tokens: usize) -> StatusCode {
 async fn running_out_of_memory_costs_only_that_request() {
     let full = || Some(kernels::Error::OutOfMemory("full".into()));
     let gpu = failing([full(), None, full()]);
-    let (worker, _) = start(DeviceChoice::Auto, &gpu, 1.0);
+    let (worker, _) = start(DeviceChoice::Auto, &gpu);
     for expected in [503, 503, 200] {
         assert_eq!(status(&worker, 1).await, expected);
     }
@@ -98,7 +101,7 @@ async fn running_out_of_memory_costs_only_that_request() {
 #[tokio::test]
 async fn a_lost_device_is_a_503_and_ends_the_server() {
     let gpu = failing([None, Some(kernels::Error::Lost("gone".into()))]);
-    let (worker, failure) = start(DeviceChoice::Auto, &gpu, 1.0);
+    let (worker, failure) = start(DeviceChoice::Auto, &gpu);
     assert_eq!(status(&worker, 1).await, 503);
     assert!(failure.await.unwrap().to_string().contains("gone"));
     assert_eq!(status(&worker, 1).await, 503);
@@ -107,9 +110,9 @@ async fn a_lost_device_is_a_503_and_ends_the_server() {
 #[tokio::test]
 async fn only_auto_falls_back_from_a_model_that_the_gpu_refuses() {
     let refusing = || failing([Some(kernels::Error::Unsupported("experts".into()))]);
-    let (worker, _) = start(DeviceChoice::Auto, &refusing(), 1.0);
+    let (worker, _) = start(DeviceChoice::Auto, &refusing());
     assert_eq!(status(&worker, 11).await, 200);
-    let (worker, failure) = start(DeviceChoice::Cuda, &refusing(), 1.0);
+    let (worker, failure) = start(DeviceChoice::Cuda, &refusing());
     assert_eq!(status(&worker, 1).await, 503);
     assert!(failure.await.unwrap().to_string().contains("experts"));
 }
@@ -117,7 +120,7 @@ async fn only_auto_falls_back_from_a_model_that_the_gpu_refuses() {
 #[tokio::test]
 async fn what_queues_up_during_a_rest_is_batched_within_the_devices_limit() {
     let gpu = Shared::default();
-    let (worker, _) = start(DeviceChoice::Cuda, &gpu, 0.1);
+    let (worker, _) = start(DeviceChoice::Cuda, &gpu);
     assert!(gpu.0.lock().unwrap().model.is_none(), "the GPU was taken before any prompt came");
 
     // Holding the GPU keeps the worker at its first step until all are queued.
@@ -129,5 +132,5 @@ async fn what_queues_up_during_a_rest_is_batched_within_the_devices_limit() {
 
     let batches = gpu.0.lock().unwrap().batches.clone();
     assert_eq!(batches.iter().map(|batch| batch.1).collect::<Vec<_>>(), [3, 1]);
-    assert!(batches[1].0 - batches[0].0 >= BUSY * 10);
+    assert!(batches[1].0 - batches[0].0 >= REST);
 }
