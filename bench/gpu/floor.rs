@@ -12,7 +12,11 @@ pub struct Cost {
 pub fn of(network: &Network, tokens: usize) -> Cost {
     let mut cost = Cost::default();
     cost.add([&network.lm_head.clone().into()], 1);
-    network.blocks().for_each(|block| cost.add_branch(&block.branch, tokens));
+    let blocks: Vec<_> = network.blocks().collect();
+    for (index, block) in blocks.iter().enumerate() {
+        // Only the last token needs the last feed-forward block.
+        cost.add_branch(&block.branch, if index + 1 < blocks.len() { tokens } else { 1 });
+    }
     cost
 }
 
@@ -67,10 +71,9 @@ impl Cost {
                     it.shared_expert.iter().flat_map(linears).chain([&it.router.linear]),
                     tokens,
                 );
-                self.add(
-                    it.experts.iter().flat_map(linears),
-                    tokens * it.router.top_k / it.experts.len(),
-                );
+                let choices = tokens * it.router.top_k;
+                let used = &it.experts[..choices.min(it.experts.len())];
+                self.add(used.iter().flat_map(linears), choices / used.len());
             }
             _ => unimplemented!("no benchmark has this operation"),
         }

@@ -36,8 +36,9 @@ sources! {
     Activate: "activation" "activate";
     Heads: "heads";
     Attention: "mma" "tile" "softmax" "attention";
-    HopperAttention: "mma" "softmax" "hopper" "attention_hopper";
-    Sparse: "mma" "tile" "softmax" "sparse";
+    HopperAttention: "mma" "softmax" "hopper" "softmax_hopper" "attention_hopper";
+    Sparse: "mma" "tile" "softmax" "entries" "sparse";
+    HopperSparse: "mma" "softmax" "hopper" "softmax_hopper" "entries" "sparse_hopper";
     Indexer: "mma" "tile" "indexer";
     Summaries: "summaries";
     Recurrence: "mma" "tile" "recurrence_rows" "recurrence";

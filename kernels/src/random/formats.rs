@@ -69,7 +69,7 @@ impl Generator {
         let scales = Scales {
             multiplier: deviation,
             divisor: spread,
-            zero: f32::from(format == Format::Gptq),
+            zero: 0.25 * f32::from(format == Format::Gptq),
             zeros: zeros.map(|layout| self.packed(Dtype::U4, layout, blocks, 0..=255)),
             groups: Some(groups).filter(|_| format == Format::Gptq),
             ..Scales::new(grid, block)

@@ -20,6 +20,8 @@ use crate::cuda::tiles;
 
 /// The size of `ExpertTile` in choices.cu.
 const TILE_BYTES: usize = 16;
+/// A power of two.
+const SORTING_BLOCKS: usize = 32;
 
 mirrored! {
     struct ExpertGroup {
@@ -173,7 +175,7 @@ impl Builder {
                 (frame.at(order), frame.at(tiles), choices.of(frame, Some(ranks), &own));
             ops.launch(
                 &sort,
-                [1, 1],
+                [SORTING_BLOCKS, 1],
                 SortChoices {
                     group,
                     order,

@@ -24,6 +24,7 @@ mirrored! {
         places: Array<Place>,
         lists: Address,
         sinks: Address,
+        rows: u32,
         heads: u32,
         kv_heads: u32,
         out_dim: u32,
@@ -33,6 +34,15 @@ mirrored! {
         top_k: u32,
         scale: f32,
     }
+
+    struct AttendSparselyOnHopper for "attend_sparsely_on_hopper" {
+        job: AttendSparsely,
+    }
+}
+
+enum Variant {
+    Portable(Kernel<AttendSparsely>),
+    Hopper(Kernel<AttendSparselyOnHopper>),
 }
 
 /// The caches that a token looks into. Unless there are `values`, a key's first columns are its value.
@@ -56,7 +66,11 @@ impl Builder {
     ) -> Result<OperandBuffer> {
         let Entries { recent, keys, values, lists } = entries;
         let widths = [key_width(softmax.key_dim), value_width(softmax.value_dim)];
-        let (kernel, at_once) = self.sparse_kernel(widths, heads / kv_heads, values.is_some())?;
+        let (kernel, at_once) =
+            match values.is_none().then(|| self.sparse_on_hopper(widths)).flatten() {
+                Some(kernel) => (Variant::Hopper(kernel), 64),
+                None => self.sparse_kernel(widths, heads / kv_heads, values.is_some())?,
+            };
         let out = self.operands(Region::Scratch, heads * softmax.value_dim);
         let sinks = softmax.sinks.map(|sinks| self.stage.blob.vector(sinks));
         let (window, rate) = (softmax.window.unwrap_or(0), keys.map_or(usize::MAX, |keys| keys.1));
@@ -83,6 +97,7 @@ impl Builder {
                         places: frame.places.skip(rows.start),
                         lists: lists.map_or(0, |lists| lists.at(frame, rows.start)),
                         sinks: frame.vector(sinks),
+                        rows: rows.len() as u32,
                         heads: heads as u32,
                         kv_heads: kv_heads as u32,
                         out_dim,
@@ -92,20 +107,42 @@ impl Builder {
                         top_k: clamped(top_k),
                         scale,
                     };
-                    ops.launch(&kernel, [rows.len(), blocks], all)
+                    match &kernel {
+                        Variant::Portable(kernel) => ops.launch(kernel, [rows.len(), blocks], all),
+                        Variant::Hopper(kernel) => ops.launch(
+                            kernel,
+                            [ops.multiprocessors, 1],
+                            AttendSparselyOnHopper { job: all },
+                        ),
+                    }
                 },
             )
         });
         Ok(out)
     }
 
-    /// The one with the largest tiles that fit shared memory, and how many heads it takes at once.
+    fn sparse_on_hopper(
+        &mut self,
+        [key_dim, value_dim]: [usize; 2],
+    ) -> Option<Kernel<AttendSparselyOnHopper>> {
+        let (arithmetic, shared) = (self.arithmetic, 3 * 64 * 2 * key_dim + 1024);
+        let fits = (128..=key_dim).contains(&value_dim) && shared < arithmetic.shared_memory();
+        let unit = Source::HopperSparse.with(&[
+            ("KEY_DIM", key_dim),
+            ("SLICE", value_dim / 2),
+            ("KEYS", 64),
+        ]);
+        (fits && arithmetic.is_on_hopper() && !arithmetic.exact)
+            .then(|| self.kernels.add(unit, 384, shared))
+    }
+
+    /// The portable one with the largest tiles that fit shared memory, and how many heads it takes at once.
     fn sparse_kernel(
         &mut self,
         [key_dim, value_dim]: [usize; 2],
         group: usize,
         separate: bool,
-    ) -> Result<(Kernel<AttendSparsely>, usize)> {
+    ) -> Result<(Variant, usize)> {
         let (arithmetic, entry) = (self.arithmetic, key_dim + usize::from(separate) * value_dim);
         let parts = |heads: usize| if heads == 64 { 2 } else { 4 };
         let shared = |[heads, keys, stages]: [usize; 3]| {
@@ -139,6 +176,9 @@ impl Builder {
             ("STAGES", stages),
             ("PARTS", parts(heads)),
         ]);
-        Ok((self.kernels.add(unit, 2 * heads * parts(heads), shared(tiles)), heads))
+        Ok((
+            Variant::Portable(self.kernels.add(unit, 2 * heads * parts(heads), shared(tiles))),
+            heads,
+        ))
     }
 }

@@ -76,7 +76,7 @@ DEVICE Eight partners(const Eight& x, int column) {
 }
 
 // Goes through one set of a row, as many heads at once as the block holds.
-DEVICE void prepare_set(const HeadSet& set, Eight next, int position, const Eight& cosine, const Eight& sine) {
+DEVICE void prepare_set(const HeadSet& set, Eight next, int position, const float* cosines, const float* sines) {
   int column = threadIdx.x % LANES * 8;
   float whole = 0;
   if (NORM == OVER_ALL_HEADS && set.weight) {
@@ -107,7 +107,7 @@ DEVICE void prepare_set(const HeadSet& set, Eight next, int position, const Eigh
     };
     if (set.weight && NORM != AFTER_ROPE) normalize();
     if (PAIRS > 0 && set.rotates) {
-      Eight other = partners(x, column);
+      Eight other = partners(x, column), cosine = load(cosines + column), sine = load(sines + column);
       UNROLL for (int i = 0; i < 8; i++) x.at[i] = x.at[i] * cosine.at[i] + other.at[i] * sine.at[i];
     }
     if (set.weight && NORM == AFTER_ROPE) normalize();
@@ -121,7 +121,7 @@ KERNEL(THREADS, 1152 / THREADS) prepare_heads(PARAMETERS(PrepareHeads)) {
   __shared__ __align__(16) float cosines[8 * LANES], sines[8 * LANES];
   await_previous_kernel();
   int head = threadIdx.x / LANES, column = threadIdx.x % LANES * 8;
-  Eight first[SETS] = {}, cosine = {}, sine = {};
+  Eight first[SETS] = {};
   UNROLL for (int i = 0; i < SETS; i++) {
     const HeadSet& set = p.sets[i];
     if (head >= set.count || column >= DIM) continue;
@@ -129,10 +129,6 @@ KERNEL(THREADS, 1152 / THREADS) prepare_heads(PARAMETERS(PrepareHeads)) {
   }
   Place place = p.places[blockIdx.x];
   if (place.position < 0) return;
-  if constexpr (PAIRS > 0) {
-    fill_turns(cosines, sines, p, place);
-    cosine = load(cosines + column);
-    sine = load(sines + column);
-  }
-  UNROLL for (int i = SETS - 1; i >= 0; i--) prepare_set(p.sets[i], first[i], place.position, cosine, sine);
+  if constexpr (PAIRS > 0) fill_turns(cosines, sines, p, place);
+  UNROLL for (int i = SETS - 1; i >= 0; i--) prepare_set(p.sets[i], first[i], place.position, cosines, sines);
 }

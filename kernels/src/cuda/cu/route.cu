@@ -98,8 +98,8 @@ struct SortChoices {
   int rows, tile_size;
 };
 
-// One block. Sorts a group's choices by expert, and cuts each expert's into even tiles. The order
-// within an expert varies, and changes no result.
+// Sorts a group's choices by expert, and cuts each expert's into even tiles. Every block counts them
+// all, and places those of some experts. The order within an expert varies, and changes no result.
 KERNEL(MAX_EXPERTS) sort_choices(PARAMETERS(SortChoices)) {
   __shared__ int cursors[MAX_EXPERTS];
   const ExpertGroup& group = p.group;
@@ -124,14 +124,15 @@ KERNEL(MAX_EXPERTS) sort_choices(PARAMETERS(SortChoices)) {
   int own = cursors[threadIdx.x], own_tiles = (own + p.tile_size - 1) / p.tile_size, first = sum_before(own).x;
   auto [first_tile, all_tiles] = sum_before(own_tiles);
   cursors[threadIdx.x] = first;
-  for (int tile = 0; tile < own_tiles; tile++) {
+  for (int tile = 0; tile < own_tiles && threadIdx.x % gridDim.x == blockIdx.x; tile++) {
     int size = (own + 16 * own_tiles - 1) / (16 * own_tiles) * 16, done = tile * size;
     p.tiles[first_tile + tile] = {(int)threadIdx.x, first + done, min(own - done, size), all_tiles};
   }
-  if (all_tiles == 0 && threadIdx.x == 0) p.tiles[0] = {};
+  if (all_tiles == 0 && threadIdx.x + blockIdx.x == 0) p.tiles[0] = {};
   __syncthreads();
 
   for_each_choice([&](int choice, u32 expert) {
+    if ((expert & (gridDim.x - 1)) != blockIdx.x) return;
     int rank = atomicAdd(&cursors[expert], 1);
     group.ranks[choice] = rank;
     p.order[rank] = choice / group.top_k;

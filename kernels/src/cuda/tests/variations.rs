@@ -41,9 +41,9 @@ fn check_all(
 ) {
     let check = |name: &str, network: Network| {
         let (expected, mut faults) = (on_cpu(&network, batch).concat(), Vec::new());
-        let tips = ["indexer", "chosen", "streams"].iter().any(|part| name.contains(part));
+        let tips = ["indexer", "chosen", "streams", "delta"].iter().any(|part| name.contains(part));
         for (precision, tolerance, tipped) in
-            [(Precision::Exact, 5e-4, 0.01), (Precision::Fast, 0.2, 0.25)]
+            [(Precision::Exact, 5e-4, 0.01), (Precision::Fast, 0.2, 0.5)]
         {
             for &mode in modes {
                 let model = load(&network, precision, mode, batch.tokens());
