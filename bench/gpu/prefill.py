@@ -104,7 +104,8 @@ def ours(binary: Path, shape: str, cases: list[Case], **settings: int) -> list[R
         if ended[1]:
             sys.exit(f"{' '.join(command)} failed")
         lines, host = list(map(json.loads, child.stdout)), ended[2].ru_maxrss >> 10
-    return [Run(median(it["ms"]), it["flops"], it["bytes"], peak >> 20, host) for it in lines]
+    costs = [(round(median(it["ms"]), 2), it["flops"], it["bytes"]) for it in lines]
+    return [Run(*cost, peak >> 20, host) for cost in costs]
 
 
 def transformers(shapes: dict[str, list[Case]]) -> dict[str, list[dict[str, float]]]:

@@ -15,6 +15,8 @@ use crate::{MAX_TOP, Network, Readout, Result, Scores};
 /// The most readouts in one product, and the narrowest slice of logits.
 const MAX_ROWS: usize = 1024;
 const MIN_COLUMNS: usize = 1024;
+/// Up to this many readouts leave multiprocessors idle, so each is shared between as many blocks.
+const FEW_READOUTS: usize = 16;
 
 mirrored! {
     struct Query {
@@ -100,6 +102,8 @@ pub struct Head<'a> {
     /// For all readouts. The first three buffers are the results, and lie together.
     fold: FoldLogits,
     normed: Address,
+    /// How many summaries each readout has.
+    shares: usize,
     max_rows: usize,
     max_columns: usize,
 }
@@ -120,9 +124,10 @@ impl<'a> Head<'a> {
             end_chosen += readout.chosen.len() as u32;
             Query { first_chosen, end_chosen, inverse_temperature, unused: 0 }
         });
+        let shares = if readouts.len() <= FEW_READOUTS { FEW_READOUTS } else { 1 };
         let mut fold = FoldLogits {
-            sums: arena.take(16 * readouts.len())?,
-            best: arena.take(8 * top * readouts.len())?,
+            sums: arena.take(16 * shares * readouts.len())?,
+            best: arena.take(8 * top * shares * readouts.len())?,
             chosen_logits: arena.take(4 * chosen.len())?,
             queries: arena.put(&ops.stream, queries.collect())?,
             chosen_ids: arena.put(&ops.stream, chosen)?.0,
@@ -144,7 +149,7 @@ impl<'a> Head<'a> {
         let normed = arena.take(max_rows * normed_row)?;
         let max_columns = arena.left() / (4 * max_rows) / 128 * 128;
         fold.logits = arena.take(4 * max_rows * max_columns)?;
-        Ok(Self { network, kernels, readouts, rows, fold, normed, max_rows, max_columns })
+        Ok(Self { network, kernels, readouts, rows, fold, normed, shares, max_rows, max_columns })
     }
 
     pub fn run(
@@ -179,15 +184,15 @@ impl<'a> Head<'a> {
                     base,
                 )?;
                 let fold = FoldLogits {
-                    sums: all.sums + skip(16),
-                    best: all.best + skip(8 * all.top as usize),
+                    sums: all.sums + skip(16 * self.shares),
+                    best: all.best + skip(8 * self.shares * all.top as usize),
                     queries: all.queries.skip(rows.start),
                     pitch: pitch as u32,
                     columns: ids.len() as u32,
                     first_id: (slice.first_id + ids.start) as u32,
                     ..all
                 };
-                ops.launch(&self.kernels.fold, [rows.len(), 1], fold)?;
+                ops.launch(&self.kernels.fold, [rows.len(), self.shares], fold)?;
             }
         }
         Ok(())
@@ -199,22 +204,26 @@ impl<'a> Head<'a> {
         let word = |address: Address| (address - sums) as usize / 4;
         let words = ops.stream.download(sums, word(queries.0))?;
         let mut ranks = words[word(best)..].as_chunks().0.iter();
-        let mut chosen = words[word(chosen_logits)..].iter();
-        let scores = self.readouts.iter().zip(words.as_chunks::<4>().0).map(|(readout, sums)| {
-            let [peak, plain, tempered, _] = sums.map(f32::from_bits);
+        let mut chosen = words[word(chosen_logits)..].iter().map(|&bits| f32::from_bits(bits));
+        let sums = words.as_chunks::<4>().0.chunks(self.shares);
+        let scores = self.readouts.iter().zip(sums).map(|(readout, sums)| {
+            let mut ranks: Vec<_> = ranks.by_ref().take(self.shares * top as usize).collect();
+            ranks.sort_unstable_by_key(|&&[id, logit]| std::cmp::Reverse((logit, id)));
+            let sums = sums.iter().map(|sums| sums.map(f32::from_bits));
+            let peak = sums.clone().map(|sums| sums[0]).fold(f32::MIN, f32::max);
+            let log_sum_exp = |which: usize, temperature: f32| {
+                let shares =
+                    sums.clone().map(|it| it[which] * ((it[0] - peak) / temperature).exp());
+                peak / temperature + shares.sum::<f32>().ln()
+            };
             Scores {
-                top: ranks
-                    .by_ref()
-                    .take(top as usize)
-                    .map(|&[id, logit]| (!id, unrank(logit)))
+                top: ranks[..top as usize]
+                    .iter()
+                    .map(|&&[id, logit]| (!id, unrank(logit)))
                     .collect(),
-                chosen: chosen
-                    .by_ref()
-                    .take(readout.chosen.len())
-                    .map(|&bits| f32::from_bits(bits))
-                    .collect(),
-                log_sum_exp: peak + plain.ln(),
-                tempered_log_sum_exp: peak / readout.temperature + tempered.ln(),
+                chosen: chosen.by_ref().take(readout.chosen.len()).collect(),
+                log_sum_exp: log_sum_exp(1, 1.0),
+                tempered_log_sum_exp: log_sum_exp(2, readout.temperature),
             }
         });
         Ok(scores.collect())

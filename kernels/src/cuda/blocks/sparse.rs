@@ -14,6 +14,9 @@ use crate::cuda::mirror::{Array, mirrored};
 use crate::cuda::pacer::Work;
 use crate::cuda::pass::Place;
 
+/// The size of `Handover` in sparse_hopper.cu.
+const HANDOVER_BYTES: usize = 9 << 10;
+
 mirrored! {
     struct AttendSparsely for "attend_sparsely" {
         out: Operands,
@@ -126,7 +129,8 @@ impl Builder {
         [key_dim, value_dim]: [usize; 2],
     ) -> Option<Kernel<AttendSparselyOnHopper>> {
         let (arithmetic, shared) = (self.arithmetic, 3 * 64 * 2 * key_dim + 1024);
-        let fits = (128..=key_dim).contains(&value_dim) && shared < arithmetic.shared_memory();
+        let fits = (128..=key_dim).contains(&value_dim)
+            && shared + HANDOVER_BYTES < arithmetic.shared_memory();
         let unit = Source::HopperSparse.with(&[
             ("KEY_DIM", key_dim),
             ("SLICE", value_dim / 2),

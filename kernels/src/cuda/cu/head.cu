@@ -61,24 +61,26 @@ struct FoldLogits {
   float softcap;  // or 0
 };
 
-// One block per readout.
+// Each readout has gridDim.y blocks, each with a summary of its own share of the logits.
 KERNEL(HEAD_THREADS) fold_logits(PARAMETERS(FoldLogits)) {
   auto [all_sums, all_best, chosen_logits, logits, queries, chosen_ids, pitch, columns, top, first_id, softcap] = p;
   __shared__ u64 candidates[MAX_CANDIDATES];
   __shared__ Sums warp_sums[32];
   __shared__ int next_free;
   await_previous_kernel();
+  size_t summary = blockIdx.x * gridDim.y + blockIdx.y;
+  int share = (columns + gridDim.y - 1) / gridDim.y, first_column = blockIdx.y * share, end = min(columns, first_column + share);
   const float* row = logits + (size_t)blockIdx.x * pitch;
   auto logit = [&](int column) { return p.softcap ? p.softcap * tanhf(row[column] / p.softcap) : row[column]; };
-  u64* best = all_best + (size_t)blockIdx.x * top;
+  u64* best = all_best + summary * top;
   Query query = queries[blockIdx.x];
 
   for (u32 i = query.first_chosen + threadIdx.x; i < query.end_chosen; i += HEAD_THREADS) {
     u32 column = chosen_ids[i] - first_id;
-    if (column < (u32)columns) chosen_logits[i] = logit(column);
+    if (column >= first_column && column < end) chosen_logits[i] = logit(column);
   }
 
-  Sums sums = first_id > 0 && threadIdx.x == 0 ? all_sums[blockIdx.x] : Sums{LOWEST, 0, 0, 0};
+  Sums sums = first_id > 0 && threadIdx.x == 0 ? all_sums[summary] : Sums{LOWEST, 0, 0, 0};
   if (threadIdx.x < top) candidates[threadIdx.x] = first_id > 0 ? best[threadIdx.x] : 0;
   if (threadIdx.x == 0) next_free = top;
   __syncthreads();
@@ -86,11 +88,11 @@ KERNEL(HEAD_THREADS) fold_logits(PARAMETERS(FoldLogits)) {
   u64 bar = top > 0 ? candidates[top - 1] : ~0ull;
   int count = top;
 
-  for (int start = 0; start < columns; start += 8 * HEAD_THREADS) {
+  for (int start = first_column; start < end; start += 8 * HEAD_THREADS) {
     float x[8], peak = sums.peak;
     UNROLL for (int i = 0; i < 8; i++) {
       int column = start + i * HEAD_THREADS + threadIdx.x;
-      x[i] = column < columns ? logit(column) : MINUS_INFINITY;
+      x[i] = column < end ? logit(column) : MINUS_INFINITY;
     }
     UNROLL for (int i = 0; i < 8; i++) peak = fmaxf(peak, x[i]);
     sums.raise(peak, query.inverse_temperature);
@@ -105,7 +107,7 @@ KERNEL(HEAD_THREADS) fold_logits(PARAMETERS(FoldLogits)) {
     UNROLL for (int i = 0; i < 8; i++) {
       int column = start + i * HEAD_THREADS + threadIdx.x;
       u64 rank = rank_of(x[i], first_id + column);
-      bool is_candidate = column < columns && rank > bar;
+      bool is_candidate = column < end && rank > bar;
       if (is_candidate) candidates[atomicAdd(&next_free, 1)] = rank;
       count += __syncthreads_count(is_candidate);
       if (count > MAX_CANDIDATES - HEAD_THREADS) {
@@ -125,6 +127,6 @@ KERNEL(HEAD_THREADS) fold_logits(PARAMETERS(FoldLogits)) {
   if (threadIdx.x < 32) {
     sums = warp_sums[threadIdx.x];
     sums.merge_across_warp(query.inverse_temperature);
-    if (threadIdx.x == 0) all_sums[blockIdx.x] = sums;
+    if (threadIdx.x == 0) all_sums[summary] = sums;
   }
 }

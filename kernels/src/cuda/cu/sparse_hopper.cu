@@ -1,7 +1,7 @@
 // sparse.cu's twin for sm_90a in bf16, for one key-value head whose values are part of its keys.
 //
 // Each multiprocessor runs one block, which takes 64 heads of a token at a time. One warpgroup gathers
-// keys. Two more each take half of the values. Both compute all scores, which spares an exchange.
+// keys. Two more each take half of the values. The first computes the softmax for both.
 
 constexpr int HEADS = 64;
 typedef Queue<1, HEADS, KEY_DIM> Queries;
@@ -25,9 +25,40 @@ DEVICE void gather(Queue<SLOTS, 64, KEY_DIM>& queue, u32 slots, u32 count, const
   queue.full[count % SLOTS].arrive_after_fetches();
 }
 
+// A block of keys' weights, on their way from each thread of the first warpgroup to its twin in the second.
+struct Handover {
+  uint4 weights[KEYS / 16][128];
+  float2 decays[128];
+
+  static DEVICE void await(int barrier) { asm volatile("bar.sync %0, 256;" :: "r"(barrier) : "memory"); }
+  static DEVICE void signal(int barrier) { asm volatile("bar.arrive %0, 256;" :: "r"(barrier) : "memory"); }
+  static constexpr int FULL = 1, EMPTY = 2;
+
+  DEVICE void give(const u32* own, const Softmax& softmax) {
+    await(EMPTY);
+    UNROLL for (int i = 0; i < KEYS / 4; i += 4) weights[i / 4][threadIdx.x] = make_uint4(own[i], own[i + 1], own[i + 2], own[i + 3]);
+    decays[threadIdx.x] = make_float2(softmax.decay[0], softmax.decay[1]);
+    signal(FULL);
+  }
+
+  DEVICE void take(u32* own, Softmax& softmax) {
+    await(FULL);
+    UNROLL for (int i = 0; i < KEYS / 4; i += 4) {
+      uint4 four = weights[i / 4][threadIdx.x - 128];
+      own[i] = four.x, own[i + 1] = four.y, own[i + 2] = four.z, own[i + 3] = four.w;
+    }
+    float2 decay = decays[threadIdx.x - 128];
+    signal(EMPTY);
+    softmax.sum[0] *= softmax.decay[0] = decay.x;
+    softmax.sum[1] *= softmax.decay[1] = decay.y;
+    UNROLL for (int i = 0; i < KEYS / 4; i++) softmax.sum[i % 2] += first_of(own[i]) + second_of(own[i]);
+  }
+};
+
 KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
   __shared__ Queries queries;
   __shared__ Keys keys;
+  __shared__ Handover handover;
   u32 q_slots = swizzled_shared(), k_slots = q_slots + Queries::BYTES;
   if (threadIdx.x == 0) {
     queries.init(128);
@@ -62,6 +93,7 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    if (group == 1) Handover::signal(Handover::EMPTY);
     for (int item = blockIdx.x; item < job.rows * pieces; item += gridDim.x, round++) {
       int token = item / pieces, head = item % pieces * HEADS + threadIdx.x % 128 / 32 * 16;
       int entries = __shfl_sync(WARP, Entries(job, token, 0).count, 0);
@@ -69,24 +101,27 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
       UNROLL for (int half = 0; half < 2; half++) {
         if (job.sinks) softmax.add_sink(half, job.sinks[min(head + (int)threadIdx.x % 32 / 4 + 8 * half, job.heads - 1)]);
       }
-      float scores[KEYS / 2];
       Output<Keys> output;
       u32 own_queries = queries.front(q_slots, round);
       for (int first = 0; first < entries; first += KEYS, count++) {
         u32 own_keys = keys.front(k_slots, count);
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-        // In turns, so that one's softmax runs under the other's products.
-        if (group == 1) asm volatile("bar.sync 1, 256;" ::: "memory");
-        start_scores<Queries, Keys>(scores, own_queries, own_keys);
-        if (group == 0) asm volatile("bar.sync 1, 256;" ::: "memory");
-        wgmma_wait<0>(scores);
-        if (first + KEYS >= entries) {
-          queries.pop(round);
-          keep_first(scores, entries - first);
+        if (group == 0) {
+          float scores[KEYS / 2];
+          start_scores<Queries, Keys>(scores, own_queries, own_keys);
+          wgmma_wait<0>(scores);
+          if (first + KEYS >= entries) {
+            queries.pop(round);
+            keep_first(scores, entries - first);
+          }
+          softmax.weigh(scores, job.scale);
+          output.round(scores);
+          handover.give(output.weights[0], softmax);
+        } else {
+          if (first == 0) queries.pop(round);
+          handover.take(output.weights[0], softmax);
         }
-        softmax.weigh(scores, job.scale);
         softmax.rescale(output.sums);
-        output.round(scores);
         output.start(own_keys + group * (SLICE / 64) * Keys::BOX);
         output.wait();
         keys.pop(count);
@@ -94,5 +129,6 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
       Operands out = {job.out.at(token, head * job.out_dim + group * SLICE), job.out_dim, 0};
       softmax.finish(output.sums, out, job.heads - head, job.out_dim - group * SLICE);
     }
+    if (group == 0) Handover::await(Handover::EMPTY);
   }
 }
