@@ -53,7 +53,9 @@ def randomized(model):
             # From heads that forget at once to heads that remember the whole prompt.
             weight.data = torch.linspace(-7, 2, len(weight))
         else:
-            weight.data.normal_(mean=float("norm" in name and "bias" not in name), std=0.3)
+            # MiniMax M3's norms add 1. Around 2, they would sharpen its attention fourfold.
+            is_factor = "norm" in name and "minimax_m3" not in model.config.model_type
+            weight.data.normal_(mean=float(is_factor and "bias" not in name), std=0.3)
     return model
 
 

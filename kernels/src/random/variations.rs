@@ -173,7 +173,7 @@ fn latent_experts(random: &mut Generator, network: &mut Network) {
 
 fn beside_an_mlp(random: &mut Generator, network: &mut Network) {
     let (NetworkSpec { hidden, experts, .. }, moe) = (random.spec, operation!(Moe, network, 0, 0));
-    moe.shared_expert = None;
+    (moe.shared_expert, moe.shared_expert_gate) = (None, None);
     moe.router.norm = Some(random.norm(hidden));
     moe.router.expert_scales = Some(random.tensor(&[experts], 1.0, 0.3));
     let blocks = network.layers[0].blocks.drain(..).rev();
