@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::linear::Projection;
-use super::mlp::{ActivationConstants, gate_and_up, hopper_shared};
+use super::mlp::{ActivationConstants, HOPPER_SHARED, MAX_TOKENS, gate_and_up};
 use super::{Function, Sum};
 use crate::Mlp;
 use crate::cuda::blob::UNPACKED_BYTES;
@@ -20,8 +20,6 @@ use crate::cuda::tiles;
 
 /// The size of `ExpertTile` in choices.cu.
 const TILE_BYTES: usize = 16;
-/// The most choices in a tile on Hopper, whose sums just fit the registers.
-const MAX_TOKENS: usize = 192;
 /// A power of two.
 const SORTING_BLOCKS: usize = 32;
 
@@ -210,17 +208,12 @@ impl Builder {
         (result, function): (ExpertResult, Function),
         sorted: Sorted,
     ) {
-        let constants = [
-            ("RESULT", result as usize),
-            ("MIN_TOKENS", 16),
-            ("MAX_TOKENS", MAX_TOKENS),
-            ("TOKEN_STEP", 16),
-        ];
+        let constants = [("RESULT", result as usize), ("MIN_TOKENS", 16), ("TOKEN_STEP", 16)];
         let kernel = if self.arithmetic.is_on_hopper() {
             Variant::Hopper(self.kernels.add(
                 function.unit(Source::HopperExperts, &constants),
                 384,
-                hopper_shared(MAX_TOKENS),
+                HOPPER_SHARED,
             ))
         } else {
             Variant::Portable(self.kernels.add(
@@ -256,7 +249,7 @@ impl Builder {
                 Variant::Hopper(kernel) => {
                     let map = |plane| tensor_map(plane, matrix.outputs, matrix.inputs, 128);
                     let (high, low) = (map(high)?, map(if low == 0 { high } else { low })?);
-                    let has_single_tiles = (terms == 1 && each < MAX_TOKENS * 3 / 4).into();
+                    let has_single_tiles = (terms == 1 && each < 128).into();
                     let all =
                         MultiplyExpertsOnHopper { high, low, job, activation, has_single_tiles };
                     ops.launch(kernel, [ops.multiprocessors, 1], all)

@@ -12,14 +12,11 @@ use crate::cuda::mirror::mirrored;
 use crate::cuda::pacer::Work;
 use crate::{Activation, Linear, Mlp, Nonlinearity, PerLayerInput, Result, Tensor};
 
-/// The sizes of the fused kernel's tiles.
+/// These mirror products_hopper.cu.
+pub const MAX_TOKENS: usize = 160;
+pub const HOPPER_SHARED: usize = 4 * (256 + MAX_TOKENS) * 128 + 1024;
+/// The narrowest tile of the fused kernel.
 const MIN_TOKENS: usize = 96;
-const MAX_TOKENS: usize = 160;
-
-/// What the stages of products_hopper.cu take.
-pub fn hopper_shared(max_tokens: usize) -> usize {
-    4 * (256 + max_tokens) * 128 + 1024
-}
 
 mirrored! {
     pub struct ActivationConstants {
@@ -142,11 +139,9 @@ impl Builder {
         function: Function,
         apart: Vec<Step>,
     ) {
-        let unit = function.unit(
-            Source::HopperMlp,
-            &[("MIN_TOKENS", MIN_TOKENS), ("MAX_TOKENS", MAX_TOKENS), ("TOKEN_STEP", 8)],
-        );
-        let kernel = self.kernels.add(unit, 384, hopper_shared(MAX_TOKENS));
+        let unit =
+            function.unit(Source::HopperMlp, &[("MIN_TOKENS", MIN_TOKENS), ("TOKEN_STEP", 8)]);
+        let kernel = self.kernels.add(unit, 384, HOPPER_SHARED);
         self.step(move |ops, frame| {
             let (rows, width, clusters) = (frame.rows, out.width, ops.multiprocessors / 2);
             if rows < 2 * MIN_TOKENS {

@@ -111,11 +111,11 @@ KERNEL(384, 1) multiply_experts_on_hopper(PARAMETERS(MultiplyExpertsOnHopper)) {
   int slices = (job.outputs + OUTPUTS - 1) / OUTPUTS, items = slices * __shfl_sync(WARP, job.tiles[0].all_tiles, 0);
   u32 count = 0;
   if (group == 2) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     for (int index = blockIdx.x; index < items; index += gridDim.x) feed(p, Item(job, index, slices), pipeline, count);
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     Sums sums = {};
     for (int index = blockIdx.x; index < items; index += gridDim.x, count += job.steps()) {
       Item item(job, index, slices);

@@ -115,10 +115,6 @@ template <int PENDING, int N> DEVICE void wgmma_wait(float (&sum)[N]) {
 #define RESULT_144 RESULT_136 ", %68, %69, %70, %71"
 #define RESULT_152 RESULT_144 ", %72, %73, %74, %75"
 #define RESULT_160 RESULT_152 ", %76, %77, %78, %79"
-#define RESULT_168 RESULT_160 ", %80, %81, %82, %83"
-#define RESULT_176 RESULT_168 ", %84, %85, %86, %87"
-#define RESULT_184 RESULT_176 ", %88, %89, %90, %91"
-#define RESULT_192 RESULT_184 ", %92, %93, %94, %95"
 
 // `add` is the operand that says whether to add to the result, and `rest` what follows that flag.
 #define WGMMA(n, factors, add, rest) \

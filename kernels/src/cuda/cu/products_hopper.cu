@@ -4,7 +4,7 @@
 // fits any number of tokens closely. A block multiplies two boxes of 128 weight rows by a tile of
 // MIN_TOKENS to MAX_TOKENS, in steps of TOKEN_STEP. Each of two warpgroups takes half of both boxes.
 
-constexpr int STAGES = 4;
+constexpr int STAGES = 4, MAX_TOKENS = 160;
 constexpr int WEIGHT_BOX = 128 * 128, STAGE_BYTES = 2 * WEIGHT_BOX + MAX_TOKENS * 128;
 
 // A thread's sums of each box. Element `i` is of token `i / 4 * 8 + lane % 4 * 2 + i % 2`, and of the
@@ -13,18 +13,13 @@ typedef float Sums[2][MAX_TOKENS / 2];
 
 DEVICE u32 stage_at(u32 count) { return swizzled_shared() + count % STAGES * STAGE_BYTES; }
 
-#if MAX_TOKENS == 160
-#define WGMMA_TOKENS(n) WGMMA(n, "%80, %81", "%82", "1, 1, 0, 0") : SUMS_64(sum), SUMS_16(sum, 64)
-#else
-#define WGMMA_TOKENS(n) WGMMA(n, "%96, %97", "%98", "1, 1, 0, 0") : SUMS_64(sum), SUMS_32(sum, 64)
-#endif
 #define WGMMA_CASE(n) \
-  if constexpr (TOKENS == n) asm volatile(WGMMA_TOKENS(n) : "l"(a), "l"(b), "r"((int)add));
+  if constexpr (TOKENS == n) asm volatile(WGMMA(n, "%80, %81", "%82", "1, 1, 0, 0") \
+                                          : SUMS_64(sum), SUMS_16(sum, 64) : "l"(a), "l"(b), "r"((int)add));
 
 template <int TOKENS> DEVICE void wgmma_tokens(float* sum, u64 a, u64 b, bool add) {
   WGMMA_CASE(16) WGMMA_CASE(32) WGMMA_CASE(48) WGMMA_CASE(64) WGMMA_CASE(80) WGMMA_CASE(96) WGMMA_CASE(104)
   WGMMA_CASE(112) WGMMA_CASE(120) WGMMA_CASE(128) WGMMA_CASE(136) WGMMA_CASE(144) WGMMA_CASE(152) WGMMA_CASE(160)
-  WGMMA_CASE(176) WGMMA_CASE(192)
 }
 
 // Multiplies `steps` stages from `count` on, with the narrowest instruction that covers `tokens`.
