@@ -47,7 +47,9 @@ def busy_reference(binary: Path, model: str, share: float, tokens: int) -> Itera
     def client(url: str) -> None:
         while not done.is_set():
             body = json.dumps({"token_ids": random.choices(range(VOCAB), k=tokens), "top": 20})
-            request = urllib.request.Request(url, body.encode(), {"content-type": "application/json"})
+            request = urllib.request.Request(
+                url, body.encode(), {"content-type": "application/json"}
+            )
             try:
                 urllib.request.urlopen(request, timeout=600).read()
             except OSError:

@@ -1,7 +1,7 @@
 """Times transformers on one shape for prefill.py, which reads a line of JSON for each case.
 
-Usage: peer.py SHAPE MODES:TOKENS:RUNS:PAUSE_MS... All cases warm up, and are timed once a line comes
-on stdin. So several shapes can compile at once, and still be timed alone.
+Usage: peer.py SHAPE MODES:TOKENS:RUNS:PAUSE_MS... All cases warm up, and are timed once a line
+comes on stdin. So several shapes can compile at once, and still be timed alone.
 """
 
 import copy

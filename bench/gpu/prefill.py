@@ -156,7 +156,10 @@ def main() -> None:
     parser.add_argument("--alone", action="store_true", help="leave transformers out")
     args = parser.parse_args()
     pynvml.nvmlInit()
-    name, (flops, speed) = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)), ceilings()
+    name, (flops, speed) = (
+        pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(0)),
+        ceilings(),
+    )
     print(f"{name}: {flops / 1e9:.0f} TFLOP/s, {speed / 1e9:.2f} TB/s")
     for table in args.only or [*BESIDE, *BUDGETS]:
         print()
