@@ -13,6 +13,7 @@ use crate::family::Description;
 use crate::{DeviceChoice, Options};
 
 const REST: Duration = Duration::from_millis(20);
+const TOO_MUCH_FOR_THE_HOST: usize = 9;
 
 /// Scores on the CPU, unless the next of `faults` says otherwise.
 #[derive(Default)]
@@ -53,6 +54,10 @@ impl Model for Shared {
 
     fn max_batch_tokens(&self) -> usize {
         10
+    }
+
+    fn host_bytes(&self, tokens: usize) -> usize {
+        if tokens == TOO_MUCH_FOR_THE_HOST { usize::MAX } else { 0 }
     }
 
     fn rest(&self) {
@@ -96,6 +101,13 @@ async fn running_out_of_memory_costs_only_that_request() {
         assert_eq!(status(&worker, 1).await, expected);
     }
     assert_eq!(gpu.0.lock().unwrap().batches.len(), 1, "the GPU was not given up");
+}
+
+#[tokio::test]
+async fn a_prompt_for_which_the_host_lacks_memory_is_refused_alone() {
+    let (worker, _) = start(DeviceChoice::Cuda, &Shared::default());
+    let statuses = join_all([TOO_MUCH_FOR_THE_HOST, 1].map(|tokens| status(&worker, tokens))).await;
+    assert_eq!(statuses, [400, 200]);
 }
 
 #[tokio::test]
