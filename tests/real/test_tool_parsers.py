@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import servers
 from servers import backend, table
@@ -41,7 +42,7 @@ def ask(server, *, stream):
     }
     if not stream:
         return client.chat.completions.create(**request).choices[0].message
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**request, stream=True):
         state.handle_chunk(chunk)
     return state.get_final_completion().choices[0].message
