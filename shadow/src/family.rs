@@ -89,8 +89,6 @@ const TOWERS: [&str; 5] = ["audio", "patch_merge", "projector", "vision", "visua
 
 pub struct Description {
     pub network: Network,
-    /// The longest sequence that the model is meant for.
-    pub context: usize,
     /// The tokens that stand for an image, a video and audio, which must not be scored as text.
     pub placeholder_ids: [Option<u32>; 3],
     /// Present for a model whose tower is implemented. One that can't be used still scores text.

@@ -146,8 +146,8 @@ impl Reference {
         gpu: Option<Box<dyn Device>>,
         options: Options,
     ) -> Result<Self> {
-        let Description { network, context, placeholder_ids, vision } = model;
-        let network = Network { context: context.min(MAX_CONTEXT), ..network };
+        let Description { mut network, placeholder_ids, vision } = model;
+        network.context = network.context.min(MAX_CONTEXT);
         let cpu = Cpu::new(options.threads)?;
         if gpu.is_none() {
             tracing::info!("scoring on {}", cpu.name());

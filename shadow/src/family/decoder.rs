@@ -223,9 +223,9 @@ impl Decoder {
         } else {
             root.linear(head, shape[1], shape[0], false)?.weight
         };
+        let context = RopeParameters::context(&self.config)?;
         Ok(Description {
-            network: Network::new(embed_tokens, layers, norm, lm_head),
-            context: RopeParameters::context(&self.config)?,
+            network: Network { context, ..Network::new(embed_tokens, layers, norm, lm_head) },
             placeholder_ids: [None; 3],
             vision: None,
         })

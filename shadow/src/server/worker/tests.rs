@@ -77,7 +77,11 @@ fn start(device: DeviceChoice, gpu: &Shared) -> (Worker, oneshot::Receiver<Error
         config_overrides: Default::default(),
         downloads: crate::Downloads::Any,
     };
-    let model = Description { network, context: 100, placeholder_ids: [None; 3], vision: None };
+    let model = Description {
+        network: Network { context: 100, ..network },
+        placeholder_ids: [None; 3],
+        vision: None,
+    };
     let files = plumbline_canonicalizer::ModelFiles::open(".").unwrap();
     let reference = Reference::new(&files, model, Some(Box::new(gpu.clone())), options).unwrap();
     Worker::start(reference).unwrap()
