@@ -93,9 +93,11 @@ impl<'a> Embeddings<'a> {
             let tokens = pass.tokens[rows.clone()].iter().flat_map(|&id| repeat_n(id, streams));
             let tokens: Vec<_> = tokens.collect();
             ops.staging.send_rows(&ops.stream, out, &network.embed_tokens, &tokens)?;
-            let all =
-                AddRows { out, from: NormedRows::plain(out, width), kept: 0.0, factor: scale };
-            ops.launch(&self.kernels.add, [tokens.len(), 1], all)?;
+            if scale != 1.0 {
+                let all =
+                    AddRows { out, from: NormedRows::plain(out, width), kept: 0.0, factor: scale };
+                ops.launch(&self.kernels.add, [tokens.len(), 1], all)?;
+            }
         }
         self.features(out, rows, |features| Some(&features.embeddings))
             .try_for_each(|(to, values)| ops.staging.send_values(&ops.stream, to, values))

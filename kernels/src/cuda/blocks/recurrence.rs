@@ -12,7 +12,7 @@ use crate::cuda::mirror::{Array, mirrored};
 use crate::cuda::pacer::Work;
 use crate::cuda::pass::Place;
 use crate::cuda::tiles::Tile;
-use crate::{Convolution, GatedDeltaNet, Mamba2, Result, RmsNorm, Tensor};
+use crate::{Convolution, GatedDeltaNet, Linear, Mamba2, Result, RmsNorm, Tensor};
 
 /// These mirror recurrence_rows.cu and recurrence.cu.
 const CONVOLVED_ROWS: usize = 8;
@@ -86,6 +86,7 @@ struct Recurrence<'a> {
     a_log: &'a Tensor,
     dt_bias: &'a Tensor,
     out_norm: &'a RmsNorm,
+    out_proj: &'a Linear,
 }
 
 enum Rule<'a> {
@@ -122,21 +123,23 @@ impl Builder {
         head_width("linear_value_head_dim", block.value_dim, 256)?;
         let linears = [q, k, v, &block.in_proj_z, &block.in_proj_b, &block.in_proj_a];
         let products = self.project_looking_back(x, &linears, conv1d.taps() - 1);
-        let out = self.recurrence(&Recurrence {
-            heads: [block.key_heads, block.value_heads],
-            dims: [block.key_dim, block.value_dim],
-            channels: products[0],
-            first_channels: [0, 1, 2].map(|part| products[part].column),
-            z: products[3],
-            steps: products[5],
-            rule: Rule::Delta { betas: products[4] },
-            conv1d,
-            a_log,
-            dt_bias,
-            out_norm,
-        })?;
-        self.add_projection(sum, out, &block.out_proj);
-        Ok(())
+        self.recurrence(
+            sum,
+            &Recurrence {
+                heads: [block.key_heads, block.value_heads],
+                dims: [block.key_dim, block.value_dim],
+                channels: products[0],
+                first_channels: [0, 1, 2].map(|part| products[part].column),
+                z: products[3],
+                steps: products[5],
+                rule: Rule::Delta { betas: products[4] },
+                conv1d,
+                a_log,
+                dt_bias,
+                out_norm,
+                out_proj: &block.out_proj,
+            },
+        )
     }
 
     pub fn mamba2(&mut self, x: OperandBuffer, block: &Mamba2, sum: &mut Sum) -> Result<()> {
@@ -146,24 +149,26 @@ impl Builder {
         let linears = [&block.in_proj_ubc, &block.in_proj_z, &block.in_proj_dt];
         let products = self.project_looking_back(x, &linears, conv1d.taps() - 1);
         let b = block.heads() * block.head_dim;
-        let out = self.recurrence(&Recurrence {
-            heads: [block.groups, block.heads()],
-            dims: [block.state_dim, block.head_dim],
-            channels: products[0],
-            first_channels: [b + block.groups * block.state_dim, b, 0],
-            z: products[1],
-            steps: products[2],
-            rule: Rule::Mamba { d },
-            conv1d,
-            a_log,
-            dt_bias,
-            out_norm,
-        })?;
-        self.add_projection(sum, out, &block.out_proj);
-        Ok(())
+        self.recurrence(
+            sum,
+            &Recurrence {
+                heads: [block.groups, block.heads()],
+                dims: [block.state_dim, block.head_dim],
+                channels: products[0],
+                first_channels: [b + block.groups * block.state_dim, b, 0],
+                z: products[1],
+                steps: products[2],
+                rule: Rule::Mamba { d },
+                conv1d,
+                a_log,
+                dt_bias,
+                out_norm,
+                out_proj: &block.out_proj,
+            },
+        )
     }
 
-    fn recurrence(&mut self, it: &Recurrence) -> Result<OperandBuffer> {
+    fn recurrence(&mut self, sum: &mut Sum, it: &Recurrence) -> Result<()> {
         at_most("a convolution's kernel size", it.conv1d.taps(), 8)?;
         let ([key_heads, value_heads], is_delta) =
             (it.heads, matches!(it.rule, Rule::Delta { .. }));
@@ -241,7 +246,8 @@ impl Builder {
             eps,
             group_heads: group_heads as u32,
         });
-        Ok(out)
+        self.add_projection(sum, out, it.out_proj);
+        Ok(())
     }
 
     fn convolve(&mut self, unit: &Unit, it: &Recurrence, out: Convolved) {
