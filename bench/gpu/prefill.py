@@ -58,15 +58,15 @@ BESIDE = {
 }
 LONG = [Case(2, 32_768), Case(1, 131_072)]
 TURNS = [Case(2, 16_384, prompts=8)]
-# A shape, its cases, and the GPU budget, the pinned allowance and the prefix that prompts share.
+# A shape, its cases, the GPU budget and the prefix that prompts share.
 BUDGETS = {
     "long": [
-        ("Qwen3-8B", [case._replace(precision=precision) for case in LONG], budget, GIB, 0)
+        ("Qwen3-8B", [case._replace(precision=precision) for case in LONG], budget, 0)
         for precision in ("fast", "exact")
         for budget in (ALL, 3 * GIB)
     ],
-    "streamed": [("Qwen3-32B", [Case(3, prompts=16)], budget, GIB, 0) for budget in (ALL, 3 * GIB)],
-    "prefix": [("Qwen3-8B", TURNS, 3 * GIB, GIB, shared) for shared in (0, 15_360)],
+    "streamed": [("Qwen3-32B", [Case(3, prompts=16)], budget, 0) for budget in (ALL, 3 * GIB)],
+    "prefix": [("Qwen3-8B", TURNS, 3 * GIB, shared) for shared in (0, 15_360)],
 }
 
 
@@ -142,8 +142,8 @@ def beside_transformers(binary: Path, shapes: dict[str, list[Case]], alone: bool
 
 def within_budgets(binary: Path, table: str) -> None:
     row("shape", "precision", "batch", "shared", "budget", "ms", "GPU MiB", "host MiB")
-    for shape, cases, budget, pinned, shared in BUDGETS[table]:
-        runs = ours(binary, shape, cases, gpu_mib=budget, pinned_mib=pinned, shared_tokens=shared)
+    for shape, cases, budget, shared in BUDGETS[table]:
+        runs = ours(binary, shape, cases, gpu_mib=budget, shared_tokens=shared)
         for case, run in zip(cases, runs, strict=True):
             batch, limit = f"{case.prompts} × {case.tokens}", "none" if budget == ALL else budget
             row(shape, case.precision, batch, shared, limit, run.ms, run.gpu_mib, run.host_mib)
