@@ -29,26 +29,23 @@ DEVICE void gather(Queue<SLOTS, 64, KEY_DIM>& queue, u32 slots, u32 count, const
 struct Handover {
   uint4 weights[KEYS / 16][128];
   float2 decays[128];
+  Barrier full, empty;
 
-  static DEVICE void await(int barrier) { asm volatile("bar.sync %0, 256;" :: "r"(barrier) : "memory"); }
-  static DEVICE void signal(int barrier) { asm volatile("bar.arrive %0, 256;" :: "r"(barrier) : "memory"); }
-  static constexpr int FULL = 1, EMPTY = 2;
-
-  DEVICE void give(const u32* own, const Softmax& softmax) {
-    await(EMPTY);
+  DEVICE void give(u32 count, const u32* own, const Softmax& softmax) {
+    empty.wait(count - 1);
     UNROLL for (int i = 0; i < KEYS / 4; i += 4) weights[i / 4][threadIdx.x] = make_uint4(own[i], own[i + 1], own[i + 2], own[i + 3]);
     decays[threadIdx.x] = make_float2(softmax.decay[0], softmax.decay[1]);
-    signal(FULL);
+    full.arrive();
   }
 
-  DEVICE void take(u32* own, Softmax& softmax) {
-    await(FULL);
+  DEVICE void take(u32 count, u32* own, Softmax& softmax) {
+    full.wait(count);
     UNROLL for (int i = 0; i < KEYS / 4; i += 4) {
       uint4 four = weights[i / 4][threadIdx.x - 128];
       own[i] = four.x, own[i + 1] = four.y, own[i + 2] = four.z, own[i + 3] = four.w;
     }
     float2 decay = decays[threadIdx.x - 128];
-    signal(EMPTY);
+    empty.arrive();
     softmax.sum[0] *= softmax.decay[0] = decay.x;
     softmax.sum[1] *= softmax.decay[1] = decay.y;
     UNROLL for (int i = 0; i < KEYS / 4; i++) softmax.sum[i % 2] += first_of(own[i]) + second_of(own[i]);
@@ -63,6 +60,8 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
   if (threadIdx.x == 0) {
     queries.init(128);
     keys.init(128);
+    handover.full.init(128);
+    handover.empty.init(128);
   }
   __syncthreads();
   await_previous_kernel();
@@ -93,7 +92,6 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    if (group == 1) Handover::signal(Handover::EMPTY);
     for (int item = blockIdx.x; item < job.rows * pieces; item += gridDim.x, round++) {
       int token = item / pieces, head = item % pieces * HEADS + threadIdx.x % 128 / 32 * 16;
       int entries = __shfl_sync(WARP, Entries(job, token, 0).count, 0);
@@ -116,10 +114,10 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
           }
           softmax.weigh(scores, job.scale);
           output.round(scores);
-          handover.give(output.weights[0], softmax);
+          handover.give(count, output.weights[0], softmax);
         } else {
           if (first == 0) queries.pop(round);
-          handover.take(output.weights[0], softmax);
+          handover.take(count, output.weights[0], softmax);
         }
         softmax.rescale(output.sums);
         output.start(own_keys + group * (SLICE / 64) * Keys::BOX);
@@ -129,6 +127,5 @@ KERNEL(384, 1) attend_sparsely_on_hopper(PARAMETERS(AttendSparselyOnHopper)) {
       Operands out = {job.out.at(token, head * job.out_dim + group * SLICE), job.out_dim, 0};
       softmax.finish(output.sums, out, job.heads - head, job.out_dim - group * SLICE);
     }
-    if (group == 0) Handover::await(Handover::EMPTY);
   }
 }
