@@ -121,7 +121,8 @@ def random_model(name: str, device: str = "cuda") -> Any:
     with torch.device(device):
         config = AutoConfig.for_model(model_type, **shape, **OTHER_KEYS.get(model_type, {}))
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    # As in networks.rs, so that tokens spread over all experts.
+    # As in networks.rs, each token stays mostly its embedding, and so they spread over all experts.
+    model.get_input_embeddings().weight.data.normal_()
     for name, weight in model.named_parameters():
         if "num_experts_per_tok" in shape and "norm" in name and "self_attn" not in name:
             weight.data.fill_(0.01)
