@@ -44,10 +44,11 @@ fn main() -> Result<()> {
         let batch = |tokens: usize| {
             let sequence = |_| Sequence {
                 images: None,
+                routes: None,
                 tokens: prefix.iter().copied().chain(ids(tokens)).take(tokens).collect(),
                 readouts: vec![Readout::at(tokens - 1)],
             };
-            Batch { sequences: (0..prompts).map(sequence).collect(), top: 20 }
+            Batch { sequences: (0..prompts).map(sequence).collect(), top: 20, ..Batch::default() }
         };
         // This warms up.
         model.score(&batch(tokens.min(8192)))?;

@@ -1,6 +1,6 @@
 //! What one prefill takes and gives.
 
-use crate::{Error, Images, Network, Result};
+use crate::{Error, Images, Network, Result, Rounding, Routes};
 
 /// The largest [`Batch::top`].
 pub const MAX_TOP: usize = 256;
@@ -12,6 +12,8 @@ pub struct Batch {
     pub sequences: Vec<Sequence>,
     /// How many of the likeliest tokens each readout returns, if the vocabulary has that many.
     pub top: usize,
+    /// How much to round, beyond what the device's precision does.
+    pub rounding: Rounding,
 }
 
 /// Tokens, and the places where their logits are wanted.
@@ -23,6 +25,8 @@ pub struct Sequence {
     pub readouts: Vec<Readout>,
     /// What stands in for some of the tokens.
     pub images: Option<Images>,
+    /// The experts that a server chose for these tokens.
+    pub routes: Option<Routes>,
 }
 
 /// Asks about the token that follows `tokens[position]`.
@@ -71,7 +75,7 @@ impl Batch {
         if self.top > MAX_TOP {
             return invalid(format!("top is {}, but may be at most {MAX_TOP}", self.top));
         }
-        for Sequence { tokens, readouts, images } in &self.sequences {
+        for Sequence { tokens, readouts, images, .. } in &self.sequences {
             if tokens.is_empty() {
                 return invalid("a prompt has no tokens".into());
             }

@@ -35,8 +35,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::{
-    Batch, Decoder, Device, Encoder, Error, Model, Network, Precision, Progress, Result, Scores,
-    Sequence, VisionTower,
+    Batch, Decoder, Device, Encoder, Error, Model, Network, Precision, Progress, Result, Rounding,
+    Scores, Sequence, VisionTower,
 };
 use pass::{Cache, Extension};
 use pool::ThreadPool;
@@ -95,12 +95,13 @@ struct CpuModel {
 impl Model for CpuModel {
     fn score_with(&self, batch: &Batch, progress: Progress) -> Result<Vec<Vec<Scores>>> {
         batch.validate(&self.network)?;
-        let extensions = batch.sequences.iter().map(|Sequence { tokens, images, .. }| Extension {
-            tokens,
-            images: images.as_ref(),
+        let extensions = batch.sequences.iter().map(|sequence| Extension {
+            tokens: &sequence.tokens,
+            images: sequence.images.as_ref(),
+            routes: sequence.routes.as_ref(),
             cache: None,
         });
-        let hidden = self.forward(&mut extensions.collect::<Vec<_>>(), progress)?;
+        let hidden = self.forward(&mut extensions.collect::<Vec<_>>(), batch.rounding, progress)?;
         Ok(self.read_out(&hidden, batch))
     }
 
@@ -121,9 +122,12 @@ struct CpuDecoder {
 impl Decoder for CpuDecoder {
     fn extend(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         let sequences = vec![Sequence { tokens: tokens.to_vec(), ..Sequence::default() }];
-        Batch { sequences, top: 0 }.validate(&self.model.network)?;
-        let extension = Extension { tokens, images: None, cache: Some(&mut self.cache) };
-        let hidden = self.model.forward(&mut [extension], &|_| ControlFlow::Continue(()))?;
+        Batch { sequences, ..Batch::default() }.validate(&self.model.network)?;
+        let extension =
+            Extension { tokens, images: None, routes: None, cache: Some(&mut self.cache) };
+        let hidden = self
+            .model
+            .forward(&mut [extension], Rounding::default(), &|_| ControlFlow::Continue(()))?;
         let last = hidden.select([tokens.len() - 1]);
         Ok(self.model.cores.lock().logits(&self.model.network, last).values)
     }

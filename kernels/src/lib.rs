@@ -17,6 +17,8 @@ mod network;
 mod os;
 #[cfg(test)]
 mod random;
+mod rounding;
+mod routes;
 mod tensor;
 mod vision;
 
@@ -33,6 +35,8 @@ pub use network::{
     PerLayerInput, Residual, RmsNorm, Rope, Router, Scoring, Selection, StreamWeights,
 };
 pub use os::{map_weights, run_when_idle};
+pub use rounding::Rounding;
+pub use routes::Routes;
 pub use tensor::{Dtype, Layout, Scales, Storage, Tensor};
 pub use vision::{
     Encoder, Features, Images, LayerNorm, Merger, Mrope, Patches, VisionLayer, VisionTower,

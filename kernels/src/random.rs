@@ -160,6 +160,7 @@ impl NetworkSpec {
         let mut tokens = |count| (0..count).map(|_| random.u32(..self.vocab as u32)).collect();
         let sequence = |&length: &usize| Sequence {
             images: None,
+            routes: None,
             tokens: tokens(length),
             readouts: (0..length)
                 .rev()
@@ -171,6 +172,6 @@ impl NetworkSpec {
                 })
                 .collect(),
         };
-        Batch { sequences: lengths.iter().map(sequence).collect(), top }
+        Batch { sequences: lengths.iter().map(sequence).collect(), top, ..Batch::default() }
     }
 }

@@ -16,6 +16,7 @@ mod pixels;
 mod quantization;
 mod reference;
 mod rope;
+mod rounding;
 mod scoring;
 mod server;
 mod shards;

@@ -16,7 +16,7 @@ use safetensors::Dtype as Stored;
 use crate::checkpoint::{Checkpoint, bad};
 use crate::{Error, Result};
 pub use floats::stack;
-pub use scheme::check;
+pub use scheme::{FILES, KEYS, check};
 
 /// Tensors that would change what a weight means.
 const UNSUPPORTED: [&str; 2] = ["pre_quant_scale", "svdquant_lora_a"];

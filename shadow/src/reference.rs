@@ -16,6 +16,7 @@ use crate::checkpoint::Checkpoint;
 use crate::config::Config;
 use crate::family::{self, Description};
 use crate::pixels::Pixels;
+use crate::rounding::StoredPrecision;
 use crate::scoring::{self, Limits};
 use crate::shards::Shards;
 use crate::vision::{Embeddings, Vision};
@@ -79,6 +80,7 @@ pub struct Reference {
     refuses_ambiguity: bool,
     /// Under LongRoPE, the length up to which a prompt is such a thing.
     ambiguous_length: usize,
+    stored_precision: StoredPrecision,
     gpu: Gpu,
     options: Options,
 }
@@ -167,6 +169,7 @@ impl Reference {
             vision,
             refuses_ambiguity: false,
             ambiguous_length,
+            stored_precision: StoredPrecision::read(files)?,
             limits: Limits { vocab: network.vocab(), context: network.context, placeholder_ids },
             cpu: cpu.load(network.clone(), options.precision)?.into(),
             gpu: gpu.map_or(Gpu::Unused, |gpu| Gpu::Waiting(gpu, Box::new(network))),
@@ -221,6 +224,7 @@ impl Reference {
     }
 
     /// Scores requests in one prefill. A bad request fails alone; a bad device fails them all.
+    /// They must all ask for the same rounding.
     ///
     /// `seen` is shown each image's embeddings, in order, with the index of its request.
     pub fn score_and_embed(
@@ -239,7 +243,9 @@ impl Reference {
         wanted: impl Fn() -> bool,
     ) -> Result<Vec<Result<Scores>>> {
         self.try_gpu()?;
-        let mut batch = Batch::default();
+        let rounding = requests.first().and_then(|request| request.rounding);
+        let steps = rounding.map(|rounding| self.stored_precision.steps(rounding));
+        let mut batch = Batch { rounding: steps.unwrap_or_default(), ..Batch::default() };
         let mut admitted = Vec::new();
         for (index, request) in requests.iter().enumerate() {
             let sequence = self.sequence(request, |image| seen(index, image));
@@ -264,7 +270,7 @@ impl Reference {
         };
         let mut scored = scored?.into_iter();
         let results = requests.iter().zip(admitted).map(|(request, admitted)| {
-            admitted.and_then(|()| scoring::scores(request, &scored.next().unwrap_or_default()))
+            admitted.and_then(|()| scoring::scores(request, scored.next().unwrap_or_default()))
         });
         Ok(results.collect())
     }

@@ -1,9 +1,11 @@
 //! Between the scoring protocol and a device's batches.
 
-use plumbline_kernels::{self as kernels, MAX_TOP, Readout, Sequence};
-use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores, TokenScore};
+use plumbline_kernels::{self as kernels, MAX_TOP, Readout, Routes, Sequence};
+use plumbline_verdict::protocol::{
+    PositionScores, RoutedExperts, ScoreRequest, Scores, TokenScore,
+};
 
-use crate::{Error, Result};
+use crate::{Error, Result, rounding};
 
 const MAX_CANDIDATES: usize = 1024;
 const MAX_IMAGES: usize = 256;
@@ -98,14 +100,21 @@ pub fn sequence(request: &ScoreRequest) -> Sequence {
         chosen.extend(answer_ids.get(index));
         Readout { position: token_ids.len() - 1 + index, chosen, temperature }
     });
-    Sequence { tokens: tokens(request), readouts: readouts.collect(), images: None }
+    let routes =
+        request.routed_experts.clone().map(|RoutedExperts { start, layers, top_k, experts }| {
+            Routes { start, layers, top_k, experts }
+        });
+    Sequence { tokens: tokens(request), readouts: readouts.collect(), images: None, routes }
 }
 
 /// Reads the device's answer to [`sequence`].
-pub fn scores(request: &ScoreRequest, rows: &[kernels::Scores]) -> Result<Scores> {
+pub fn scores(request: &ScoreRequest, mut rows: Vec<kernels::Scores>) -> Result<Scores> {
+    if request.rounding.is_some() {
+        rows.iter_mut().for_each(rounding::round_logits);
+    }
     let first = rows.first().ok_or_else(|| kernels::Error::Lost("it returned no scores".into()))?;
     let candidates = request.candidates.iter().copied().zip(first.chosen.iter().copied());
-    let answer = request.answer_ids.iter().zip(rows).map(|(&id, row)| {
+    let answer = request.answer_ids.iter().zip(&rows).map(|(&id, row)| {
         Ok(PositionScores {
             token: token_score(row, (id, row.chosen.last().copied().unwrap_or(f32::NAN)))?,
             top: top(row, request.answer_top)?,
@@ -117,6 +126,7 @@ pub fn scores(request: &ScoreRequest, rows: &[kernels::Scores]) -> Result<Scores
         top: top(first, request.top)?,
         candidates: candidates.map(|token| token_score(first, token)).collect::<Result<_>>()?,
         answer: answer.collect::<Result<_>>()?,
+        rounding: request.rounding,
     })
 }
 

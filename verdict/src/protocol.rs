@@ -34,6 +34,42 @@ pub struct ScoreRequest {
     /// The prompt's images, in order, as data URLs.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub images: Vec<String>,
+    /// Asks it to round as such a server would, which shows how much noise that makes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rounding: Option<Rounding>,
+    /// The experts that a backend chose. They are followed where the router is near a tie.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub routed_experts: Option<RoutedExperts>,
+}
+
+/// A server's precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rounding {
+    /// bf16 throughout.
+    #[serde(rename = "bf16")]
+    Bits16,
+    /// FP8 weights, activations and KV cache.
+    #[serde(rename = "8bit")]
+    Bits8,
+    /// The same with 4-bit weights.
+    #[serde(rename = "4bit")]
+    Bits4,
+    /// 8 bits, or 4 if the checkpoint has servers round activations to those.
+    #[serde(rename = "checkpoint")]
+    Checkpoint,
+}
+
+/// A backend's experts for consecutive tokens of the prompt and the answer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RoutedExperts {
+    /// The first of those tokens' position.
+    pub start: usize,
+    /// All of the model's, with experts or without.
+    pub layers: usize,
+    /// How many experts a token has in a layer.
+    pub top_k: usize,
+    /// `[tokens, layers, top_k]`.
+    pub experts: Vec<u16>,
 }
 
 /// The reference's view of the next token, before any temperature or penalty.
@@ -47,6 +83,9 @@ pub struct Scores {
     /// One entry for each of the request's `answer_ids`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub answer: Vec<PositionScores>,
+    /// The request's. An older reference leaves it out, and has not rounded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rounding: Option<Rounding>,
 }
 
 /// The reference's view of one position of an answer, with enough to replay a sampler on it.

@@ -23,6 +23,7 @@ impl Cores {
             q
         } else {
             let [q, k, v] = self.heads(x, [&block.q, &block.k, &block.v], &pass.places);
+            let [k, v] = [k, v].map(|it| it.coarsened(pass.rounding.cache));
             for span in &pass.spans {
                 let heads = &mut states.own[span.sequence].kv_heads;
                 heads.resize(kv_heads, KvHead::default());
@@ -68,6 +69,6 @@ impl Cores {
                 |x, gate| x * sigmoid(gate),
             );
         }
-        Ok(self.linear(&out, &block.o_proj))
+        Ok(self.linear(&out.coarsened(pass.rounding.inputs), &block.o_proj))
     }
 }

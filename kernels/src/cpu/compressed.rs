@@ -63,7 +63,7 @@ impl Cores {
         }
         self.head_steps(&mut out, dim, &block.output_steps, places);
         let grouped = self.grouped_linear(&out, &block.o_a_proj);
-        Ok(self.linear(&grouped, &block.o_b_proj))
+        Ok(self.linear(&grouped.coarsened(pass.rounding.inputs), &block.o_b_proj))
     }
 
     /// Adds the summaries that the pass completes to each sequence's `summaries[which]`.

@@ -66,7 +66,7 @@ impl Cores {
             #[inline(always)]
             |x, z| x * silu(z),
         );
-        self.linear(&mixed, &block.out_proj)
+        self.linear(&mixed.coarsened(pass.rounding.inputs), &block.out_proj)
     }
 }
 

@@ -7,20 +7,26 @@
 use super::matrix::{Matrix, reserve};
 use super::pass::{Extension, PASS_ROWS, Pass, State, image_rows};
 use super::{Cores, CpuModel};
-use crate::{Block, Branch, Error, Network, Operation, Progress, Residual, Result};
+use crate::{Block, Branch, Error, Network, Operation, Progress, Residual, Result, Rounding};
 
 /// Rows per pass through experts, each of which gets only a few of them.
 const EXPERT_PASS_ROWS: usize = 4096;
 
 /// For one layer, the state of each sequence, and that of the earlier layer that it draws on.
 pub struct States<'a> {
+    pub layer: usize,
     pub own: &'a mut [State],
     pub source: &'a [State],
 }
 
 impl CpuModel {
     /// The residual streams after the last layer, a row for each token.
-    pub fn forward(&self, sequences: &mut [Extension], progress: Progress) -> Result<Matrix> {
+    pub fn forward(
+        &self,
+        sequences: &mut [Extension],
+        rounding: Rounding,
+        progress: Progress,
+    ) -> Result<Matrix> {
         let network = &*self.network;
         let mut hidden = embed(network, sequences)?;
         let mut states = vec![vec![State::default(); sequences.len()]; network.layers.len()];
@@ -29,11 +35,11 @@ impl CpuModel {
         let sources: Vec<_> =
             network.layers.iter().map(|layer| layer.mixer()?.source_layer()).collect();
 
-        let passes = [PASS_ROWS, EXPERT_PASS_ROWS].map(|rows| Pass::cut(sequences, rows));
+        let passes = [PASS_ROWS, EXPERT_PASS_ROWS].map(|rows| Pass::cut(sequences, rows, rounding));
         for (index, layer) in network.layers.iter().enumerate() {
             let (earlier, later) = states.split_at_mut(index);
             let source = sources[index].map_or(&[][..], |source| &earlier[source]);
-            let mut layer_states = States { own: &mut later[0], source };
+            let mut layer_states = States { layer: index, own: &mut later[0], source };
             for block in &layer.blocks {
                 for pass in &passes[usize::from(has_experts(&block.branch))] {
                     if progress(index as f32 / network.layers.len() as f32).is_break() {
@@ -99,7 +105,12 @@ impl Cores {
         pass: &Pass,
         states: &mut States,
     ) -> Result<Matrix> {
-        let x = &self.normalized(input.clone(), branch.norm.as_ref());
+        let step = pass.rounding.inputs;
+        let x = self.normalized(input.clone(), branch.norm.as_ref());
+        let x = &match branch.operation {
+            Operation::Moe(_) | Operation::Sum(_) => x,
+            _ => x.coarsened(step),
+        };
         let y = match &branch.operation {
             Operation::Attention(attention) => self.attention(x, attention, pass, states)?,
             Operation::LatentAttention(it) => self.latent_attention(x, it, pass, states)?,
@@ -108,8 +119,8 @@ impl Cores {
             }
             Operation::GatedDeltaNet(delta) => self.gated_delta_net(x, delta, pass, states.own),
             Operation::Mamba2(mamba) => self.mamba2(x, mamba, pass, states.own),
-            Operation::Mlp(mlp) => self.mlp(x, mlp),
-            Operation::Moe(moe) => self.moe(input, x, moe, &pass.tokens)?,
+            Operation::Mlp(mlp) => self.mlp(x, mlp, step),
+            Operation::Moe(moe) => self.moe(input, x, moe, pass, states.layer)?,
             Operation::PerLayerInput(it) => {
                 self.per_layer_input(x, it, &network.embed_tokens, &pass.tokens)
             }

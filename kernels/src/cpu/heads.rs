@@ -26,7 +26,7 @@ impl Cores {
                 HeadStep::Norm(norm) => self.normalize(x, norm),
                 HeadStep::LayerNorm(norm) => *x = self.layer_norm(x.clone(), norm),
                 HeadStep::Rope(rope) => self.rotate(x, dim, rope, |row, pair| {
-                    let Place { position, length, mrope } = places[row];
+                    let Place { position, length, mrope, .. } = places[row];
                     let position =
                         mrope.map_or(position, |it| it.positions[position][it.axes[pair]]);
                     position as f32 * rope.frequencies(length)[pair]

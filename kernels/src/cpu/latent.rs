@@ -24,7 +24,9 @@ impl Cores {
         let q_input = q_latent.as_ref().map_or(x, |[latent]| latent);
         let [q] = self.heads(q_input, [&block.q], places);
         let q = self.queries_for_latents(&q, block)?;
-        let [latent, k_rope] = self.heads(x, [&block.latent, &block.k_rope], places);
+        let [latent, k_rope] = self
+            .heads(x, [&block.latent, &block.k_rope], places)
+            .map(|it| it.coarsened(pass.rounding.cache));
         let keys = Matrix::beside(&[&latent, &k_rope]);
         let index = match &block.selection {
             Selection::Indexer(indexer) => {
@@ -61,7 +63,7 @@ impl Cores {
             });
         }
         let values = self.values_of_latents(&out, block)?;
-        Ok(self.linear(&values, &block.o_proj))
+        Ok(self.linear(&values.coarsened(pass.rounding.inputs), &block.o_proj))
     }
 
     /// `q · (W latent)` is `(Wᵀ q) · latent`.

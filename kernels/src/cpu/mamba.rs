@@ -56,6 +56,6 @@ impl Cores {
             |x, z| x * silu(z),
         );
         self.normalize_in_groups(&mut mixed, &block.out_norm, groups);
-        self.linear(&mixed, &block.out_proj)
+        self.linear(&mixed.coarsened(pass.rounding.inputs), &block.out_proj)
     }
 }

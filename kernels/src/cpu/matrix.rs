@@ -74,6 +74,11 @@ impl Matrix {
         self.values[first * self.width..][..values.len()].copy_from_slice(values);
     }
 
+    pub fn coarsened(mut self, step: f32) -> Self {
+        crate::rounding::coarsen(&mut self.values, step);
+        self
+    }
+
     pub fn scale(&mut self, factor: f32) {
         if factor != 1.0 {
             self.values.iter_mut().for_each(|x| *x *= factor);

@@ -8,7 +8,8 @@ use super::simd::exp;
 use crate::{Activation, Mlp, Nonlinearity, PerLayerInput, Tensor};
 
 impl Cores {
-    pub fn mlp(&mut self, x: &Matrix, mlp: &Mlp) -> Matrix {
+    /// The activations are rounded to `step`.
+    pub fn mlp(&mut self, x: &Matrix, mlp: &Mlp, step: f32) -> Matrix {
         let Activation { function, limit, up_offset } = mlp.activation;
         let Some(gate_proj) = &mlp.gate_proj else {
             let mut up = self.linear(x, &mlp.up_proj);
@@ -17,7 +18,7 @@ impl Cores {
                 #[inline(always)]
                 |_, row| apply(function, row),
             );
-            return self.linear(&up, &mlp.down_proj);
+            return self.linear(&up.coarsened(step), &mlp.down_proj);
         };
         let [mut gate, up] = self.linears(x, [gate_proj, &mlp.up_proj]);
         self.for_each_row(
@@ -32,7 +33,7 @@ impl Cores {
                 }
             },
         );
-        self.linear(&gate, &mlp.down_proj)
+        self.linear(&gate.coarsened(step), &mlp.down_proj)
     }
 
     pub fn per_layer_input(

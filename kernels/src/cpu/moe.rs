@@ -4,7 +4,7 @@
 use super::Cores;
 use super::matrix::Matrix;
 use super::mlp::sigmoid;
-use super::pass::PASS_ROWS;
+use super::pass::{PASS_ROWS, Pass};
 use super::router::{self, Route};
 use crate::{Mlp, Moe, Result};
 
@@ -15,17 +15,20 @@ impl Cores {
         input: &Matrix,
         x: &Matrix,
         block: &Moe,
-        tokens: &[u32],
+        pass: &Pass,
+        layer: usize,
     ) -> Result<Matrix> {
         let own = block.router.norm.as_ref().map(|norm| self.normalized(input.clone(), Some(norm)));
         let logits = self.linear(own.as_ref().unwrap_or(x), &block.router.linear);
-        let routes = router::route(&block.router, &logits, tokens)?;
+        let routes = router::route(&block.router, &logits, pass, layer)?;
+        let step = pass.rounding.inputs;
+        let x = &x.clone().coarsened(step);
 
         let latent = block.latent.as_ref().map(|[into, _]| self.linear(x, into));
         let narrow = latent.as_ref().unwrap_or(x);
         let mut sum = Matrix::zeros(x.height(), narrow.width);
         for (expert, routes) in block.experts.iter().zip(&routes) {
-            self.add_expert(narrow, expert, routes, &mut sum);
+            self.add_expert(narrow, expert, routes, step, &mut sum);
         }
         if let Some([_, out_of]) = &block.latent {
             sum = self.linear(&sum, out_of);
@@ -35,14 +38,21 @@ impl Cores {
             let weight =
                 |row: usize| gates.as_ref().map_or(1.0, |gates| sigmoid(gates.values[row]));
             let routes: Vec<_> = (0..x.height()).map(|row| (row, weight(row))).collect();
-            self.add_expert(x, expert, &routes, &mut sum);
+            self.add_expert(x, expert, &routes, step, &mut sum);
         }
         Ok(sum)
     }
 
-    fn add_expert(&mut self, x: &Matrix, expert: &Mlp, routes: &[Route], sum: &mut Matrix) {
+    fn add_expert(
+        &mut self,
+        x: &Matrix,
+        expert: &Mlp,
+        routes: &[Route],
+        step: f32,
+        sum: &mut Matrix,
+    ) {
         for routes in routes.chunks(PASS_ROWS) {
-            let y = self.mlp(&x.select(routes.iter().map(|&(row, _)| row)), expert);
+            let y = self.mlp(&x.select(routes.iter().map(|&(row, _)| row)), expert, step);
             for (&(row, weight), y) in routes.iter().zip(y.rows()) {
                 let sum = &mut sum.values[row * y.len()..];
                 sum.iter_mut().zip(y).for_each(|(sum, y)| *sum += weight * y);

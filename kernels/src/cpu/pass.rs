@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::compressed::Summaries;
 use super::matrix::Matrix;
 use super::softmax::KvHead;
-use crate::{Images, Mrope, Network};
+use crate::{Images, Mrope, Network, Rounding, Routes};
 
 /// Rows per pass: enough to pay for widening the weights, and few enough to stay in the caches.
 pub const PASS_ROWS: usize = 256;
@@ -14,6 +14,7 @@ pub const PASS_ROWS: usize = 256;
 pub struct Extension<'a> {
     pub tokens: &'a [u32],
     pub images: Option<&'a Images>,
+    pub routes: Option<&'a Routes>,
     pub cache: Option<&'a mut Cache>,
 }
 
@@ -47,6 +48,7 @@ pub struct Pass<'a> {
     pub tokens: Vec<u32>,
     /// For each row.
     pub places: Vec<Place<'a>>,
+    pub rounding: Rounding,
 }
 
 /// The part of a pass that belongs to one sequence.
@@ -65,6 +67,7 @@ pub struct Place<'a> {
     /// Of the whole sequence so far.
     pub length: usize,
     pub mrope: Option<&'a Mrope>,
+    pub routes: Option<&'a Routes>,
 }
 
 impl Cache {
@@ -75,18 +78,19 @@ impl Cache {
 
 impl<'a> Pass<'a> {
     /// Lays the sequences end to end, in passes of at most `height` rows.
-    pub fn cut(sequences: &[Extension<'a>], height: usize) -> Vec<Self> {
+    pub fn cut(sequences: &[Extension<'a>], height: usize, rounding: Rounding) -> Vec<Self> {
         let mut passes: Vec<Self> = Vec::new();
-        for (sequence, Extension { tokens, images, cache }) in sequences.iter().enumerate() {
+        for (sequence, Extension { tokens, images, routes, cache }) in sequences.iter().enumerate()
+        {
             let past = cache.as_ref().map_or(0, |cache| cache.tokens);
             let mrope = images.and_then(|images| images.mrope.as_ref());
             for (position, &token) in (past..).zip(*tokens) {
                 let row = passes.last().map_or(0, |pass| pass.rows.end);
                 if row.is_multiple_of(height) {
                     let (spans, tokens, places) = Default::default();
-                    passes.push(Self { rows: row..row, spans, tokens, places });
+                    passes.push(Self { rows: row..row, spans, tokens, places, rounding });
                 }
-                let place = Place { position, length: past + tokens.len(), mrope };
+                let place = Place { position, length: past + tokens.len(), mrope, routes: *routes };
                 passes[row / height].push(sequence, token, place);
             }
         }

@@ -3,13 +3,20 @@
 use super::head::largest;
 use super::matrix::Matrix;
 use super::mlp::{sigmoid, softplus};
+use super::pass::Pass;
+use crate::routes::favour;
 use crate::{Choice, Error, ExpertGroups, Result, Router, Scoring, Tensor};
 
 /// A row that goes through an expert, and the weight of the result.
 pub type Route = (usize, f32);
 
 /// The routes of each expert.
-pub fn route(router: &Router, logits: &Matrix, tokens: &[u32]) -> Result<Vec<Vec<Route>>> {
+pub fn route(
+    router: &Router,
+    logits: &Matrix,
+    pass: &Pass,
+    layer: usize,
+) -> Result<Vec<Vec<Route>>> {
     let experts = logits.width;
     let factors = router.expert_scales.as_ref().map_or(vec![1.0; experts], Tensor::to_f32);
     let correction = match &router.choice {
@@ -17,14 +24,22 @@ pub fn route(router: &Router, logits: &Matrix, tokens: &[u32]) -> Result<Vec<Vec
         _ => Vec::new(),
     };
     let mut routes = vec![Vec::new(); experts];
-    for (row, (logits, &token)) in logits.rows().zip(tokens).enumerate() {
+    for (row, (logits, &token)) in logits.rows().zip(&pass.tokens).enumerate() {
         let scores = scores(router.scoring, logits);
+        let place = pass.places[row];
+        let theirs = place.routes.map_or(&[][..], |routes| routes.at(place.position, layer));
+        let theirs = &theirs[..theirs.len().min(router.top_k)];
         let chosen = match &router.choice {
             // Logits are in the scores' order, and don't round to equal values as soon.
-            Choice::Largest => best(logits, router.top_k),
+            Choice::Largest => {
+                let mut ranks = logits.to_vec();
+                favour(&mut ranks, theirs);
+                best(&ranks, router.top_k)
+            }
             Choice::Corrected(_, groups) => {
                 let mut ranks: Vec<_> =
                     scores.iter().zip(&correction).map(|(a, b)| a + b).collect();
+                favour(&mut ranks, theirs);
                 groups.iter().for_each(|groups| keep_best_groups(&mut ranks, *groups));
                 best(&ranks, router.top_k)
             }

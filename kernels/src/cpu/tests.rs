@@ -185,10 +185,11 @@ fn an_uneven_batch_is_scored_at_every_position() {
         |position| Readout { position, chosen: (0..VOCAB as u32).collect(), temperature: 0.5 };
     let sequences = [1, 300, 17, 2].map(|length| Sequence {
         images: None,
+        routes: None,
         tokens: tokens(length),
         readouts: (0..length).map(readout).collect(),
     });
-    let batch = Batch { sequences: sequences.into(), top: 5 };
+    let batch = Batch { sequences: sequences.into(), top: 5, ..Batch::default() };
     let expected: Vec<_> = batch.sequences.iter().flat_map(|s| plain::logits(&s.tokens)).collect();
     for model in models() {
         let scores = model.score(&batch).unwrap().concat();
@@ -237,12 +238,19 @@ fn every_kind_of_layer_decodes_as_it_prefills() {
 
 #[test]
 fn a_batch_that_is_no_longer_wanted_ends() {
-    let sequences =
-        vec![Sequence { tokens: tokens(600), readouts: vec![Readout::at(8)], images: None }];
+    let sequences = vec![Sequence {
+        tokens: tokens(600),
+        readouts: vec![Readout::at(8)],
+        images: None,
+        routes: None,
+    }];
     let halfway =
         |done| if done < 0.5 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
     let model = models().next().unwrap();
-    assert_eq!(model.score_with(&Batch { sequences, top: 1 }, &halfway), Err(Error::Cancelled));
+    assert_eq!(
+        model.score_with(&Batch { sequences, top: 1, ..Batch::default() }, &halfway),
+        Err(Error::Cancelled)
+    );
 }
 
 #[test]
@@ -256,7 +264,15 @@ fn a_nan_weight_shows_in_the_scores() {
     let weight = Tensor::from_f32(&weight, Dtype::F32, &[HEAD_DIM]).unwrap();
     attention.k.steps[0] = HeadStep::Norm(RmsNorm { weight, eps: 1e-5 });
     let model = Cpu::new(NonZeroUsize::MIN).unwrap().load(network, Precision::Fast).unwrap();
-    let sequences =
-        vec![Sequence { tokens: tokens(9), readouts: vec![Readout::at(8)], images: None }];
-    assert!(model.score(&Batch { sequences, top: 3 }).unwrap()[0][0].log_sum_exp.is_nan());
+    let sequences = vec![Sequence {
+        tokens: tokens(9),
+        readouts: vec![Readout::at(8)],
+        images: None,
+        routes: None,
+    }];
+    assert!(
+        model.score(&Batch { sequences, top: 3, ..Batch::default() }).unwrap()[0][0]
+            .log_sum_exp
+            .is_nan()
+    );
 }

@@ -8,7 +8,7 @@ use super::blob::{ALIGNMENT, Vector};
 use super::driver::Address;
 use super::mirror::{Array, mirrored};
 use super::pass::{Chunk, Place};
-use crate::Result;
+use crate::{Result, Rounding, Routes};
 
 /// Regions have room for a multiple of this many rows, which keeps every buffer aligned.
 pub const ROW_MULTIPLE: usize = 16;
@@ -102,6 +102,9 @@ impl Area {
 pub struct Frame<'a> {
     pub rows: usize,
     pub tokens: &'a [u32],
+    /// For each row, its sequence's routes and its position. Empty if no sequence has any.
+    pub routes: &'a [(Option<&'a Routes>, usize)],
+    pub rounding: Rounding,
     pub places: Array<Place>,
     /// For each of RoPE's pairs, the axis that it follows. Null in text.
     pub axes: Address,

@@ -91,7 +91,10 @@ impl Model for Engine {
     fn score_with(&self, batch: &Batch, progress: Progress) -> Result<Vec<Vec<Scores>>> {
         batch.validate(&self.network)?;
         let prompts: Vec<_> = batch.sequences.iter().map(|it| it.tokens.as_slice()).collect();
-        let packed = self.pack(&prompts, |index| batch.sequences[index].images.is_none());
+        let packed = self.pack(&prompts, |index| {
+            let sequence = &batch.sequences[index];
+            sequence.images.is_none() && sequence.routes.is_none()
+        });
         let (packing, sizes) = packed.ok_or_else(|| {
             let (tokens, limit) = (batch.tokens(), self.max_batch_tokens());
             Error::Invalid(format!(

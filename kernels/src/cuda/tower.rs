@@ -113,6 +113,8 @@ impl Tower {
                 let frame = &Frame {
                     rows,
                     tokens: &[],
+                    routes: &[],
+                    rounding: crate::Rounding::default(),
                     places: places.skip(first),
                     axes,
                     chunk,

@@ -6,8 +6,10 @@ use serde_json::{Map, Value, json};
 use crate::config::{Config, unsupported};
 use crate::{Error, Result};
 
+/// Where config.json has the settings.
+pub const KEYS: [&str; 2] = ["quantization_config", "compression_config"];
 /// Where older checkpoints of ModelOpt, AWQ and GPTQ keep the settings that config.json lacks.
-const FILES: [&str; 3] = ["hf_quant_config.json", "quant_config.json", "quantize_config.json"];
+pub const FILES: [&str; 3] = ["hf_quant_config.json", "quant_config.json", "quantize_config.json"];
 const METHODS: [&str; 9] = [
     "awq",
     "compressed-tensors",
@@ -45,7 +47,7 @@ const FORMATS: [&str; 9] = [
 /// Refuses a model that asks for any other scheme, in any of the places where vLLM looks for one.
 pub fn check(files: &ModelFiles, config: &Config) -> Result<()> {
     for config in config.section("text_config")?.iter().chain([config]) {
-        for key in ["quantization_config", "compression_config"] {
+        for key in KEYS {
             config.section(key)?.iter().try_for_each(check_scheme)?;
         }
     }

@@ -65,7 +65,11 @@ fn work(mut reference: Reference, mut jobs: mpsc::Receiver<Job>) -> crate::Resul
         if waiting.is_empty() {
             continue;
         }
-        let count = reference.batch_len(waiting.iter().map(|job| &job.request));
+        // A batch rounds all its prompts alike.
+        let rounding = waiting[0].request.rounding;
+        waiting.make_contiguous().sort_by_key(|job| job.request.rounding != rounding);
+        let alike = waiting.iter().map(|job| &job.request).take_while(|it| it.rounding == rounding);
+        let count = reference.batch_len(alike);
         let start = Instant::now();
         answer(&mut reference, waiting.drain(..count).collect())?;
         tracing::debug!("scored a batch of {count} in {:.1?}", start.elapsed());

@@ -102,6 +102,7 @@ impl Builder {
             let past = side_by_side(builder, buffer, carried);
             let k = HeadJob { out_width: keys, ..HeadJob::new(&block.k, products[1], past.k) };
             builder.prepare_heads(&[queries, k, HeadJob::new(&block.v, products[2], past.v)])?;
+            builder.coarsen(past.k, 1, |rounding| rounding.cache);
             Ok(past)
         };
         let row_bytes = self.arithmetic.bytes(keys + values);

@@ -195,6 +195,7 @@ impl Builder {
         let function = Function::of(all[0].activation);
         self.multiply_experts(activated, (x, Some(order)), up, (first, function), sorted);
         let activated = (self.as_operands(activated), None);
+        self.coarsen(activated.0, most, |rounding| rounding.inputs);
         self.multiply_experts(outputs, activated, down, (ExpertResult::Plain, function), sorted);
         self.add_experts(sum, self.as_products(outputs), choices, Some(ranks), group);
     }

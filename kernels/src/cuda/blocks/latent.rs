@@ -59,6 +59,7 @@ impl Builder {
             HeadJob { out_width: rope_at, ..HeadJob::new(&block.latent, products[1], cache) },
             HeadJob::new(&block.k_rope, products[2], cache.skip(rope_at)),
         ])?;
+        self.coarsen(cache, 1, |rounding| rounding.cache);
         let latents = Latents { q, cache, rope_at };
         let out = match &block.selection {
             Selection::All => self.attend_to_expanded(block, latents),

@@ -105,6 +105,7 @@ impl Builder {
     }
 
     pub fn add_projection(&mut self, sum: &mut Sum, x: OperandBuffer, linear: &Linear) {
+        self.coarsen(x, 1, |rounding| rounding.inputs);
         let Projection { matrix, bias } = self.projection(&[linear]);
         let (kept, rows, factor) = (sum.kept(), sum.rows, sum.factor);
         self.step(move |ops, frame| {

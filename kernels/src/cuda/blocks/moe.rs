@@ -20,6 +20,7 @@ mirrored! {
         correction: Address,
         expert_scales: Address,
         listed: Address,
+        favoured: Address,
         scale: f32,
         experts: u32,
         top_k: u32,
@@ -58,6 +59,7 @@ impl Builder {
             self.round(routed, input, Some(own));
         }
         let (choices, shared_choices) = self.route(routed, block)?;
+        self.coarsen(x, 1, |rounding| rounding.inputs);
 
         match (&block.shared_expert, shared_choices) {
             (Some(expert), Some(choices)) => {
@@ -80,6 +82,20 @@ impl Builder {
         let narrow = self.normed(narrow_sum.rows, None);
         self.add_projection(sum, narrow, out_of);
         Ok(())
+    }
+
+    /// For each row, the experts that a server chose in this layer, or -1.
+    fn servers_choices(&mut self, top_k: usize) -> WideBuffer {
+        let (out, layer) = (self.wide(Region::Scratch, top_k), self.layer);
+        self.step(move |ops, frame| {
+            let mut values = vec![-1.0; frame.routes.len() * top_k];
+            for (row, &(routes, position)) in values.chunks_exact_mut(top_k).zip(frame.routes) {
+                let theirs = routes.map_or(&[][..], |routes| routes.at(position, layer));
+                row.iter_mut().zip(theirs).for_each(|(value, &expert)| *value = expert.into());
+            }
+            ops.staging.send_values(&ops.stream, frame.at(out.buffer), &values)
+        });
+        out
     }
 
     /// Gives the experts' choices, and if the shared expert has a gate, that as a choice too.
@@ -113,6 +129,7 @@ impl Builder {
         let (scale, scoring, normalize) =
             (router.scale, router.scoring as u32, router.normalize.into());
 
+        let favoured = self.servers_choices(top_k);
         let kernel = self.kernels.add(Source::Route.into(), 32, 12 * experts);
         self.on_rows(kernel, 1, move |frame| Route {
             choices: frame.at(choices.buffer),
@@ -121,6 +138,7 @@ impl Builder {
             correction: frame.vector(correction),
             expert_scales: frame.vector(expert_scales),
             listed: listed.map_or(0, |listed| frame.at(listed.buffer)),
+            favoured: if frame.routes.is_empty() { 0 } else { frame.at(favoured.buffer) },
             scale,
             experts: experts as u32,
             top_k: top_k as u32,

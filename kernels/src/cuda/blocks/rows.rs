@@ -7,7 +7,7 @@ use crate::cuda::driver::Address;
 use crate::cuda::kernel::{Kernel, ROW_STEP, Source};
 use crate::cuda::mirror::mirrored;
 use crate::cuda::ops::Ops;
-use crate::{Result, RmsNorm};
+use crate::{Result, RmsNorm, Rounding};
 
 mirrored! {
     pub struct NormedRows {
@@ -22,6 +22,12 @@ mirrored! {
         pub out: Operands,
         pub from: NormedRows,
         pub picks: Address,
+    }
+
+    struct CoarsenRows for "coarsen_rows" {
+        rows: Operands,
+        width: u32,
+        step: f32,
     }
 
     pub struct AddRows for "add_rows" {
@@ -82,7 +88,20 @@ impl Builder {
     pub fn normed(&mut self, rows: WideBuffer, norm: Option<&RmsNorm>) -> OperandBuffer {
         let out = self.operands(Region::Scratch, rows.width);
         self.round(out, rows, norm);
+        self.coarsen(out, 1, |rounding| rounding.inputs);
         out
+    }
+
+    /// Rounds `x` in place, in a batch that asks for it. It has so many rows for each token.
+    pub fn coarsen(&mut self, x: OperandBuffer, rows_each: usize, step_of: fn(Rounding) -> f32) {
+        let kernel = self.kernels.on_rows(Source::Rows);
+        self.step(move |ops, frame| match step_of(frame.rounding) {
+            0.0 => Ok(()),
+            step => {
+                let all = CoarsenRows { rows: frame.operands(x), width: x.width as u32, step };
+                ops.launch(&kernel, [frame.rows * rows_each, 1], all)
+            }
+        });
     }
 
     pub fn round(&mut self, out: OperandBuffer, rows: WideBuffer, norm: Option<&RmsNorm>) {

@@ -7,8 +7,8 @@ struct Route {
   Choice* choices;
   Choice* shared;  // The shared expert's weight, whose logit is in column `gate`. Or null.
   PairedRows logits;
-  // Each may be null. `listed` has each token's experts.
-  const float *correction, *expert_scales, *listed;
+  // Each may be null. `listed` has each token's experts, and `favoured` a server's choice of them.
+  const float *correction, *expert_scales, *listed, *favoured;
   float scale;
   int experts, top_k, scoring, normalize, groups, kept_groups, gate;
 };
@@ -31,6 +31,21 @@ DEVICE void keep_best_groups(float* ranks, float* group_ranks, const Route& p) {
     for (int i = 0; i < size && better >= p.kept_groups; i++) ranks[group * size + i] = MINUS_INFINITY;
   }
   __syncwarp();
+}
+
+// The twin of `favour` in routes.rs.
+DEVICE void favour(float* ranks, const float* chosen, const Route& p) {
+  constexpr float NEAR_TIE = 0.1f;
+  float mean = 0, variance = 0;
+  for (int i = threadIdx.x; i < p.experts; i += 32) mean += ranks[i];
+  mean = sum_across<32>(mean) / p.experts;
+  for (int i = threadIdx.x; i < p.experts; i += 32) variance += (ranks[i] - mean) * (ranks[i] - mean);
+  float gain = NEAR_TIE * sqrtf(sum_across<32>(variance) / p.experts);
+  for (int i = threadIdx.x; i < p.experts; i += 32) {
+    bool is_chosen = false;
+    for (int k = 0; k < p.top_k; k++) is_chosen |= chosen[k] == i;
+    if (is_chosen) ranks[i] += gain;
+  }
 }
 
 // Gives lane `i` the expert that ranks `i`th.
@@ -71,6 +86,7 @@ KERNEL(32) route(PARAMETERS(Route)) {
     if (p.scoring == SOFTMAX) scores[i] /= total;
     if (p.correction) ranks[i] = scores[i] + p.correction[i];
   }
+  if (p.favoured) favour(ranks, p.favoured + token * p.top_k, p);
   __syncwarp();
   if (p.groups) keep_best_groups(ranks, ranks + p.experts, p);
 

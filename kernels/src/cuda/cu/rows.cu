@@ -57,6 +57,25 @@ KERNEL(ROW_THREADS) round_rows(PARAMETERS(RoundRows)) {
   p.from.each(p.picks ? p.picks[blockIdx.x] : blockIdx.x, [&](int column, Eight x) { p.out.set(blockIdx.x, column, x); });
 }
 
+struct CoarsenRows {
+  Operands rows;
+  int width;
+  float step;
+};
+
+// The twin of `coarsen` in rounding.rs.
+KERNEL(ROW_THREADS) coarsen_rows(PARAMETERS(CoarsenRows)) {
+  await_previous_kernel();
+  for (int column = threadIdx.x * 8; column < p.width; column += ROW_STEP) {
+    Eight x = p.rows.eight(blockIdx.x, column);
+    UNROLL for (int i = 0; i < 8; i++) {
+      float unit = __uint_as_float(__float_as_uint(x.at[i]) & 0x7f800000) * p.step;
+      if (unit > 0) x.at[i] = rintf(x.at[i] / unit) * unit;
+    }
+    p.rows.set(blockIdx.x, column, x);
+  }
+}
+
 // `out = kept * out + factor * from`. If `kept` is 0, `out` is not read.
 struct AddRows {
   float* out;

@@ -16,7 +16,7 @@ use crate::cuda::plan::{MAX_ROWS, MIN_ROWS, Sizes};
 use crate::cuda::tiles;
 use crate::cuda::weights::Weights;
 use crate::cuda::window::Window;
-use crate::{Batch, Error, Progress, Result, Scores};
+use crate::{Batch, Error, Progress, Result, Rounding, Routes, Scores};
 
 /// A readout's row, its sequence, and its index there.
 type Wanted = (usize, usize, usize);
@@ -25,6 +25,8 @@ struct Run<'a> {
     engine: &'a Engine,
     pass: &'a Pass,
     embeddings: Embeddings<'a>,
+    routes: Vec<(Option<&'a Routes>, usize)>,
+    rounding: Rounding,
     /// In order.
     read_rows: Vec<usize>,
     hidden: Area,
@@ -64,6 +66,8 @@ pub fn batch(
         engine,
         pass,
         embeddings: Embeddings::new(&engine.network, &program.embedding, batch, packing),
+        routes: routes_by_row(batch, packing),
+        rounding: batch.rounding,
         read_rows: wanted.iter().map(|wanted| wanted.0).collect(),
         hidden,
         kept: Area::take(&mut arena, footprint.kept, sizes.window)?,
@@ -98,6 +102,15 @@ pub fn batch(
         }
     }
     Ok(scores)
+}
+
+fn routes_by_row<'a>(batch: &'a Batch, packing: &Packing) -> Vec<(Option<&'a Routes>, usize)> {
+    let has_any = batch.sequences.iter().any(|sequence| sequence.routes.is_some());
+    let rows = packing.parts.iter().filter(|_| has_any).flat_map(|part| {
+        let routes = batch.sequences[part.sequence].routes.as_ref();
+        (part.shared..part.length()).map(move |position| (routes, position))
+    });
+    rows.collect()
 }
 
 impl Run<'_> {
@@ -204,6 +217,8 @@ impl Run<'_> {
         Ok(Frame {
             rows: rows.len(),
             tokens: &self.pass.tokens[rows.clone()],
+            routes: self.routes.get(rows.clone()).unwrap_or_default(),
+            rounding: self.rounding,
             places: self.pass.places.skip(rows.start),
             axes: self.pass.axes,
             chunk,

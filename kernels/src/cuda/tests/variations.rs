@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use super::*;
-use crate::{HeadStep, Operation, Sequence};
+use crate::{HeadStep, Operation, Rounding, Routes, Sequence};
 
 /// The variations that have kernels of their own for the widths at which they are published.
 pub fn published_widths() -> impl Iterator<Item = (&'static str, Network)> {
@@ -149,4 +149,49 @@ fn gpu_every_kernel_in_brief() {
     let quantized = NetworkSpec { blocks: "am", matrices: Some(Format::Fp8), biases: true, ..spec };
     let networks = || spec.every_variation().chain([("quantized", quantized.network())]);
     check_all(networks(), &spec.batch(&[3, 200], 9, 5), &[RunMode::Resident, RunMode::Portable]);
+}
+
+/// Rounding is chaotic, so two devices agree only in how far it moves the logits.
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_rounding_moves_logits_as_far_as_on_the_cpu() {
+    let plain = SMALL.batch(&[300, 700], 1, 1);
+    for (name, network) in SMALL.every_variation() {
+        let exact = on_cpu(&network, &plain).concat();
+        let moved = |scores: Vec<Vec<Scores>>| {
+            let rows = scores.concat().into_iter().zip(&exact);
+            let mut errors: Vec<_> = rows.map(|(a, b)| (a.top[0].1 - b.top[0].1).abs()).collect();
+            errors.sort_by(f32::total_cmp);
+            errors[errors.len() / 2]
+        };
+        let model = load(&network, Precision::Exact, SLICED, plain.tokens());
+        for (inputs, cache) in [(0.177, 0.0), (0.0, 0.125)] {
+            let batch = Batch { rounding: Rounding { inputs, cache }, ..plain.clone() };
+            let (ours, cpu) =
+                (moved(model.score(&batch).unwrap()), moved(on_cpu(&network, &batch)));
+            assert!((ours - cpu).abs() < 0.25 * cpu + 1e-4, "{name}: {ours} and {cpu} at {inputs}");
+        }
+        assert!(moved(model.score(&plain).unwrap()) < 1e-4, "{name} is rounded for good");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_routes_and_rounding_in_brief() {
+    let plain = SMALL.batch(&[40, 200], 1, 3);
+    let names = ["a corrected router", "latent experts", "experts beside an MLP"];
+    for (name, network) in SMALL.every_variation().filter(|it| names.contains(&it.0)) {
+        let (mut batch, mut random) = (plain.clone(), fastrand::Rng::with_seed(4));
+        let experts = (0..150 * 2 * 3).map(|_| random.u16(..14)).collect();
+        batch.sequences[1].routes = Some(Routes { start: 30, layers: 2, top_k: 3, experts });
+        let expected = on_cpu(&network, &batch);
+        assert!(difference(&expected, &on_cpu(&network, &plain)) > 0.01, "{name} has no near tie");
+        for mode in [RunMode::Resident, SLICED] {
+            let model = load(&network, Precision::Exact, mode, batch.tokens());
+            assert!(difference(&model.score(&batch).unwrap(), &expected) < 5e-4, "{name}");
+        }
+        batch.rounding = Rounding { inputs: 0.03, cache: 0.03 };
+        let fast = load(&network, Precision::Fast, RunMode::Resident, batch.tokens());
+        assert!(difference(&fast.score(&batch).unwrap(), &expected).is_finite());
+    }
 }

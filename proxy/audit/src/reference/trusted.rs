@@ -43,6 +43,7 @@ pub fn scores(request: &ScoreRequest, reply: &Value) -> Option<Scores> {
             .collect(),
         answer: places.iter().zip(&request.answer_ids).map(position).collect::<Option<_>>()?,
         top,
+        rounding: None,
     })
 }
 

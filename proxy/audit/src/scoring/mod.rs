@@ -183,6 +183,7 @@ pub async fn assess(
         answer_top: ANSWER_TOP,
         temperature: (!sampler.is_greedy()).then_some(sampler.temperature as f32),
         images: if prompt.media > 0 { images(request) } else { Vec::new() },
+        ..ScoreRequest::default()
     };
     let mut scores = reference.score(&endpoint, &request).await?;
     let first_token = compare(listed, &scores, backend.profile().gives_logits);
