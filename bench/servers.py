@@ -154,14 +154,14 @@ def reference(
 
 
 @contextmanager
-def serve(binary: Path, config: str, *, probed: bool = True) -> Iterator[Proxy]:
+def serve(binary: Path, config: str, *more: str, probed: bool = True) -> Iterator[Proxy]:
     """`plumbline serve` with this TOML. If `probed`, once no backend is still being probed."""
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
         file.write(config)
         file.flush()
         flags = [f"--config={file.name}", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"]
         # After SIGTERM it would wait for load balancers to notice.
-        with running([binary, "serve", *flags], signal.SIGINT) as server:
+        with running([binary, "serve", *flags, *more], signal.SIGINT) as server:
             ready = re.compile(r"listening on (\S+), admin on (\S+)\s")
             url, admin = server.wait_for(lambda: ready.search(server.log()), START_SECONDS).groups()
             proxy = Proxy(server.process, server.log_file, url, admin)

@@ -58,3 +58,25 @@ def requests(count: int, seed: str, max_tokens: int, settings: Json | None = Non
         sampling = draw.choice(SETTINGS) if settings is None else settings
         made.append({**request, **sampling, "max_tokens": max_tokens})
     return made
+
+
+def agent_requests(count: int, seed: str, model: str) -> list[Json]:
+    """A third call a tool, a sixth ask for JSON under a schema, and the rest are plain."""
+    draw = random.Random(seed)
+    text = {"type": "string"}
+    note = {"type": "object", "properties": {"title": text, "text": text}, "required": ["title"]}
+    tool = {"name": "save_note", "description": "Saves a note.", "parameters": note}
+    made = []
+    for number, request in enumerate(requests(count, seed, 32)):
+        topic = draw.choice(TOPICS["en"].split(", "))
+        if number % 6 < 3:
+            request["messages"][0]["content"] = f"Save a note of one sentence on {topic}."
+            request |= {"max_tokens": 80, "stop": None}
+        if number % 6 < 2:
+            request["tools"] = [{"type": "function", "function": tool}]
+        elif number % 6 == 2:
+            schema = {"name": "note", "schema": note}
+            request["response_format"] = {"type": "json_schema", "json_schema": schema}
+        request["messages"].insert(0, {"role": "system", "content": "Be brief."})
+        made.append({**request, "model": model})
+    return made

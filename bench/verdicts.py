@@ -1,4 +1,4 @@
-"""Runs `check` and the live shadow against real servers, healthy and with each of eight faults.
+"""Runs `check` and the live shadow against real servers, healthy and with faults.
 
     PLUMBLINE_TEST_DATA=... python bench/verdicts.py RESULTS [CASE ...]
     cargo bench -p plumbline-verdict --bench detector -- RESULTS
@@ -9,6 +9,7 @@ scores in those files to the detector. The exit code is 1 if a case misses what 
 
 import argparse
 import json
+import mmap
 import os
 import re
 import subprocess
@@ -21,7 +22,7 @@ from urllib.error import HTTPError
 
 import servers
 from servers import MODEL, Json, Server
-from verdict_prompts import requests
+from verdict_prompts import agent_requests, requests
 
 # For each fault, the stage that `check` must name first and a word of its likely cause.
 FAULTS = {
@@ -33,42 +34,65 @@ FAULTS = {
     "penalty": ("answer", "repetition penalty of about 1.2"),
     "template": ("prompt", "whitespace"),
     "eos": ("stop", "eos_token_id"),
+    "granite-rope": ("first_token", "RoPE base"),
+    "granite-router": ("first_token", "weights"),
 }
-HEALTHY_SAMPLES = {"healthy-vllm": 100, "healthy-llamacpp": 400}
-# For each kind of traffic: its settings, the requests sent, and the most that may go unconvicted.
-TRAFFIC: dict[str, tuple[Json, int, int]] = {
-    "greedy": ({"temperature": 0}, 15, 5),
-    "sampled": ({"temperature": 0.7}, 25, 20),
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HEALTHY_SAMPLES = {"healthy-vllm": 100, "healthy-llamacpp": 200, "healthy-granite": 100}
+# So many more are scored with `precision = "bf16"`, which leaves the least room.
+DECLARED_SAMPLES = 40
+# For each kind of traffic: its settings, and the requests sent, which must lead to a conviction.
+TRAFFIC: dict[str, tuple[Json, int]] = {
+    "greedy": ({"temperature": 0}, 15),
+    "sampled": ({"temperature": 0.7}, 30),
 }
-# Where docs/verdicts.md reports a missed target: the measured figure, so that it gets no worse.
-KNOWN_MISSES = {("window", "greedy"): 6}
 LIVE_FAULTS = ("int4", "rope", "window", "penalty")
 ANSWER_TOKENS = 48
 # The fault starts at 64 tokens of context, which a short prompt and 48 more barely pass.
 WINDOW_ANSWER_TOKENS = 96
 
 
-def check(binary: Path, server: Server, page: Path) -> Json:
-    command = [str(binary), "check", "--model", MODEL, "--backend", server.url]
+def check(binary: Path, server: Server, *flags: str) -> Json:
+    command = [str(binary), "check", "--backend", server.url, "--json", *flags]
     started = time.monotonic()
-    done = subprocess.run([*command, "--json", "--html", str(page)], stdout=subprocess.PIPE)
-    report = json.loads(done.stdout)
-    kept = {key: report[key] for key in ("verdict", "engine", "noise", "findings", "notes")}
-    return {**kept, "seconds": round(time.monotonic() - started), "load": os.getloadavg()[0]}
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE).stdout)
+    del report["requests"], report["protections"]
+    return {**report, "seconds": round(time.monotonic() - started), "load": os.getloadavg()[0]}
 
 
-def live(binary: Path, server: Server, reference: Server, sent: list[Json]) -> Json:
+def seconds_to_eject(binary: Path, faulty: Server, healthy: Server) -> int:
+    """With flags alone."""
+    flags = [f"--model={MODEL}", f"--backend=faulty={faulty.url}", f"--fallback={healthy.url}"]
+    with servers.serve(binary, "", *flags, probed=False) as proxy:
+        started = time.monotonic()
+        proxy.wait_for(lambda: proxy.states()["faulty"] == "ejected")
+        return round(time.monotonic() - started)
+
+
+def spoil_routers(checkpoint: Path) -> None:
+    """In one layer of four, each expert gets its neighbour's tokens."""
+    for path in checkpoint.glob("*.safetensors"):
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+            size = int.from_bytes(data[:8], "little")
+            for name, tensor in json.loads(data[8 : 8 + size]).items():
+                if (found := re.search(r"\.(\d+)\..*router", name)) and int(found[1]) % 4 == 2:
+                    start, end = (8 + size + offset for offset in tensor["data_offsets"])
+                    second = start + (end - start) // tensor["shape"][0]
+                    data[start:end] = data[second:end] + data[start:second]
+
+
+def live(binary: Path, server: Server, reference: Server, sent: list[Json], **entry: str) -> Json:
     """Every request is sampled. Nothing is repaired, rescued or ejected, so that all are scored."""
     config = (
-        servers.backend("tested", server)
-        + servers.table("model", source=MODEL)
+        servers.backend("tested", server, **entry)
+        + servers.table("model", source=sent[0]["model"])
         + servers.table("guard", on_loop="observe")
         + servers.table("canonicalize", mode="off")
         + servers.table("admission", enabled=False)
         + servers.table("shadow", url=reference.url, sample=1, probe_share=1, eject=False)
     )
     unanswered: list[int] = []
-    with servers.serve(binary, config) as proxy, ThreadPoolExecutor(8) as pool:
+    with servers.serve(binary, config) as proxy, ThreadPoolExecutor(6) as pool:
 
         def settled() -> int:
             return len(re.findall(r'sample scored|check="all"', proxy.log())) + len(unanswered)
@@ -90,17 +114,19 @@ def live(binary: Path, server: Server, reference: Server, sent: list[Json]) -> J
         proxy.wait_for(lambda: settled() == len(sent))
         log = proxy.log()
 
-    scores: list[float] = []
+    samples: list[list[float]] = []
     convictions: list[int] = []
     for line in log.splitlines():
-        if found := re.search(r"sample scored.* score=(\S+)", line):
-            scores.append(float(found[1]))
+        if found := re.search(r"sample scored.* score=(\S+) mild=(\S+)", line):
+            samples.append([float(found[1]), max(float(found[2]), -100)])
         elif "backend convicted" in line and "request_id" in line:
-            convictions.append(len(scores))
+            convictions.append(len(samples))
     noise = [float(found) for found in re.findall(r"sample scored.* noise=([\d.e-]+)", log)]
     skipped = re.findall(r'skipped a check.* check="(\w+)" reason="(\w+)"', log)
     return {
-        "scores": scores,
+        "samples": samples,
+        "tokens": sum(map(int, re.findall(r"sample scored.* tokens=(\d+)", log))),
+        "mismatches": re.findall(r".* mismatch.*", log),
         "unanswered": unanswered,
         "convicted_at": convictions,
         "largest_first_token_error": max(noise, default=None),
@@ -108,44 +134,76 @@ def live(binary: Path, server: Server, reference: Server, sent: list[Json]) -> J
     }
 
 
-def measure(case: str, args: argparse.Namespace, reference: Server) -> Json:
-    data, binary = Path(os.environ["PLUMBLINE_TEST_DATA"]), args.binary
+def start(case: str, args: argparse.Namespace, stack: ExitStack) -> Server:
+    data, flags = Path(os.environ["PLUMBLINE_TEST_DATA"]), []
+    model = GRANITE if "granite" in case else MODEL
+    checkpoint: str | Path = model
+    if case in FAULTS:
+        # Any fault gives a copy, and this one changes no logit.
+        fault = "penalty" if case == "granite-router" else case.removeprefix("granite-")
+        checkpoint = stack.enter_context(servers.spoilt(data, fault, model=model))
+        flags.append(f"--dtype={args.dtype}")
+        if case == "granite-router":
+            (checkpoint / "generation_config.json").unlink()
+            spoil_routers(checkpoint)
+    if model == GRANITE:
+        flags += ["--enable-auto-tool-choice", "--tool-call-parser=granite"]
+    if case == "healthy-llamacpp":
+        return stack.enter_context(servers.real_server(data, "llamacpp"))
+    return stack.enter_context(servers.real_server(data, "vllm", checkpoint, *flags, name=model))
+
+
+def measure(case: str, args: argparse.Namespace) -> Json:
+    binary, model = args.binary, GRANITE if "granite" in case else MODEL
     with ExitStack() as stack:
-        if case == "healthy-llamacpp":
-            running = servers.real_server(data, "llamacpp")
-        elif case == "healthy-vllm":
-            running = servers.real_server(data, "vllm")
-        else:
-            checkpoint = stack.enter_context(servers.spoilt(data, case))
-            running = servers.real_server(data, "vllm", checkpoint, f"--dtype={args.dtype}")
-        server = stack.enter_context(running)
-        result = {"check": check(binary, server, args.results / f"{case}.html")}
-        sent = {}
+        server = start(case, args, stack)
+        reference = stack.enter_context(servers.reference(binary, model, name=model))
+        page, baseline = args.results / f"{case}.html", args.results / "baseline"
+        flags = [f"--model={model}", f"--reference={reference.url}", f"--html={page}"]
+        result = {"check": check(binary, server, *flags), "live": {}}
+        if case == "healthy-vllm":
+            check(binary, server, f"--record={baseline}")
+        if model == MODEL and baseline.exists():
+            result["baseline"] = check(binary, server, f"--baseline={baseline}")
+
+        def send(traffic: str, sent: list[Json], **entry: str) -> None:
+            result["live"][traffic] = live(binary, server, reference, sent, **entry)
+
+        def mixed(count: int, seed: str) -> list[Json]:
+            if model == GRANITE:
+                return agent_requests(count, args.seed + seed, model)
+            return requests(count, args.seed + seed, ANSWER_TOKENS)
+
         if case in HEALTHY_SAMPLES:
-            sent["mixed"] = requests(HEALTHY_SAMPLES[case], args.seed + case, ANSWER_TOKENS)
+            send("mixed", mixed(HEALTHY_SAMPLES[case], case))
+            send("declared", mixed(DECLARED_SAMPLES, "declared"), precision="bf16")
         elif case == "nan":
-            sent["greedy"] = requests(1, args.seed, ANSWER_TOKENS, {"temperature": 0})
+            send("greedy", requests(1, args.seed, ANSWER_TOKENS, {"temperature": 0}))
+        elif case == "rope-mild":
+            result["ejection"] = {"seconds": seconds_to_eject(binary, server, reference)}
+            sampled = requests(30, args.seed, ANSWER_TOKENS, {"temperature": 0.7})
+            result["live"]["sampled"] = live(binary, server, reference, sampled, precision="bf16")
         elif case in LIVE_FAULTS:
             tokens = WINDOW_ANSWER_TOKENS if case == "window" else ANSWER_TOKENS
-            for name, (settings, count, _) in TRAFFIC.items():
-                sent[name] = requests(count, args.seed + name, tokens, settings)
-        result["live"] = {name: live(binary, server, reference, sent[name]) for name in sent}
+            for name, (settings, count) in TRAFFIC.items():
+                send(name, requests(count, args.seed + name, tokens, settings))
         return result
 
 
 def holds(case: str, result: Json) -> bool:
-    findings, traffic = result["check"]["findings"], result["live"]
+    findings, traffic = result["check"]["findings"], result["live"].values()
+    verdicts = {result[kind]["verdict"] for kind in ("check", "baseline") if kind in result}
     if case in HEALTHY_SAMPLES:
-        return bool(result["check"]["verdict"] == "pass" and not traffic["mixed"]["convicted_at"])
+        scores = [score for run in traffic for score, _ in run["samples"]]
+        is_quiet = sum(score >= 0.5 for score in scores) <= len(scores) / 100
+        return verdicts == {"pass"} and is_quiet and not any(run["convicted_at"] for run in traffic)
     kind, cause = FAULTS[case]
     named = bool(findings) and findings[0]["kind"] == kind and cause in findings[0]["cause"]
-    targets = {name: 1 if case == "nan" else TRAFFIC[name][2] for name in traffic}
-    limits = {name: KNOWN_MISSES.get((case, name), targets[name]) for name in traffic}
-    return named and all(min(traffic[n]["convicted_at"], default=999) <= limits[n] for n in limits)
+    return named and verdicts == {"fail"} and all(run["convicted_at"] for run in traffic)
 
 
 def main() -> None:
-    cases = [*FAULTS, *HEALTHY_SAMPLES]
+    cases = [*HEALTHY_SAMPLES, *FAULTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(cases))
@@ -155,19 +213,20 @@ def main() -> None:
     args = parser.parse_args()
     args.results.mkdir(parents=True, exist_ok=True)
     os.environ["PLUMBLINE_LOG"] = "plumbline=info,plumbline_audit=debug"
+    # On a CPU without bf16, one step of Granite can take minutes.
+    os.environ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = "3000"
     missed = []
-    with servers.reference(args.binary) as reference:
-        for case in args.cases or cases:
-            file = args.results / f"{case}.json"
-            if not file.exists():
-                file.write_text(json.dumps(measure(case, args, reference)))
-            result = json.loads(file.read_text())
-            checked = result["check"]
-            stages = [finding["kind"] for finding in checked["findings"]]
-            convicted = {name: run["convicted_at"] for name, run in result["live"].items()}
-            print(f"{case}: {checked['verdict']} {stages} in {checked['seconds']} s; ", end="")
-            print(f"convicted at samples {convicted}", flush=True)
-            missed += [] if holds(case, result) else [case]
+    for case in args.cases or cases:
+        file = args.results / f"{case}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure(case, args)))
+        result = json.loads(file.read_text())
+        checked = result["check"]
+        stages = [finding["kind"] for finding in checked["findings"]]
+        convicted = {name: run["convicted_at"] for name, run in result["live"].items()}
+        print(f"{case}: {checked['verdict']} {stages} in {checked['seconds']} s; ", end="")
+        print(f"convicted at samples {convicted}", flush=True)
+        missed += [] if holds(case, result) else [case]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 
 

@@ -1,5 +1,7 @@
 //! One inference server's entry.
 
+use std::path::PathBuf;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -37,12 +39,14 @@ pub struct Backend {
     /// Whether probes may ask it for logprobs. By default all may but trtllm-serve, which that has
     /// crashed under speculative decoding.
     pub logprobs: Option<bool>,
-    /// The precision of its weights, which sets its tolerance. Until this or `tolerance` is set,
-    /// divergence only alerts.
+    /// The precision that it computes in. By default it may round to 8 bits, and divergence ejects it
+    /// only beside a sound peer.
     pub precision: Option<BackendPrecision>,
-    /// Its tolerance in nats, as `check --calibrate` [measures it](verdicts.md#tolerance). It
-    /// overrides `precision`.
+    /// Its tolerance in nats, in place of [the noise that is learned](verdicts.md#noise). It overrides
+    /// `precision`.
     pub tolerance: Option<f64>,
+    /// A file from `check --record`, which its exams [hold it to](verdicts.md#baselines).
+    pub baseline: Option<PathBuf>,
     /// The sampling defaults that it was started with, where they aren't the server's usual ones.
     #[serde(default)]
     pub sampling: Sampling,
@@ -69,6 +73,7 @@ impl Backend {
             logprobs: None,
             precision: None,
             tolerance: None,
+            baseline: None,
             sampling: Sampling::default(),
         })
     }

@@ -38,7 +38,7 @@ impl Config {
         read::read(text::trim_bom(text), path, syntax_only)
     }
 
-    /// The secrets' files, the template and the profile. A change in one calls for a reload.
+    /// The secrets' files, the template, the profile and baselines. A change calls for a reload.
     pub fn files(&self) -> &[PathBuf] {
         &self.files
     }

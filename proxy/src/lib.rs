@@ -10,7 +10,7 @@ mod stack;
 mod state;
 mod tasks;
 
-pub use plumbline_audit::check::check;
+pub use plumbline_audit::check::{Options as CheckOptions, check};
 pub use plumbline_net::error::Error;
 pub use plumbline_net::lifecycle::Stop;
 pub use reload::Reloader;

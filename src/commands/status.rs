@@ -67,33 +67,24 @@ pub fn describe(status: &Value) -> String {
         text(&status["model"]),
         text(&status["reference"]),
     );
-    let columns = [
-        ("BACKEND", "name"),
-        ("ROLE", "role"),
-        ("STATE", "state"),
-        ("SERVER", "dialect"),
-        ("IN FLIGHT", "in_flight"),
-        ("ANSWERS", "answers"),
-        ("LOOPS", "loops"),
-        ("FAILURES", "failures"),
-        ("TOOK OVER", "takeovers"),
-        ("WRONG PROMPTS", "prompt_mismatches"),
-    ];
-    let mut rows = vec![columns.map(|(title, _)| title.to_owned()).to_vec()];
-    let checks = [("WRONG LOGITS", "first_token"), ("WRONG ANSWERS", "answer")];
-    rows[0].extend(checks.map(|(title, _)| title.to_owned()));
-    rows[0].push("BROKEN".to_owned());
-    for backend in status["backends"].as_array().into_iter().flatten() {
-        let mut row = columns.map(|(_, key)| text(&backend[key])).to_vec();
-        let tally =
-            |check: &Value| format!("{} of {}", text(&check["mismatches"]), text(&check["checks"]));
-        row.extend(checks.map(|(_, key)| tally(&backend[key])));
-        let broken = backend["broken"].as_object().into_iter().flat_map(|kinds| kinds.values());
-        row.push(broken.filter_map(Value::as_u64).sum::<u64>().to_string());
-        rows.push(row);
-    }
+    let backends = || status["backends"].as_array().into_iter().flatten();
+    let cells: Vec<_> = backends().map(cells).collect();
+    let titles = cells.first().into_iter().flatten().map(|(title, _)| (*title).to_owned());
+    let mut rows = vec![titles.collect()];
+    rows.extend(
+        cells.iter().map(|row| row.iter().map(|(_, cell)| cell.clone()).collect::<Vec<_>>()),
+    );
     let mut notes = String::new();
-    for backend in status["backends"].as_array().into_iter().flatten() {
+    for backend in backends().filter(|it| it["verdict"].is_string()) {
+        let [name, verdict, since, why] =
+            ["name", "verdict", "since", "explanation"].map(|key| text(&backend[key]));
+        notes += &format!("\n{name} is {verdict} since {since}: {why}");
+        if backend["convictions"] != 0 {
+            notes += &format!(" (convictions so far: {})", text(&backend["convictions"]));
+        }
+    }
+    notes += if notes.is_empty() { "" } else { "\n" };
+    for backend in backends() {
         let [name, reason, order] = ["name", "ejected_for", "order"].map(|key| text(&backend[key]));
         if backend["state"] == "ejected" {
             notes += &format!("\n{name} is ejected for: {reason}\n");
@@ -107,7 +98,7 @@ pub fn describe(status: &Value) -> String {
             notes += &format!("\n{name} is under the order to {order}, until it is re-admitted\n");
         }
     }
-    for backend in status["backends"].as_array().into_iter().flatten() {
+    for backend in backends() {
         notes += &protections(&text(&backend["name"]), &backend["protections"]);
     }
     if let Some(problem) = orders_problem(status) {
@@ -124,6 +115,31 @@ pub fn describe(status: &Value) -> String {
         notes += &format!("\n{}\n{}", rollout_summary(rollout), comparison(rollout));
     }
     heading + &table::format(&rows) + &notes
+}
+
+/// One backend's row, with each column's title.
+fn cells(backend: &Value) -> Vec<(&'static str, String)> {
+    let number = |pointer: &str| backend.pointer(pointer).and_then(Value::as_u64).unwrap_or(0);
+    let share = |part: u64, whole: u64| format!("{part} of {}", whole.max(part));
+    let of = |part, whole| share(number(part), number(whole));
+    let broken = backend["broken"].as_object().into_iter().flat_map(|kinds| kinds.values());
+    let attempts = number("/attempts");
+    vec![
+        ("BACKEND", text(&backend["name"])),
+        ("ROLE", text(&backend["role"])),
+        ("STATE", text(&backend["state"])),
+        ("VERDICT", text(&backend["verdict"])),
+        ("SERVER", text(&backend["dialect"])),
+        ("IN FLIGHT", text(&backend["in_flight"])),
+        ("ANSWERS", text(&backend["answers"])),
+        ("LOOPS", share(number("/loops"), attempts)),
+        ("FAILURES", share(number("/failures"), attempts)),
+        ("TOOK OVER", share(number("/takeovers"), attempts)),
+        ("WRONG PROMPTS", of("/prompt_mismatches", "/prompt_checks")),
+        ("WRONG LOGITS", of("/first_token/mismatches", "/first_token/checks")),
+        ("WRONG ANSWERS", of("/answer/mismatches", "/answer/checks")),
+        ("BROKEN", share(broken.filter_map(Value::as_u64).sum(), number("/inspected"))),
+    ]
 }
 
 /// A paragraph on what protects the backend `name`. Empty if nothing is known.

@@ -1,12 +1,15 @@
 //! Weighs a whole answer: could the reference, sampled as the request asked, have written it?
 //!
 //! Each token adds evidence, in nats, for "these logits are off" against "they are the
-//! reference's, give or take the tolerance". Sound tokens take evidence away, down to zero, so
+//! reference's, give or take its noise". Sound tokens take evidence away, down to zero, so
 //! a fault late in a long answer counts as much as an early one.
 
-use crate::Tolerance;
+use std::collections::HashSet;
+
+use crate::Noise;
+use crate::likelihood::log_ratios;
 use crate::protocol::PositionScores;
-use crate::sampler::{Choice, Sampler, Seen};
+use crate::sampler::{Sampler, Seen};
 
 /// The most that one token adds. It is below [`allowance`], so one odd token never counts.
 const TOKEN_CAP: f64 = 5.0;
@@ -14,8 +17,6 @@ const TOKEN_CAP: f64 = 5.0;
 const TOKEN_DISCOUNT: f64 = 0.02;
 /// Evidence from a score of 0 to a score of 1.
 const RAMP: f64 = 3.0;
-/// Wrong logits look like sampling from a flatter distribution: the right one to this power.
-const FLATTENING: f64 = 0.65;
 /// How far below the sampler's cut-off no rounding can put a token.
 const IMPOSSIBLE_EXCESS: f64 = 12.0;
 /// All of a vocabulary's tokens below this tempered logit come up once in a billion draws.
@@ -60,6 +61,10 @@ pub struct AnswerEvidence {
     pub impossible: Option<usize>,
     /// From 0 to 1. Healthy answers almost always score 0.
     pub score: f64,
+    /// All tokens' evidence, in nats, for logits that are only a little too noisy.
+    pub mild: f64,
+    /// How many tokens were weighed, being known.
+    pub weighed: usize,
 }
 
 impl AnswerEvidence {
@@ -69,16 +74,21 @@ impl AnswerEvidence {
         positions: &[PositionScores],
         certainties: &[TokenCertainty],
         sampler: &Sampler,
-        tolerance: Tolerance,
+        noise: Noise,
     ) -> Self {
+        let tolerance = noise.tolerance;
         let mut repeated = Seen::new(sampler.repetition_scope, prompt);
         let mut counted = Seen::new(sampler.count_scope, prompt);
         let mut whole = Self::default();
         let (mut evidence, mut stretch_start) = (0.0f64, 0);
+        let (mut pairs, mut previous) = (HashSet::new(), None);
         for (at, (position, certainty)) in positions.iter().zip(certainties).enumerate() {
-            let choice = sampler.choice(position, &repeated, &counted, tolerance);
+            let choice = sampler.choice(position, &repeated, &counted, noise.high);
             repeated.push(position.token.id);
             counted.push(position.token.id);
+            // In a passage that repeats, rounding tips the same ties in the same way each time.
+            let is_new = pairs.insert((previous.replace(position.token.id), position.token.id));
+            let cap = if is_new { TOKEN_CAP } else { 0.0 };
             let expected = choice.listed.first().map_or(position.token.id, |&(id, _)| id);
             let others = match certainty {
                 TokenCertainty::Exact => &[][..],
@@ -92,18 +102,20 @@ impl AnswerEvidence {
             let logit = allowed.map(|&(_, logit)| logit).fold(choice.token, f64::max);
 
             let shortfall = (choice.floor - logit).max(0.0);
-            let excess = shortfall - tolerance.get();
-            let added = if excess > 0.0 {
-                TOKEN_CAP * (excess / tolerance.get()).min(1.0)
-            } else if sampler.is_greedy() || sampler.is_seeded {
-                0.0
+            let excess = shortfall - tolerance;
+            let added = if sampler.is_seeded && !sampler.is_greedy() {
+                cap * (excess / tolerance).clamp(0.0, 1.0)
             } else {
-                log_likelihood_ratio(&choice, logit, sampler.temperature, tolerance).min(TOKEN_CAP)
+                let temperature = if sampler.is_greedy() { 0.0 } else { sampler.temperature };
+                let ratios = log_ratios(&choice, logit, temperature, noise);
+                whole.mild += ratios.mild.min(cap);
+                ratios.gross.min(cap)
             };
+            whole.weighed += 1;
             let is_unheard_of = !sampler.is_greedy()
-                && (-logit - tolerance.get()) / sampler.temperature > IMPOSSIBLE_SURPRISE;
-            if excess > IMPOSSIBLE_EXCESS + tolerance.get()
-                || (is_unheard_of && -logit > IMPOSSIBLE_EXCESS + 2.0 * tolerance.get())
+                && (-logit - tolerance) / sampler.temperature > IMPOSSIBLE_SURPRISE;
+            if excess > IMPOSSIBLE_EXCESS.max(tolerance)
+                || (is_unheard_of && -logit > IMPOSSIBLE_EXCESS + 2.0 * tolerance)
             {
                 whole.impossible.get_or_insert(at);
             }
@@ -126,35 +138,4 @@ impl AnswerEvidence {
 /// has more stretches in which to be unlucky.
 fn allowance(tokens: usize) -> f64 {
     TOKEN_CAP + (1.0 + tokens as f64 / 50.0).ln()
-}
-
-/// ln(flattened / healthy) for a token with this logit. Its exponential has a mean of at most 1
-/// for a healthy backend, which is what bounds the chance of high evidence.
-fn log_likelihood_ratio(
-    choice: &Choice,
-    logit: f64,
-    temperature: f64,
-    tolerance: Tolerance,
-) -> f64 {
-    // Healthy noise flattens a little too, and a lot where the temperature is lower than it is.
-    let noise = tolerance.get() / 3.0 / temperature;
-    let healthy = 1.0 / (1.0 + noise * noise * std::f64::consts::FRAC_PI_8).sqrt();
-    let faulty = healthy * FLATTENING;
-
-    let lowest = choice.floor - tolerance.get();
-    let last_listed = choice.listed.last().map_or(0.0, |&(_, logit)| logit);
-    let own = logit / temperature;
-    // Unlisted tokens share one bucket.
-    let unlisted = (last_listed >= lowest || logit < last_listed).then(|| {
-        let bucket = choice.unlisted.ln();
-        if logit < last_listed { bucket.max(own) } else { bucket }
-    });
-    let own = unlisted.filter(|_| logit < last_listed).unwrap_or(own);
-    let log_total = |power: f64| {
-        let possible = choice.listed.iter().filter(|&&(_, logit)| logit >= lowest);
-        let weights = possible.map(|&(_, logit)| logit / temperature).chain(unlisted);
-        weights.map(|weight| (power * weight).exp()).sum::<f64>().ln()
-    };
-    let ratio = (faulty - healthy) * own - log_total(faulty) + log_total(healthy);
-    if ratio.is_finite() { ratio } else { 0.0 }
 }

@@ -7,25 +7,56 @@ struct Cusum {
 }
 
 /// The first catches a backend that is always wrong, in four samples out of five. The second
-/// catches one that is wrong now and then.
-const CUSUMS: [Cusum; 2] =
-    [Cusum { drift: 0.35, threshold: 3.6 }, Cusum { drift: 0.045, threshold: 4.9 }];
+/// catches one that is wrong one time in ten, and the third one time in twenty.
+const CUSUMS: [Cusum; 3] = [
+    Cusum { drift: 0.35, threshold: 3.6 },
+    Cusum { drift: 0.045, threshold: 5.05 },
+    Cusum { drift: 0.025, threshold: 8.5 },
+];
 
-/// Page's CUSUM test on scores from 0 to 1.
+/// The mean test raises a false alarm at most once in `exp` of this many samples.
+const MEAN_THRESHOLD: f64 = 16.0;
+/// The share of its stake that it bets on each sample, so that a sound one undoes only so much.
+const BET: f64 = 0.6;
+/// The most that one sample adds to it.
+const SAMPLE_CAP: f64 = 2.0;
+/// What every sample takes away. It pays for one in a hundred that we misjudge wholly.
+const SAMPLE_DISCOUNT: f64 = 0.065;
+
+/// What one sample shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Observation {
+    /// From 0 to 1: how surely it is wrong by itself.
+    pub score: f64,
+    /// Its evidence, in nats, for a fault too small for that.
+    pub mild: f64,
+}
+
+impl Observation {
+    /// What the mean test multiplies its stake by. For a healthy backend its mean is at most 1.
+    pub fn payoff(&self) -> f64 {
+        (1.0 - BET + BET * self.mild.exp()).min(SAMPLE_CAP.exp()) / SAMPLE_DISCOUNT.exp()
+    }
+}
+
+/// Page's CUSUM test on scores, and on the evidence for a mild fault, which is the *mean test*.
 ///
 /// The sums never go below zero, so a healthy month earns no credit. While the mean score is at
-/// most 0.012, fewer than one sample in a million raises a false alarm.
+/// most 0.012 and the mean payoff at most 1, fewer than one sample in a million raises a false alarm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detector {
-    sums: [f64; 2],
+    sums: [f64; CUSUMS.len()],
+    log_stake: f64,
 }
 
 impl Detector {
-    /// Takes one score. True if the backend is now convicted, and the count then starts afresh.
-    pub fn observe(&mut self, score: f64) -> bool {
+    /// True if the backend is now convicted, and the count then starts afresh.
+    pub fn observe(&mut self, observation: Observation) -> bool {
+        let score = observation.score;
         for (sum, cusum) in self.sums.iter_mut().zip(&CUSUMS) {
             *sum = (*sum + score - cusum.drift * (1.0 - score)).max(0.0);
         }
+        self.log_stake = (self.log_stake + observation.payoff().ln()).max(0.0);
         let is_convicted = self.suspicion() >= 1.0;
         if is_convicted {
             *self = Self::default();
@@ -35,7 +66,11 @@ impl Detector {
 
     /// How near a conviction is, from 0 to 1.
     pub fn suspicion(&self) -> f64 {
-        self.sums.iter().zip(&CUSUMS).map(|(sum, cusum)| sum / cusum.threshold).fold(0.0, f64::max)
+        self.sums
+            .iter()
+            .zip(&CUSUMS)
+            .map(|(sum, cusum)| sum / cusum.threshold)
+            .fold(self.log_stake / MEAN_THRESHOLD, f64::max)
     }
 }
 
@@ -50,7 +85,10 @@ mod tests {
         detector: &mut Detector,
         scores: impl IntoIterator<Item = f64>,
     ) -> Option<usize> {
-        scores.into_iter().position(|score| detector.observe(score)).map(|at| at + 1)
+        scores
+            .into_iter()
+            .position(|score| detector.observe(Observation { score, mild: 0.0 }))
+            .map(|at| at + 1)
     }
 
     /// Alarms per sample for scores that are 1 with chance `mean` and else 0, which is the
@@ -60,7 +98,7 @@ mod tests {
         let mut chances = vec![0.0; steps(cusum.threshold)];
         chances[0] = 1.0;
         let mut alarms = 0.0;
-        for _ in 0..2000 {
+        for _ in 0..6000 {
             let mut next = vec![0.0; chances.len()];
             alarms = 0.0;
             for (sum, chance) in chances.iter().enumerate() {
@@ -76,7 +114,7 @@ mod tests {
     #[test]
     fn false_alarms_are_under_one_in_a_million() {
         let rates = CUSUMS.map(|cusum| false_alarm_rate(&cusum, HEALTHY_MEAN));
-        assert!(rates.iter().sum::<f64>() < 1e-6, "{rates:?}");
+        assert!(rates.iter().sum::<f64>() + (-MEAN_THRESHOLD).exp() < 1e-6, "{rates:?}");
     }
 
     #[test]
@@ -88,14 +126,27 @@ mod tests {
     }
 
     #[test]
-    fn one_bad_request_in_ten_is_found_in_a_median_of_a_hundred() {
+    fn a_fault_in_some_requests_is_found() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut run = || {
-            let scores = std::iter::repeat_with(|| f64::from(random.u8(..10) == 0));
-            samples_to_convict(&mut Detector::default(), scores)
+        for (one_in, median) in [(10, 100), (20, 300)] {
+            let mut run = || {
+                let scores = std::iter::repeat_with(|| f64::from(random.u8(..one_in) == 0));
+                samples_to_convict(&mut Detector::default(), scores)
+            };
+            let mut lengths: Vec<_> = (0..501).map(|_| run()).collect();
+            lengths.sort();
+            assert!(lengths[250] < Some(median), "{:?}", lengths[250]);
+        }
+    }
+
+    #[test]
+    fn the_mean_test_is_patient_and_allows_for_our_own_mistakes() {
+        let of = |mild| Observation { score: 0.0, mild };
+        let samples = |mild| {
+            let mut detector = Detector::default();
+            (1..1000).find(|_| detector.observe(of(mild)))
         };
-        let mut lengths: Vec<_> = (0..501).map(|_| run()).collect();
-        lengths.sort();
-        assert!(lengths[250] < Some(100), "{:?}", lengths[250]);
+        assert_eq!([0.0, 0.5, 1e9].map(samples), [None, Some(61), Some(9)]);
+        assert!(0.99 * of(0.0).payoff() + 0.01 * of(1e9).payoff() <= 1.0);
     }
 }

@@ -1,13 +1,15 @@
 //! How far a backend's first-token distribution is from the reference's.
 
-use crate::Tolerance;
+use crate::Noise;
+use crate::likelihood::first_token_log_ratio;
+use crate::noise::COMPARED_TOKENS;
 
 /// A tail this thin is rounding error in the listed probabilities, so its ratio means nothing.
 const TAIL_FLOOR: f64 = 1e-4;
 /// Servers write minus infinity as -9999 or -3.4e38. No finite mistake is worse than this.
 const LOGPROB_FLOOR: f64 = -100.0;
-/// Below the first few candidates, bf16 rounding dominates a difference of logprobs.
-const GAP_CANDIDATES: usize = 5;
+/// Noise whose worst case is the tolerance gives a KL divergence below its square over this.
+const KL_DIVISOR: f64 = 10.0;
 
 /// One of a backend's likeliest first tokens, with both logprobs.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,12 +38,17 @@ impl Divergence {
 
     /// The smallest tolerance that allows it.
     pub fn noise(&self) -> f64 {
-        self.largest_gap.max(Tolerance::noise_of_kl(self.kl))
+        self.largest_gap.max((self.kl * KL_DIVISOR).sqrt())
     }
 
     /// 0 within the tolerance, rising to 1 at twice that.
-    pub fn score(&self, tolerance: Tolerance) -> f64 {
-        (self.noise() / tolerance.get() - 1.0).clamp(0.0, 1.0)
+    pub fn score(&self, noise: Noise) -> f64 {
+        (self.noise() / noise.tolerance - 1.0).clamp(0.0, 1.0)
+    }
+
+    /// Its evidence, in nats, for logits that are only a little too noisy.
+    pub fn mild(&self, noise: Noise) -> f64 {
+        first_token_log_ratio(self.largest_gap, noise)
     }
 
     /// Compares the backend's distinct candidates, best first.
@@ -61,7 +68,7 @@ impl Divergence {
         let gaps = pairs().map(|(reference, backend)| (reference - backend).abs());
         Self {
             kl: (listed + reference_tail * (reference_tail / backend_tail).ln()).max(0.0),
-            largest_gap: gaps.take(GAP_CANDIDATES).fold(0.0, f64::max),
+            largest_gap: gaps.take(COMPARED_TOKENS).fold(0.0, f64::max),
         }
     }
 }

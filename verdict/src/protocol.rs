@@ -101,6 +101,31 @@ pub struct PositionScores {
     pub tempered_log_sum_exp: f32,
 }
 
+impl PositionScores {
+    /// The same, given that the token is none of those that `is_masked`. `None` if that leaves too
+    /// little to go by.
+    pub fn without(&self, is_masked: impl Fn(u32) -> bool, temperature: f32) -> Option<Self> {
+        const LEAST_LEFT: f32 = 0.1;
+        let (masked, mut top): (Vec<_>, Vec<TokenScore>) =
+            self.top.iter().partition(|it| is_masked(it.id));
+        let left = |temperature: f32, log_total: f32| {
+            let share =
+                |it: &TokenScore| ((it.logprob + self.log_sum_exp) / temperature - log_total).exp();
+            Some(1.0 - masked.iter().map(share).sum::<f32>()).filter(|&left| left >= LEAST_LEFT)
+        };
+        let plain = left(1.0, self.log_sum_exp)?.ln();
+        let tempered = left(temperature, self.tempered_log_sum_exp)?.ln();
+        let mut token = self.token;
+        top.iter_mut().chain([&mut token]).for_each(|it| it.logprob -= plain);
+        Some(Self {
+            token,
+            top,
+            log_sum_exp: self.log_sum_exp + plain,
+            tempered_log_sum_exp: self.tempered_log_sum_exp + tempered,
+        })
+    }
+}
+
 /// One token and its natural log-probability.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TokenScore {

@@ -16,10 +16,18 @@ pub struct Report {
     pub backend: String,
     /// The server's name and version.
     pub engine: String,
-    /// The error in logits that was allowed, in nats.
+    /// The baseline that it was held to, in words.
+    pub baseline: Option<String>,
+    /// The error in logits that a healthy server stays within at 99 positions of 100, in nats.
     pub tolerance: f64,
     /// The largest error that was seen, in nats.
     pub noise: Option<f64>,
+    /// The geometric mean of the errors in its answers' logprobs, in nats.
+    pub typical_error: Option<f64>,
+    /// The same for a healthy server of its precision.
+    pub typical_error_allowed: Option<f64>,
+    /// The least `tolerance` that allows the errors that were seen. Only `--calibrate` gives it.
+    pub measured_tolerance: Option<f64>,
     /// At most one for each stage, in the stages' order. The first is the one to look into.
     pub findings: Vec<Finding>,
     /// What was noticed that is no fault, and what could not be checked.
@@ -64,7 +72,7 @@ pub enum Stage {
     Prompt,
     /// The images' embeddings, if the user has a dump of them.
     Vision,
-    /// The first token's logits.
+    /// The logprobs of the first token, and of later ones where the backend lists them.
     FirstToken,
     /// The tokens of the whole answer.
     Answer,

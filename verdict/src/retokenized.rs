@@ -6,6 +6,10 @@
 use crate::answer::TokenCertainty;
 use crate::protocol::PositionScores;
 
+/// Another way to begin a word may differ from ours for so many tokens. As many more are then
+/// still out of context.
+const LINGERING: usize = 2;
+
 /// What has to be known about a vocabulary.
 pub trait Vocabulary {
     /// The bytes that a token adds to the text.
@@ -30,7 +34,9 @@ pub fn certainties(
     let mut certainties = Vec::new();
     // Up to here the backend may have been in the middle of other tokens.
     let mut unsure_until = None;
-    let mut offset = 0;
+    // By how much other spellings, which parted from ours at the last tokens, may be likelier so far.
+    let mut rivals = [f32::NEG_INFINITY; LINGERING];
+    let (mut offset, mut lingering) = (0, 0usize);
     for position in positions {
         let (token, rest) = (position.token, &text[offset..]);
         let likelier =
@@ -51,7 +57,19 @@ pub fn certainties(
         };
         let others: Vec<u32> = likelier().filter(fits).collect();
         let end = offset + visible(token.id).len();
-        let is_unsure = unsure_until.is_some_and(|until| offset <= until);
+        let is_in_word = offset > 0
+            && text.get(offset - 1..=offset).is_some_and(|pair| pair.iter().all(is_letter));
+        rivals =
+            rivals.map(|lead| if is_in_word { lead - token.logprob } else { f32::NEG_INFINITY });
+        if rivals.iter().any(|&lead| lead > 0.0) {
+            lingering = 1 + LINGERING;
+        }
+        let is_unsure = lingering > 0 || unsure_until.is_some_and(|until| offset <= until);
+        lingering = lingering.saturating_sub(1);
+        let begins_rest = |id| !visible(id).is_empty() && rest.starts_with(visible(id));
+        let rival = position.top.iter().find(|top| top.id != token.id && begins_rest(top.id));
+        rivals.rotate_right(1);
+        rivals[0] = rival.map_or(f32::NEG_INFINITY, |rival| rival.logprob - token.logprob);
         if let Some(&other) = others.first() {
             unsure_until = Some(end.max(offset + visible(other).len()));
         }
@@ -63,4 +81,8 @@ pub fn certainties(
         offset = end;
     }
     certainties
+}
+
+fn is_letter(byte: &u8) -> bool {
+    byte.is_ascii_alphabetic() || !byte.is_ascii()
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use crate::Tolerance;
 use crate::protocol::PositionScores;
 
 /// Below it every server decodes greedily, or as good as.
@@ -115,12 +114,20 @@ impl Sampler {
         self.temperature < COLDEST || self.top_k == 1
     }
 
+    /// Whether tokens that it has seen change its choice.
+    pub fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0
+            || self.presence_penalty != 0.0
+            || self.frequency_penalty != 0.0
+    }
+
+    /// The logits may be off by `error`.
     pub(crate) fn choice(
         &self,
         position: &PositionScores,
         repeated: &Seen,
         counted: &Seen,
-        tolerance: Tolerance,
+        error: f64,
     ) -> Choice {
         let offset = f64::from(position.log_sum_exp);
         let penalised = |id: u32, logprob: f32| {
@@ -152,20 +159,14 @@ impl Sampler {
         };
         let unlisted = unlisted_at(self.temperature, position.tempered_log_sum_exp.into());
         let floor = if self.truncates_first {
-            self.floor(&listed, unlisted_at(1.0, offset), 1.0, tolerance)
+            self.floor(&listed, unlisted_at(1.0, offset), 1.0, error)
         } else {
-            self.floor(&listed, unlisted, self.temperature, tolerance)
+            self.floor(&listed, unlisted, self.temperature, error)
         };
         Choice { listed, token: token - best, floor, unlisted }
     }
 
-    fn floor(
-        &self,
-        listed: &[(u32, f64)],
-        unlisted: f64,
-        temperature: f64,
-        tolerance: Tolerance,
-    ) -> f64 {
+    fn floor(&self, listed: &[(u32, f64)], unlisted: f64, temperature: f64, error: f64) -> f64 {
         let (kept, unlisted, by_rank) =
             match self.top_k.checked_sub(1).and_then(|last| listed.get(last)) {
                 Some(&(_, logit)) => (&listed[..self.top_k], 0.0, logit),
@@ -177,7 +178,7 @@ impl Sampler {
         // lies far below the rest, so the edge is put where noise could carry it.
         let weight = |logit: f64| (logit / temperature).exp();
         let total = unlisted + kept.iter().map(|&(_, logit)| weight(logit)).sum::<f64>();
-        let dropped = (1.0 - self.top_p) * total * weight(-tolerance.get());
+        let dropped = (1.0 - self.top_p) * total * weight(-error);
         let mut below = unlisted;
         let edge = kept.iter().rev().find(|&&(_, logit)| {
             below += weight(logit);

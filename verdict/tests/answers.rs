@@ -4,7 +4,8 @@
 use fastrand::Rng;
 use plumbline_verdict::protocol::{PositionScores, TokenScore};
 use plumbline_verdict::{
-    AnswerEvidence, PenaltyScope, Sampler, TokenCertainty, Tolerance, Vocabulary, certainties,
+    AnswerEvidence, Detector, Noise, Observation, PenaltyScope, Sampler, TokenCertainty,
+    Vocabulary, certainties,
 };
 
 const VOCABULARY: usize = 100;
@@ -74,6 +75,11 @@ fn draw(mut logits: Vec<f64>, answer: &[u32], how: &Sampler, random: &mut Rng) -
 
 /// The mean score of answers that a server with this much noise in its logits writes.
 fn mean_score(used: &Sampler, assumed: &Sampler, noise: f64, answers: usize) -> f64 {
+    let all = weighed(used, assumed, noise, answers);
+    all.iter().map(|evidence| evidence.score).sum::<f64>() / answers as f64
+}
+
+fn weighed(used: &Sampler, assumed: &Sampler, noise: f64, answers: usize) -> Vec<AnswerEvidence> {
     let random = &mut Rng::with_seed(3);
     let mut one = || {
         let (mut answer, mut positions) = (Vec::new(), Vec::new());
@@ -85,9 +91,9 @@ fn mean_score(used: &Sampler, assumed: &Sampler, noise: f64, answers: usize) -> 
             answer.push(token as u32);
             positions.push(position(&logits, token, assumed.temperature));
         }
-        weigh(&positions, assumed).score
+        weigh(&positions, assumed)
     };
-    (0..answers).map(|_| one()).sum::<f64>() / answers as f64
+    (0..answers).map(|_| one()).collect()
 }
 
 fn weigh(positions: &[PositionScores], sampler: &Sampler) -> AnswerEvidence {
@@ -96,7 +102,7 @@ fn weigh(positions: &[PositionScores], sampler: &Sampler) -> AnswerEvidence {
         positions,
         &vec![TokenCertainty::Exact; positions.len()],
         sampler,
-        Tolerance::BITS_16,
+        Noise::BITS_16,
     )
 }
 
@@ -128,9 +134,32 @@ fn wrong_logits_and_wrong_settings_score_high() {
 }
 
 #[test]
+fn the_mean_test_gains_only_on_noise_that_is_more_than_allowed() {
+    let observed = |how: Sampler, noise| -> Vec<_> {
+        let all = weighed(&how, &how, noise, 150).into_iter();
+        all.map(|it| Observation { score: 0.0, mild: it.mild }).collect()
+    };
+    let warm = sampler(|it| (it.temperature, it.top_p) = (0.3, 0.95));
+    for how in [greedy(), warm] {
+        assert!(observed(how, 0.08).iter().map(Observation::payoff).sum::<f64>() < 150.0);
+        let mut detector = Detector::default();
+        assert!(observed(how, 0.35).into_iter().any(|it| detector.observe(it)));
+    }
+}
+
+#[test]
+fn a_token_that_a_grammar_forbids_is_left_out_of_the_choice() {
+    let masked = position(&[10.0, 9.5, 8.0], 1, 0.7).without(|id| id == 0, 0.7).unwrap();
+    let expected = position(&[-1e4, 9.5, 8.0], 1, 0.7);
+    assert!((masked.token.logprob - expected.token.logprob).abs() < 1e-4);
+    assert!((masked.tempered_log_sum_exp - expected.tempered_log_sum_exp).abs() < 1e-4);
+    assert_eq!(position(&[20.0, 9.5], 1, 0.7).without(|id| id == 0, 0.7), None);
+}
+
+#[test]
 fn a_near_tie_is_never_a_fault_and_one_odd_token_scores_nothing() {
     let second_best = |gap: f64| position(&[10.0, 10.0 - gap, 0.0], 1, 0.0);
-    assert_eq!(weigh(&vec![second_best(0.4); 2000], &greedy()).peak, 0.0);
+    assert_eq!(weigh(&vec![second_best(0.4); 2000], &greedy()).score, 0.0);
     assert_eq!(weigh(&[second_best(8.0)], &greedy()).score, 0.0);
     assert_eq!(weigh(&vec![second_best(8.0); 2], &greedy()).score, 1.0);
     assert_eq!(weigh(&[second_best(0.0), second_best(20.0)], &greedy()).impossible, Some(1));
@@ -138,7 +167,12 @@ fn a_near_tie_is_never_a_fault_and_one_odd_token_scores_nothing() {
 
 #[test]
 fn a_seed_lets_a_client_pick_bad_luck_but_not_tokens_that_were_cut() {
-    let unlucky = vec![position(&[10.0, 4.0, 0.0], 1, 1.0); 20];
+    let second_best = |token| {
+        let mut logits = [0.0; 21];
+        (logits[0], logits[token]) = (10.0, 4.0);
+        position(&logits, token, 1.0)
+    };
+    let unlucky: Vec<_> = (1..21).map(second_best).collect();
     assert_eq!(weigh(&unlucky, &Sampler::default()).score, 1.0);
     assert_eq!(weigh(&unlucky, &sampler(|it| it.is_seeded = true)).score, 0.0);
     assert_eq!(weigh(&unlucky, &sampler(|it| (it.is_seeded, it.min_p) = (true, 0.1))).score, 1.0);
@@ -198,4 +232,37 @@ fn another_spelling_of_the_same_text_is_not_held_against_it() {
         certainties(&[wanting(0, 0), wanting(4, 2), wanting(3, 3)], &Words),
         [TokenCertainty::Exact]
     );
+}
+
+struct Syllables;
+
+impl Vocabulary for Syllables {
+    fn spelling(&self, id: u32) -> &[u8] {
+        ["Ther", "aly", "p", " ", "6", " model", "The", "?"][id as usize].as_bytes()
+    }
+
+    fn is_hidden(&self, _: u32) -> bool {
+        false
+    }
+
+    fn is_stop(&self, _: u32) -> bool {
+        false
+    }
+}
+
+/// A model sampled `The` `ral` `yp`, though it liked `Ther` better.
+#[test]
+fn a_made_up_word_that_we_split_wrongly_leaves_no_evidence() {
+    let unlikely = |token: usize| {
+        let logit = |id| match (token, id) {
+            (0, 0) | (1.., 7) => 10.0,
+            (0, 6) => 9.0,
+            _ if id == token => 0.0,
+            _ => -5.0,
+        };
+        position(&(0..8).map(logit).collect::<Vec<_>>(), token, 1.0)
+    };
+    let known = certainties(&(0..6).map(unlikely).collect::<Vec<_>>(), &Syllables);
+    let known: Vec<_> = known.iter().map(|it| *it != TokenCertainty::Unknown).collect();
+    assert_eq!(known, [true, false, false, false, false, true]);
 }

@@ -90,9 +90,13 @@ impl External {
             paths.push(("tls.key".into(), Some(&mut tls.key)));
             paths.push(("tls.client_ca".into(), tls.client_ca.as_mut()));
         }
-        let backends = config.backends.iter_mut().enumerate();
-        let clients = backends.map(|(index, it)| (format!("backends.{index}"), &mut it.tls));
-        for (section, tls) in clients.chain([("shadow".into(), &mut config.shadow.tls)]) {
+        let mut clients = Vec::new();
+        for (index, backend) in config.backends.iter_mut().enumerate() {
+            paths.push((format!("backends.{index}.baseline"), backend.baseline.as_mut()));
+            clients.push((format!("backends.{index}"), &mut backend.tls));
+        }
+        clients.push(("shadow".into(), &mut config.shadow.tls));
+        for (section, tls) in clients {
             if let Some(ClientTls { ca, cert, key, .. }) = tls {
                 let named = [("ca", ca), ("cert", cert), ("key", key)];
                 paths
@@ -119,7 +123,7 @@ impl External {
             let path = path?;
             *path = self.folder.join(&*path);
             // The proxy watches certificates itself.
-            if key.starts_with("model.") {
+            if !key.contains("tls.") {
                 self.files.push(path.clone());
             }
             let why = (!self.syntax_only).then(|| read(path).err())??;

@@ -116,7 +116,10 @@ impl Observer for AnswerAudit {
     }
 
     fn inspected(&self, backend: &Backend, inspection: Inspection) {
-        self.audit.counts(backend).defects.record(inspection);
+        let mut counts = self.audit.counts(backend);
+        counts.inspected += 1;
+        counts.defects.record(inspection);
+        drop(counts);
         if inspection.defect.is_some_and(|kind| kind != DefectKind::RepeatedTurns) {
             ejection::suspect_parsers(&self.audit, backend);
         }

@@ -12,6 +12,7 @@ use plumbline_net::error::Error;
 use plumbline_request::exchange::KeptExchange;
 use tokio::sync::watch;
 
+use crate::baseline::Baseline;
 use crate::evidence::{Counts, Evidence};
 use crate::failed_requests::FailedRequests;
 use crate::incidents::Incidents;
@@ -28,6 +29,8 @@ pub struct Audit {
     pub(crate) failed_requests: Arc<FailedRequests<KeptExchange>>,
     /// By each backend's id, which lasts through reloads.
     backends: Vec<(usize, Arc<BackendAudit>)>,
+    /// Likewise, for those that have one.
+    baselines: Vec<(usize, Arc<Baseline>)>,
     /// For a backend of another generation, as a task may meet during a reload.
     unlisted: BackendAudit,
 }
@@ -61,7 +64,13 @@ impl Audit {
         );
         let kept = |id| before.and_then(|old| old.listed(id)).cloned().unwrap_or_default();
         let backends = generation.fleet.all().iter().map(|it| (it.id, kept(it.id))).collect();
+        let mut baselines = Vec::new();
+        for backend in generation.fleet.all() {
+            let Some(path) = &backend.config.baseline else { continue };
+            baselines.push((backend.id, Arc::new(Baseline::read(path).map_err(Error)?)));
+        }
         Ok(Self {
+            baselines,
             generation,
             metrics,
             reference,
@@ -86,6 +95,10 @@ impl Audit {
 
     pub fn counts(&self, backend: &Backend) -> MutexGuard<'_, Counts> {
         self.of(backend).counts.lock()
+    }
+
+    pub(crate) fn baseline(&self, backend: &Backend) -> Option<&Arc<Baseline>> {
+        self.baselines.iter().find_map(|(id, baseline)| (*id == backend.id).then_some(baseline))
     }
 
     fn of(&self, backend: &Backend) -> &BackendAudit {

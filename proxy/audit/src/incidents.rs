@@ -101,7 +101,7 @@ impl Incident {
         });
         let scores = json!({
             "score": assessment.score(),
-            "tolerance": assessment.tolerance.get(),
+            "tolerance": assessment.noise.tolerance,
             "first_token": first_token,
             "answer": answer,
         });

@@ -10,6 +10,7 @@
 #![expect(missing_docs, reason = "only the proxy's own crates use it")]
 
 pub mod auditor;
+mod baseline;
 pub mod check;
 pub mod context;
 mod defect_rates;
@@ -18,6 +19,7 @@ pub mod evidence;
 mod exam;
 mod failed_requests;
 mod incidents;
+pub mod noise;
 pub mod prompts;
 mod queue;
 mod recheck;

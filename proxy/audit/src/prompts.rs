@@ -197,6 +197,7 @@ fn record(
     let (name, metrics) = (backend.name(), &audit.metrics);
     let result = if matching.agrees() { matching.name() } else { "different" };
     metrics.prompt_checks.count([name, reported.means(), result]);
+    audit.counts(backend).prompt_checks += 1;
     if matching == PromptMatch::Same {
         return;
     }

@@ -1,12 +1,17 @@
 //! A client's request as the reference sees it, and the same request tried on a peer.
 
+use std::borrow::Cow;
+
+use plumbline_canonicalizer::Prompt;
 use plumbline_fleet::backend::Backend;
+use plumbline_fleet::model::Model;
 use plumbline_protocol::json::RequestJson;
-use plumbline_protocol::request::Resume;
+use plumbline_protocol::request::{GRAMMARS, Resume};
 use plumbline_request::exchange::{Exchange, force};
 use plumbline_request::observer::Generated;
 
 use crate::reference::{Reference, Skip};
+use crate::scoring::probe::Answered;
 use crate::scoring::{self, Assessment, Case, plain, probe};
 
 /// These change which tokens are possible, the first included, in ways that we don't model.
@@ -24,7 +29,7 @@ pub async fn assess_on_peer(
     let model = exchange.generation.model.as_ref().ok_or("no_reference")?;
     let request = request_of(exchange, peer).await?;
     if exchange.request.info.resume == Resume::ByPrompt {
-        let (mut answer, used) =
+        let Answered { mut answer, used, .. } =
             probe::completion(peer, &request, REPLAY_TOKENS).await.map_err(|_| "probe_failed")?;
         answer.ids = None;
         return assess_plain(
@@ -38,13 +43,14 @@ pub async fn assess_on_peer(
         )
         .await;
     }
-    let prompt = exchange.prompt().await.ok_or("render_failed")?;
-    let (mut answer, used) =
+    let prompt = &*prompt_of(model, exchange).await?;
+    let Answered { mut answer, used, .. } =
         probe::answer(peer, &request, REPLAY_TOKENS).await.map_err(|_| "probe_failed")?;
-    // Our way of reading a text can mislead, and the peer's answer has to pass it too.
-    answer.ids = None;
+    // Our way of reading a text can mislead, and the peer's text has to pass it too.
+    answer.ids.take_if(|_| answer.calls.is_empty());
     let is_forced = force::is_forced(exchange, peer).await;
-    let mut case = Case { is_forced, ..Case::new(peer, &request, prompt, used, &answer) };
+    let mut case = Case::new(peer, &request, prompt, used, &answer);
+    case.is_forced = is_forced;
     let _ = case.probe_first_token(model).await;
     scoring::assess(reference, model, case, exchange.plan.max_answer_tokens).await
 }
@@ -61,9 +67,17 @@ pub async fn assess_plain(
 ) -> Result<Assessment, Skip> {
     let model = exchange.generation.model.as_ref().ok_or("no_reference")?;
     let (prompt, used) = plain::prompt(model, backend, request, count).await?;
-    let case =
-        Case { is_forced: true, handed, ..Case::new(backend, request, &prompt, used, answer) };
+    let mut case = Case::new(backend, request, &prompt, used, answer);
+    (case.is_forced, case.handed) = (true, handed);
     scoring::assess(reference, model, case, exchange.plan.max_answer_tokens).await
+}
+
+pub async fn prompt_of<'a>(model: &Model, exchange: &'a Exchange) -> Result<Cow<'a, Prompt>, Skip> {
+    let prompt = match model.unknown_format {
+        Some(_) => scoring::prompt_of(model, &exchange.request.chat).await.ok().map(Cow::Owned),
+        None => exchange.prompt().await.map(Cow::Borrowed),
+    };
+    prompt.ok_or("render_failed")
 }
 
 /// The request as `backend` gets it, if it is of a kind that the reference can score.
@@ -71,11 +85,15 @@ pub async fn request_of(exchange: &Exchange, backend: &Backend) -> Result<Reques
     let info = &exchange.request.info;
     let reasons = [
         (info.media > info.images, "media"),
-        (info.constrained, "constrained"),
+        (GRAMMARS.iter().any(|field| exchange.request.chat.uses(field)), "constrained"),
         (STEERING.iter().any(|field| exchange.request.chat.uses(field)), "steered"),
     ];
     let obstacle = match info.resume {
         Resume::ByPrompt => exchange.names_other_model().then_some("other_model"),
+        // The backend's own ids will do.
+        Resume::AsChat if info.media == 0 => {
+            exchange.obstacle().filter(|&it| it != "unknown_format")
+        }
         Resume::AsChat | Resume::Never => exchange.obstacle(),
     };
     match obstacle.or(reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))) {

@@ -9,15 +9,15 @@ use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::request::Resume;
 use plumbline_request::exchange::{Exchange, KeptExchange, force};
 use plumbline_request::observer::{Generated, Part};
-use plumbline_verdict::Vocabulary;
+use plumbline_verdict::{Observation, Vocabulary};
 
 use crate::context::Audit;
 use crate::ejection;
 use crate::queue::Queue;
-use crate::recheck::{assess_plain, request_of};
+use crate::recheck::{assess_plain, prompt_of, request_of};
 use crate::reference::Skip;
 use crate::rollout::Assignment;
-use crate::scoring::probe::PromptUsed;
+use crate::scoring::probe::{self, Answered, PromptUsed};
 use crate::scoring::{self, Assessment, Case, Comparison};
 
 pub struct Sample {
@@ -27,11 +27,36 @@ pub struct Sample {
     parts: Vec<Part>,
     /// The first part's prompt, as its `usage` counted it.
     prompt_tokens: Option<u64>,
-    /// Whether chance picked it. Any other was picked for looking bad, and would bias the statistics.
-    is_random: bool,
+    trigger: Trigger,
 }
 
-/// Queues an exchange if chance picks it, or if it looped or moved.
+/// Why an answer is scored.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Trigger {
+    Chance,
+    /// An earlier answer of its backend was bad. That says nothing of this one.
+    FollowUp,
+    /// It looped or moved, and so would bias the statistics.
+    Rescue,
+}
+
+impl Trigger {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Chance => "sample",
+            Self::FollowUp => "follow_up",
+            Self::Rescue => "rescue",
+        }
+    }
+}
+
+/// A sample of fewer tokens than this says too little, if an agent's turn is all markup and calls.
+const FEWEST_TOKENS: usize = 4;
+/// How much of such a turn is asked for again, and what that counts as in probes.
+const REPEAT_TOKENS: u64 = 128;
+const REPEAT_COST: f64 = 2.0;
+
+/// Queues an exchange if chance picks it, if its backend is being followed, or if it looped or moved.
 pub fn offer(
     queue: &Queue<Sample>,
     audit: &Arc<Audit>,
@@ -40,18 +65,22 @@ pub fn offer(
     parts: Vec<Part>,
     prompt_tokens: Option<u64>,
 ) {
-    let is_random = fastrand::f64() < exchange.plan.sample;
-    let looks_bad = parts.len() > 1 || parts.iter().any(|part| part.looped);
-    if !audit.reference.is_on() || !(is_random || looks_bad) {
-        return;
-    }
+    let is_followed =
+        |part: &Part| exchange.plan.sample > 0.0 && audit.evidence(&part.backend).take_follow_up();
+    let trigger = match parts.first().is_some_and(is_followed) {
+        _ if !audit.reference.is_on() => return,
+        _ if fastrand::f64() < exchange.plan.sample => Trigger::Chance,
+        true => Trigger::FollowUp,
+        false if parts.len() > 1 || parts.iter().any(|part| part.looped) => Trigger::Rescue,
+        false => return,
+    };
     let sample = Sample {
         audit: Arc::clone(audit),
         exchange: exchange.keep(),
         assignment: assignment.clone(),
         parts,
         prompt_tokens,
-        is_random,
+        trigger,
     };
     if !queue.offer(sample, exchange.request.size()) {
         audit.metrics.shadow_skipped.count(["all", "queue_full"]);
@@ -59,20 +88,19 @@ pub fn offer(
 }
 
 pub async fn assess_sample(sample: Sample) {
-    let Sample { audit, assignment, exchange, parts, is_random, .. } = &sample;
+    let Sample { audit, assignment, exchange, parts, .. } = &sample;
     let Some(model) = &audit.generation.model else { return };
     for (number, part) in parts.iter().enumerate() {
-        let is_calibrated = *is_random && number == 0;
+        let trigger = if number == 0 { sample.trigger } else { Trigger::Rescue };
         let assessed = assess_part(model, &sample, part, number == 0).await;
         match &assessed {
-            Ok(assessment) => {
-                record(audit, model, exchange, &part.backend, assessment, is_calibrated)
-            }
+            Ok(assessment) => record(audit, model, exchange, &part.backend, assessment, trigger),
             Err(reason) => skip(exchange, "all", reason),
         }
         let Ok(assessment) = assessed else { continue };
-        let is_wrong = ejection::weigh(audit, exchange, part, &assessment, is_calibrated);
-        if is_calibrated {
+        let is_wrong =
+            ejection::weigh(audit, exchange, part, &assessment, trigger != Trigger::Rescue);
+        if trigger == Trigger::Chance {
             assignment.scored(&part.backend, is_wrong);
         }
     }
@@ -108,16 +136,16 @@ async fn assess_part(
         )
         .await;
     }
-    let prompt = exchange.prompt().await.ok_or("render_failed")?;
+    let prompt = &*prompt_of(model, exchange).await?;
     if !prompt.expanded {
         return Err("remote_media");
     }
 
-    let (used, unscored) = (PromptUsed { ids: None, count }, Generated::default());
-    let mut case =
-        Case { handed: &part.handed, ..Case::new(backend, &request, prompt, used, &part.answer) };
+    let (used, unscored) = (PromptUsed { count, ..PromptUsed::default() }, Generated::default());
+    let mut case = Case::new(backend, &request, prompt, used, &part.answer);
+    case.handed = &part.handed;
     if is_first {
-        let probed = match ejection::pay_for_probe(audit, backend) {
+        let probed = match ejection::pay_for_probes(audit, backend, 1.0) {
             true => case.probe_first_token(model).await,
             false => Err("probe_share"),
         };
@@ -146,9 +174,45 @@ async fn assess_part(
         case.first_token.as_ref().ok_or("other_api")?;
         case.answer = &unscored;
     }
-    let assessment =
-        scoring::assess(&audit.reference, model, case, exchange.plan.max_answer_tokens).await?;
-    Ok(if is_exact { assessment } else { Assessment { answer: Err("other_api"), ..assessment } })
+    let limit = exchange.plan.max_answer_tokens;
+    if !is_exact {
+        let assessment = scoring::assess(&audit.reference, model, case, limit).await?;
+        return Ok(Assessment { answer: Err("other_api"), ..assessment });
+    }
+
+    // Where a parser has left too little of what the model wrote, the backend writes it again and
+    // names the tokens.
+    let is_parsed = !part.answer.calls.is_empty() || !part.answer.reasoning.is_empty();
+    let may_repeat = is_first
+        && is_parsed
+        && part.answer.ids.is_none()
+        && backend.dialect().names_tokens()
+        && !exchange.request.info.has_side_effects;
+    let repeat = async || {
+        let is_paid = may_repeat && ejection::pay_for_probes(audit, backend, REPEAT_COST);
+        is_paid.then(|| probe::answer(backend, &request, REPEAT_TOKENS))?.await.ok()
+    };
+    let assess_repeat = async |Answered { answer, used, .. }, first_token| {
+        let mut case = Case::new(backend, &request, prompt, used, &answer);
+        case.first_token = first_token;
+        scoring::assess(&audit.reference, model, case, limit).await
+    };
+    let first_token = case.first_token.clone();
+    if may_repeat
+        && !case.is_readable(model).await
+        && let Some(repeated) = repeat().await
+    {
+        return assess_repeat(repeated, first_token).await;
+    }
+    let assessed = scoring::assess(&audit.reference, model, case, limit).await;
+    let says_little = match &assessed {
+        Ok(assessment) => assessment.weighed() < FEWEST_TOKENS && assessment.score() == 0.0,
+        Err(skip) => *skip == "parsed",
+    };
+    match says_little {
+        true if let Some(repeated) = repeat().await => assess_repeat(repeated, first_token).await,
+        _ => assessed,
+    }
 }
 
 fn skip(exchange: &Exchange, check: &str, reason: &str) {
@@ -168,11 +232,11 @@ fn record(
     exchange: &Exchange,
     backend: &Arc<Backend>,
     assessment: &Assessment,
-    is_calibrated: bool,
+    trigger: Trigger,
 ) {
     let (metrics, name, request_id) = (&audit.metrics, backend.name(), &exchange.id);
     let trace_id = exchange.trace_id();
-    let trigger = if is_calibrated { "sample" } else { "rescue" };
+    let (is_random, trigger) = (trigger == Trigger::Chance, trigger.name());
     let count = |check, is_mismatch| {
         metrics.shadow_checks.count([
             name,
@@ -188,7 +252,7 @@ fn record(
     };
 
     if let Some(Comparison { candidates, divergence }) = &assessment.first_token {
-        let is_mismatch = divergence.score(assessment.tolerance) > 0.0;
+        let is_mismatch = divergence.score(assessment.noise) > 0.0;
         let (kl, gap) = (divergence.kl, divergence.largest_gap);
         let mut counts = audit.counts(backend);
         counts.first_token_checks += 1;
@@ -245,20 +309,19 @@ fn record(
         }
         Err(reason) => skip(exchange, "answer", reason),
     }
-    if is_calibrated {
-        let score = assessment.score();
+    if is_random {
+        let Observation { score, mild } = assessment.observation();
         metrics.shadow_score.observe([name], score);
         let noise = assessment.first_token.as_ref().map(|first| first.divergence.noise());
         let evidence = assessment.answer.as_ref().ok().map(|answer| &answer.evidence);
-        let (nats, tokens) = (
-            evidence.map(|evidence| evidence.peak),
-            evidence.map(|evidence| evidence.tokens.len()),
-        );
+        let (nats, tokens) =
+            (evidence.map(|evidence| evidence.peak), evidence.map(|evidence| evidence.weighed));
         tracing::debug!(
             request_id,
             trace_id,
             backend = name,
             score,
+            mild,
             noise,
             nats,
             tokens,

@@ -35,7 +35,12 @@ pub fn all(
         None => Err(NO_MODEL.into()),
         Some(model) => model.unknown_format.clone().map_or(finding, Err),
     };
-    let scores = |finding: Finding| compares(unscored.clone().map_or(finding, Err));
+    let scores = |finding: Finding| {
+        let finding = unscored.clone().map_or(finding, Err);
+        // The backend's own ids do for a prompt that has no canonical form.
+        let shows_ids = generation.model.is_some() && tokenize::reads_back(backend, false);
+        if shows_ids && mode != Mode::Bypass { finding } else { compares(finding) }
+    };
     let findings = [
         ("enforce", acts(compares(enforce(generation, backend)))),
         ("continue_text", acts(continue_text(generation, backend))),

@@ -126,3 +126,18 @@ pub(crate) async fn raw_ids(
     let body = reply.status.is_success().then_some(reply.body)?;
     offload(body.len(), move || RequestJson::parse(body)?.get("tokens")).await
 }
+
+/// The text that the backend makes of ids, with their special tokens, if it has a way to say.
+pub async fn text_of(backend: &Backend, model: &str, ids: &[u32]) -> Option<String> {
+    let field = match backend.dialect() {
+        Dialect::Vllm => "prompt",
+        Dialect::Sglang => "text",
+        Dialect::Llamacpp => "content",
+        _ => return None,
+    };
+    let body = RequestJson::from_value(
+        &json!({"model": model, "tokens": ids, "skip_special_tokens": false}),
+    );
+    let reply = backend.call(Credentials::Probe, "/detokenize", Some(&body), PROMPT_TIMEOUT).await;
+    Some(reply.ok()?.json()?[field].as_str()?.to_owned())
+}

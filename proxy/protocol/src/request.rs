@@ -239,7 +239,7 @@ impl RequestInfo {
     }
 }
 
-fn is_constrained(request: &RequestJson) -> bool {
+pub fn is_constrained(request: &RequestJson) -> bool {
     let format = request.get::<Value>("response_format");
     let tool_choice = request.get::<Value>("tool_choice");
     format.is_some_and(|format| format["type"] != "text")

@@ -19,6 +19,7 @@ pub fn page(app: &App) -> String {
     metrics.page(&names, || {
         metrics.backend_info.clear();
         metrics.backend_verdict.clear();
+        metrics.backend_verdict_since.clear();
         backends.iter().for_each(|backend| describe_backend(audit, backend));
         metrics.reference_doubted.set([], ejection::doubts_reference(audit));
         metrics.ready.set([], app.is_ready());
@@ -70,6 +71,8 @@ fn describe_backend(audit: &Audit, backend: &Backend) {
     // and then no counter is ever seen to rise.
     let current = ejection::verdict(audit, backend);
     for verdict in ["sound", "unverified", "suspect", "wrong"] {
-        metrics.backend_verdict.set([name, verdict], verdict == current);
+        metrics.backend_verdict.set([name, verdict], verdict == current.word);
     }
+    let since = current.since.duration_since(std::time::UNIX_EPOCH).unwrap_or_default();
+    metrics.backend_verdict_since.set([name, current.word, current.reason], since.as_secs() as f64);
 }

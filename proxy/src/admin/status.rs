@@ -1,6 +1,7 @@
 //! The body of `/status`.
 
 use plumbline_audit::ejection;
+use plumbline_audit::noise::Allowance;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::Order;
 use plumbline_fleet::protection;
@@ -42,12 +43,19 @@ pub async fn status(app: &App) -> Value {
 fn backend_status(configured: &Configured, backend: &Backend, canary_share: f64) -> Value {
     let (state, ejected_for) = (backend.state(), ejection::ejected_for(&configured.audit, backend));
     let weight = configured.generation.fleet.share_of(backend, canary_share);
+    // A pool's answers may each come from another server.
+    let verdict = (!backend.config.pool).then(|| ejection::verdict(&configured.audit, backend));
+    let noise = configured.audit.reference.allowed_noise(Allowance::of(&backend.config));
     let (counts, evidence) = (configured.audit.counts(backend), configured.audit.evidence(backend));
     json!({
         "name": backend.name(),
         "url": backend.config.url.to_string(),
         "role": configured.generation.fleet.role_of(backend),
         "state": state.name(),
+        "verdict": verdict.as_ref().map(|it| it.word),
+        "reason": verdict.as_ref().map(|it| it.reason),
+        "explanation": verdict.as_ref().map(|it| it.explanation),
+        "since": verdict.map(|it| humantime::format_rfc3339_seconds(it.since).to_string()),
         "order": backend.health().order.map(Order::name),
         "weight": weight,
         "ejected_for": ejected_for,
@@ -55,12 +63,15 @@ fn backend_status(configured: &Configured, backend: &Backend, canary_share: f64)
         "dialect": backend.profile().dialect.map(DialectTable::name),
         "protections": protection::all(&configured.generation, backend, configured.audit.reference.why_not()),
         "in_flight": backend.in_flight(),
+        "attempts": backend.attempts(),
         "answers": counts.answers,
         "loops": counts.loops,
         "broken": Map::from_iter(DefectKind::ALL.map(|kind| (kind.name().into(), counts.defects.total(kind).into()))),
+        "inspected": counts.inspected,
         "systematic": counts.defects.warnings().collect::<Vec<_>>(),
         "failures": counts.failures,
         "takeovers": counts.takeovers,
+        "prompt_checks": counts.prompt_checks,
         "prompt_mismatches": counts.prompt_mismatches,
         "first_token": {
             "checks": counts.first_token_checks,
@@ -68,7 +79,7 @@ fn backend_status(configured: &Configured, backend: &Backend, canary_share: f64)
             "last_noise": counts.last_noise,
         },
         "answer": {"checks": counts.answer_checks, "mismatches": counts.answer_mismatches},
-        "tolerance": backend.tolerance().map(plumbline_verdict::Tolerance::get),
+        "tolerance": noise.map(|noise| noise.tolerance),
         "exam": evidence.grade.name(),
         "suspicion": evidence.detector.suspicion(),
         "convictions": evidence.convictions,

@@ -43,6 +43,7 @@ pub fn page(report: &Report) -> Result<String, minijinja::Error> {
         plots => Serde(&plots),
         headings => Serde(&headings),
         verdict => text::verdict(report),
+        standard => text::standard(report),
         extent => text::extent(report),
     };
     // The name's ending turns on escaping, for everything that the template prints.

@@ -10,19 +10,17 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use plumbline_config::{Backend, BackendPrecision, BaseUrl, Config, Device, Dialect, Role, Secret};
-use plumbline_verdict::report::{Report, Verdict};
+use plumbline_proxy::CheckOptions;
+use plumbline_verdict::report::Verdict;
 
 use super::Outcome;
 use super::reference::{KEY_VARIABLE, Overrides, json_object};
 use crate::input;
 
-/// A few requests don't meet the worst noise, so a measured tolerance is this many times theirs.
-const CALIBRATION_MARGIN: f64 = 3.0;
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// The model that the backend should be serving, as a Hugging Face id or a folder. Without it,
-    /// only tool calls, JSON and markup are checked
+    /// The model that the backend should be serving, as a Hugging Face id or a folder. Without it or
+    /// a baseline, only tool calls, JSON and markup are checked
     #[arg(long)]
     model: Option<String>,
     /// The inference server
@@ -37,6 +35,12 @@ pub struct Args {
     /// A chat request or an incident file to replay, in place of the built-in requests
     #[arg(long, value_name = "FILE")]
     request: Option<PathBuf>,
+    /// Save the answers of this server, which you trust, as a baseline; needs no --model
+    #[arg(long, value_name = "FILE", conflicts_with = "request")]
+    record: Option<PathBuf>,
+    /// Hold the server to a baseline from --record; needs no --model
+    #[arg(long, value_name = "FILE", conflicts_with = "request")]
+    baseline: Option<PathBuf>,
     /// A safetensors dump of the server's vision embeddings for that request, to compare
     #[arg(long, value_name = "FILE", requires_all = ["request", "model"])]
     vision_embeddings: Option<PathBuf>,
@@ -46,10 +50,10 @@ pub struct Args {
     /// Also write the report as one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// The precision of the backend's weights, which sets the tolerance [default: bf16]
+    /// The precision that the backend computes in [default: 8bit, or 4bit if the checkpoint's activations are]
     #[arg(long, value_enum)]
     precision: Option<PrecisionArg>,
-    /// The error in logits to allow, in nats
+    /// The error in logits to allow, in nats, in place of what rounding does to this model
     #[arg(long, value_name = "NATS", conflicts_with = "precision")]
     tolerance: Option<f64>,
     /// Measure the noise of a backend that you trust, and print the tolerance to configure
@@ -62,8 +66,8 @@ pub struct Args {
     #[arg(long, env = "PLUMBLINE_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
     /// A running `plumbline reference` or trusted vLLM, in place of starting a reference; its key
-    /// is read from $PLUMBLINE_REFERENCE_KEY
-    #[arg(long, value_name = "URL", requires = "model")]
+    /// is read from $PLUMBLINE_REFERENCE_KEY. Without --model, its answers are the baseline
+    #[arg(long, value_name = "URL")]
     reference: Option<BaseUrl>,
     /// Where the reference runs
     #[arg(long, value_enum, default_value = "auto")]
@@ -98,16 +102,23 @@ enum DeviceArg {
 
 pub fn run(args: Args) -> Result<Outcome> {
     let request = args.request.as_deref().map(input::text).transpose()?;
-    if let Some(folder) = args.html.as_deref().and_then(|page| page.parent()) {
+    for (flag, file) in [("--html", &args.html), ("--record", &args.record)] {
+        let Some(folder) = file.as_deref().and_then(|file| file.parent()) else { continue };
         ensure!(
             folder.as_os_str().is_empty() || folder.is_dir(),
-            "--html: there is no folder {}",
+            "{flag}: there is no folder {}",
             folder.display()
         );
     }
     let dump = args.vision_embeddings.as_deref().map(embeddings::read).transpose()?;
     let program = std::env::current_exe().context("cannot find the plumbline binary")?;
-    let checking = plumbline_proxy::check(args.to_config()?, &program, request.as_deref());
+    let options = CheckOptions {
+        request: request.as_deref(),
+        record: args.record.as_deref(),
+        trusted: args.trusted_config()?,
+        calibrate: args.calibrate,
+    };
+    let checking = plumbline_proxy::check(args.to_config()?, &program, options);
     let mut report = tokio::runtime::Runtime::new()?.block_on(checking)?;
     if let (Some(dump), Some(request), Some(model)) = (&dump, &request, &args.model) {
         let mut score = Command::new(&program);
@@ -126,15 +137,12 @@ pub fn run(args: Args) -> Result<Outcome> {
             }
         }
     }
-    let tolerance = measured_tolerance(&report).filter(|_| args.calibrate);
-    if let Some(tolerance) = tolerance {
+    if let Some(tolerance) = report.measured_tolerance {
         report.notes.push(format!("For this backend and others like it, set `tolerance = {tolerance:.2}` under [[backends]]."));
     }
 
     let printed = if args.json {
-        let mut json = serde_json::to_value(&report)?;
-        json["measured_tolerance"] = tolerance.into();
-        format!("{json}\n")
+        format!("{}\n", serde_json::to_value(&report)?)
     } else {
         text::describe(&report)
     };
@@ -147,6 +155,9 @@ pub fn run(args: Args) -> Result<Outcome> {
     match report.verdict {
         Verdict::Pass => Ok(Outcome::Fine),
         Verdict::Fail => Ok(Outcome::FaultFound),
+        Verdict::Inconclusive if report.baseline.is_some() => {
+            bail!("too few answers could be compared with the baseline")
+        }
         Verdict::Inconclusive if args.model.is_none() => bail!("the backend answered no request"),
         Verdict::Inconclusive => bail!("too few answers could be compared with the reference"),
     }
@@ -156,18 +167,35 @@ fn dialect(name: &str) -> Result<Dialect, serde_json::Error> {
     serde_json::from_value(name.into())
 }
 
-/// Rounded up to a twentieth of a nat.
-fn measured_tolerance(report: &Report) -> Option<f64> {
-    let noise = report.noise.filter(|_| report.verdict == Verdict::Pass)?;
-    Some((noise * CALIBRATION_MARGIN * 20.0).ceil().max(2.0) / 20.0)
+fn reference_key() -> Result<Option<Secret>> {
+    let key = std::env::var(KEY_VARIABLE).ok().map(|key| key.parse()).transpose();
+    key.map_err(anyhow::Error::msg).context(KEY_VARIABLE)
 }
 
 impl Args {
+    /// For a reference that has to do without a model.
+    fn trusted_config(&self) -> Result<Option<Config>> {
+        let Some(url) = self.reference.as_ref().filter(|_| self.model.is_none()) else {
+            return Ok(None);
+        };
+        ensure!(
+            self.request.is_none() && self.baseline.is_none(),
+            "--reference needs --model beside --request or --baseline"
+        );
+        let mut trusted =
+            Backend::from_flag(&url.to_string(), Role::Serve).map_err(anyhow::Error::msg)?;
+        trusted.probe_key = reference_key()?;
+        let mut config = Config::default();
+        config.backends = vec![trusted];
+        Ok(Some(config))
+    }
+
     fn to_config(&self) -> Result<Config> {
         let mut backend = Backend::from_flag(&self.backend, Role::Serve)
             .map_err(anyhow::Error::msg)
             .context("--backend")?;
         (backend.tolerance, backend.dialect) = (self.tolerance, self.dialect);
+        backend.baseline = self.baseline.clone();
         if let Some(ca) = &self.ca {
             backend.tls.get_or_insert_default().ca = Some(ca.clone());
         }
@@ -194,11 +222,9 @@ impl Args {
             (model.source, model.revision, model.template) =
                 (source.clone(), self.revision.clone(), self.template.clone());
             model.config_overrides = self.config_overrides.clone().unwrap_or_default();
-        }
-        config.shadow.url = self.reference.clone();
-        if let (Some(_), Ok(key)) = (&self.reference, std::env::var(KEY_VARIABLE)) {
-            config.shadow.key =
-                Some(key.parse().map_err(anyhow::Error::msg).context(KEY_VARIABLE)?);
+            if let Some(url) = &self.reference {
+                (config.shadow.url, config.shadow.key) = (Some(url.clone()), reference_key()?);
+            }
         }
         config.shadow.device = match self.device {
             DeviceArg::Auto => Device::Auto,

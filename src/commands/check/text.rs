@@ -12,7 +12,7 @@ pub fn describe(report: &Report) -> String {
         verdict(report),
         report.backend,
         report.engine,
-        if report.model.is_empty() { "the requests alone" } else { &report.model },
+        standard(report),
         extent(report)
     );
     for (number, finding) in report.findings.iter().enumerate() {
@@ -43,6 +43,16 @@ pub fn describe(report: &Report) -> String {
     text
 }
 
+/// What it was compared with.
+pub fn standard(report: &Report) -> String {
+    match (report.model.as_str(), &report.baseline) {
+        ("", None) => "the requests alone".to_owned(),
+        ("", Some(baseline)) => format!("the baseline of {baseline}"),
+        (model, None) => model.to_owned(),
+        (model, Some(baseline)) => format!("{model}, and the baseline of {baseline}"),
+    }
+}
+
 pub fn verdict(report: &Report) -> &'static str {
     match report.verdict {
         Verdict::Pass => "PASS",
@@ -53,7 +63,7 @@ pub fn verdict(report: &Report) -> &'static str {
 
 /// How much was compared, and how closely.
 pub fn extent(report: &Report) -> String {
-    if report.model.is_empty() {
+    if report.model.is_empty() && report.baseline.is_none() {
         return format!("Requests: {}.", report.requests.len());
     }
     let tokens: usize = report.requests.iter().map(|request| request.tokens.len()).sum();
@@ -64,10 +74,20 @@ pub fn extent(report: &Report) -> String {
         Some(_) => "the logits are NaN".to_owned(),
         None => "no logits were compared".to_owned(),
     };
+    let scored = if report.model.is_empty() {
+        String::new()
+    } else {
+        format!(" Answer tokens scored: {tokens}.")
+    };
+    let typical =
+        report.typical_error.zip(report.typical_error_allowed).map(|(theirs, allowed)| {
+            format!(" The typical error is {theirs:.2}, and rounding explains {allowed:.2}.")
+        });
     format!(
-        "Requests: {}. Answer tokens scored: {tokens}. The tolerance is {:.2} nats; {noise}.",
+        "Requests: {}.{scored} The tolerance is {:.2} nats; {noise}.{}",
         report.requests.len(),
-        report.tolerance
+        report.tolerance,
+        typical.unwrap_or_default()
     )
 }
 

@@ -43,17 +43,6 @@ fn a_backend_that_goes_wrong_is_ejected_and_earns_its_way_back() {
 }
 
 #[test]
-fn divergence_only_alerts_until_the_precision_is_declared() {
-    let (healthy, divergent) = (Reference::healthy(), Reference::divergent());
-    let proxy = healthy.shadowing(&[&divergent.url, &healthy.url], "", "");
-    wait_until("the exam has alerted", || {
-        proxy.metric("convictions_total", &["reason=divergence"]) > 0
-    });
-    assert!(proxy.logged("backend convicted").contains("`precision`"));
-    assert_eq!(proxy.states(), ["healthy", "healthy"]);
-}
-
-#[test]
 fn no_client_gets_a_healthy_backend_ejected() {
     let healthy = Reference::healthy();
     let a = Interceptor::editing(

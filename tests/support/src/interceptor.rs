@@ -26,7 +26,7 @@ impl Interceptor {
 
     /// As a release that accepts these fields and does nothing with them.
     pub fn ignoring(server: &impl Backend, fields: &'static [&'static str]) -> Self {
-        Self::start(server, fields, |_, _| 200)
+        Self::ignoring_and_editing(server, fields, |_, _| 200)
     }
 
     /// `edit` gets a request and its answer's first choice, and gives the status.
@@ -34,10 +34,10 @@ impl Interceptor {
         server: &impl Backend,
         edit: impl Fn(&Value, &mut Value) -> u16 + Send + Sync + 'static,
     ) -> Self {
-        Self::start(server, &[], edit)
+        Self::ignoring_and_editing(server, &[], edit)
     }
 
-    fn start(
+    pub fn ignoring_and_editing(
         server: &impl Backend,
         ignored: &'static [&'static str],
         edit: impl Fn(&Value, &mut Value) -> u16 + Send + Sync + 'static,

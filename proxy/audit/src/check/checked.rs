@@ -35,7 +35,7 @@ impl CheckedRequest {
         let CheckContext { audit, model, backend } = context;
         let needs_images = question.needs_images();
         let Question { name, request } = question;
-        let prompt = match model.render(&request).await {
+        let prompt = match scoring::prompt_of(model, &request).await {
             Ok(prompt) if !needs_images || !prompt.placeholders.is_empty() => prompt,
             Err(error) if !needs_images => {
                 return Err(Some(format!("`{name}` has no canonical prompt: {error}")));
@@ -43,13 +43,13 @@ impl CheckedRequest {
             _ => return Err(None),
         };
         let refusal = |why| Some(format!("`{name}` was not answered: {why}"));
-        let (answer, mut used) =
-            probe::answer(backend, &request, max_tokens).await.map_err(refusal)?;
-        let observed = prompt::observe(context, &request, &prompt, &used).await;
+        let mut answered =
+            probe::listed_answer(backend, &request, max_tokens).await.map_err(refusal)?;
+        let observed = prompt::observe(context, &request, &prompt, &answered.used).await;
         if let Some(Observed { reported: Reported::Ids(ids), .. }) = &observed {
-            used.ids = Some(ids.clone());
+            answered.used.ids = Some(ids.clone());
         }
-        let mut case = Case::new(backend, &request, &prompt, used, &answer);
+        let mut case = Case::of_question(backend, &request, &prompt, &answered);
         let first_token_skipped = case.probe_first_token(model).await.err();
         let assessment =
             scoring::assess(&audit.reference, model, case, audit.config().shadow.max_answer_tokens)
@@ -60,7 +60,7 @@ impl CheckedRequest {
             max_tokens,
             prompt,
             observed,
-            answer,
+            answer: answered.answer,
             assessment,
             first_token_skipped,
         })
@@ -70,11 +70,8 @@ impl CheckedRequest {
         self.assessment.as_ref().ok()?.answer.as_ref().ok()
     }
 
-    pub fn first_token_score(&self) -> f64 {
-        let score = |assessment: &Assessment| {
-            Some(assessment.first_token.as_ref()?.divergence.score(assessment.tolerance))
-        };
-        self.assessment.as_ref().ok().and_then(score).unwrap_or(0.0)
+    pub fn logprob_score(&self) -> f64 {
+        self.assessment.as_ref().map_or(0.0, Assessment::logprob_score)
     }
 
     pub fn answer_score(&self) -> f64 {
@@ -83,14 +80,34 @@ impl CheckedRequest {
         })
     }
 
-    fn first_token_error(&self) -> Option<f64> {
+    pub fn first_token_error(&self) -> Option<f64> {
         Some(self.assessment.as_ref().ok()?.first_token.as_ref()?.divergence.noise())
+    }
+
+    /// At each position where the backend listed logprobs. Else, a gap shows about half an error.
+    pub fn errors(&self) -> Vec<f64> {
+        match &self.assessment {
+            Ok(assessment) if !assessment.logprobs.backend.is_empty() => {
+                assessment.logprobs.backend.clone()
+            }
+            _ => {
+                let tokens =
+                    self.scored_answer().into_iter().flat_map(|answer| &answer.evidence.tokens);
+                let gaps = tokens.map(|token| 2.0 * token.shortfall).filter(|&gap| gap > 0.0);
+                gaps.chain(self.first_token_error()).collect()
+            }
+        }
     }
 
     /// The largest error in logits that it shows.
     pub fn noise(&self) -> Option<f64> {
         let tokens = self.scored_answer().into_iter().flat_map(|answer| &answer.evidence.tokens);
-        tokens.map(|token| token.shortfall).chain(self.first_token_error()).reduce(f64::max)
+        let listed = self.assessment.iter().flat_map(|it| it.logprobs.backend.iter().copied());
+        tokens
+            .map(|token| token.shortfall)
+            .chain(self.first_token_error())
+            .chain(listed)
+            .reduce(f64::max)
     }
 
     /// Worded without the request's name, so that the same note on several is given once.
@@ -98,6 +115,9 @@ impl CheckedRequest {
         let matching =
             self.observed.as_ref().map(|observed| (observed.matching, observed.reported.means()));
         let prompt = match matching {
+            None if self.prompt.token_ids.is_empty() => {
+                Some("The model has no canonical prompt, so the backend's own was scored.")
+            }
             None => Some("The backend tells nothing of its prompt, so prompts were not compared."),
             Some((None, _)) => Some(
                 "The backend's prompt is not the one that vLLM writes in this model's format. Servers differ in that, so it is not counted as a fault.",

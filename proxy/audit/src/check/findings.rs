@@ -5,6 +5,7 @@ use plumbline_verdict::report::{Finding, Stage};
 
 use super::checked::CheckedRequest;
 use super::{CheckContext, logits, prompt};
+use crate::exam;
 
 pub fn of(context: CheckContext<'_>, requests: &[CheckedRequest]) -> Vec<Finding> {
     let first_of = |find: &dyn Fn(&CheckedRequest) -> Option<Finding>| {
@@ -27,19 +28,28 @@ pub fn of(context: CheckContext<'_>, requests: &[CheckedRequest]) -> Vec<Finding
     };
     let findings = [
         first_of(&|checked| prompt::finding(context, checked)),
-        scored(&CheckedRequest::first_token_score, &|checked| {
+        scored(&CheckedRequest::logprob_score, &|checked| {
             logits::first_token(context, checked, requests)
         }),
         scored(&answer_score, &|checked| logits::answer(context, checked, requests)),
         first_of(&|checked| repetition(context, checked)),
         first_of(&|checked| stop(context, checked)),
     ];
-    findings.into_iter().flatten().collect()
+    let mut findings: Vec<_> = findings.into_iter().flatten().collect();
+    let assessments = requests.iter().filter_map(|checked| checked.assessment.as_ref().ok());
+    if findings.iter().all(|it| it.kind == Stage::Prompt) && exam::diverges(assessments) {
+        let mild =
+            |checked: &CheckedRequest| checked.scored_answer().map_or(0.0, |it| it.evidence.mild);
+        findings.extend(scored(&|checked| mild(checked).max(0.0), &|checked| {
+            logits::answer(context, checked, requests)
+        }));
+    }
+    findings
 }
 
 /// Models loop too, so a loop counts only where the reference disagrees with the answer.
 fn repetition(context: CheckContext<'_>, checked: &CheckedRequest) -> Option<Finding> {
-    let is_wrong = checked.answer_score().max(checked.first_token_score()) == 1.0;
+    let is_wrong = checked.answer_score().max(checked.logprob_score()) == 1.0;
     if !is_wrong || !checked.loops() || missed_stop(context, checked).is_some() {
         return None;
     }
@@ -80,8 +90,8 @@ fn stop(context: CheckContext<'_>, checked: &CheckedRequest) -> Option<Finding> 
 /// if the reference is sure there that the turn is over.
 fn missed_stop(context: CheckContext<'_>, checked: &CheckedRequest) -> Option<usize> {
     let (answer, tolerance) =
-        (checked.scored_answer()?, checked.assessment.as_ref().ok()?.tolerance.get());
-    if answer.are_ids_exact || checked.first_token_score() > 0.0 {
+        (checked.scored_answer()?, checked.assessment.as_ref().ok()?.noise.tolerance);
+    if answer.are_ids_exact || checked.logprob_score() > 0.0 {
         return answer.ignored_stop;
     }
     let (at, token) = answer
@@ -89,6 +99,6 @@ fn missed_stop(context: CheckContext<'_>, checked: &CheckedRequest) -> Option<us
         .tokens
         .iter()
         .enumerate()
-        .find(|(_, token)| token.shortfall > 2.0 * tolerance)?;
+        .find(|(_, token)| token.shortfall > tolerance.max(1.0))?;
     context.model.is_stop(token.expected).then_some(at)
 }

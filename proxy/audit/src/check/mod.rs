@@ -1,6 +1,7 @@
 //! Is this backend faithful? Walks the stages of an answer in order, with no proxy running.
 
 mod broken;
+mod cause;
 mod checked;
 mod findings;
 mod logits;
@@ -8,6 +9,8 @@ mod prompt;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use plumbline_config::Config;
@@ -18,12 +21,14 @@ use plumbline_fleet::{probe, protection};
 use plumbline_metrics::Metrics;
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
-use plumbline_verdict::Tolerance;
 use plumbline_verdict::report::{Report, Stage, Verdict};
+use plumbline_verdict::{ErrorCounts, typical_error};
 use serde_json::value::RawValue;
 
+use crate::baseline::{Baseline, Comparison};
 use crate::context::Audit;
-use crate::exam::Question;
+use crate::exam::{Question, long};
+use crate::noise::Allowance;
 use crate::{exam, incidents};
 use checked::CheckedRequest;
 
@@ -35,6 +40,23 @@ const REPLAY_TOKENS: u64 = 1024;
 const WITHOUT_LOGITS: &str = "Prompts, loops and broken answers are still checked; to compare logits \
     too, give --reference the address of a vLLM that you trust";
 
+pub(crate) const NAN_CAUSE: &str = "A weight is corrupt or an activation overflows: suspect the checkpoint, or a quantized kernel.";
+/// For all of a baseline's questions.
+const BASELINE_TIMEOUT: Duration = Duration::from_secs(1800);
+
+/// What a check does, beyond what its configuration says.
+#[derive(Default)]
+pub struct Options<'a> {
+    /// The JSON of a chat request or of an incident file, in place of the fixed requests.
+    pub request: Option<&'a str>,
+    /// Where to save the backend's answers as a baseline.
+    pub record: Option<&'a Path>,
+    /// A server whose answers are the baseline, as it gives them now.
+    pub trusted: Option<Config>,
+    /// Whether to give the tolerance that this backend needs.
+    pub calibrate: bool,
+}
+
 /// What every stage of a check reads.
 #[derive(Clone, Copy)]
 struct CheckContext<'a> {
@@ -43,23 +65,21 @@ struct CheckContext<'a> {
     backend: &'a Backend,
 }
 
-/// Checks the first backend of `config` against its model. Without one, only for broken answers.
+/// Checks the first backend of `config` against its model and its baseline. Without either, only for
+/// broken answers.
 ///
-/// `request` is the JSON of a chat request or of an incident file; without it, a fixed set of
-/// requests is used. `program` is the `plumbline` binary, which is run for the reference unless
-/// `shadow.url` names one.
-pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Result<Report, Error> {
-    config.validate().map_err(Error::from_cause)?;
-    let mut request = request.map(read_request).transpose().map_err(Error)?;
-    let model = Model::load(&config, None).await?;
-    let generation = Arc::new(Generation::new(Arc::new(config), model, None)?);
-    let audit =
-        &Audit::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), None)?;
+/// `program` is the `plumbline` binary, which is run for the reference unless `shadow.url` names one.
+pub async fn check(config: Config, program: &Path, options: Options<'_>) -> Result<Report, Error> {
+    let mut request = options.request.map(read_request).transpose().map_err(Error)?;
+    let audit = &connect(config).await?;
     let backend = audit.fleet().primary();
-    if let Err(error) = backend.check().await {
-        return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
+    let mut baseline = audit.baseline(backend).cloned();
+    if let Some(trusted) = options.trusted {
+        let trusted = connect(trusted).await?;
+        baseline = Some(Arc::new(
+            Baseline::record(&trusted, trusted.fleet().primary()).await.map_err(Error)?,
+        ));
     }
-    probe::learn(&audit.generation, backend).await;
 
     if let Some(request) = request.as_mut().filter(|request| !request.uses("model")) {
         request.set("model", audit.generation.name_at(backend));
@@ -77,25 +97,52 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
     };
     let stages = async {
         let inspected = broken::run(audit, backend, request.as_ref()).await;
-        match &audit.generation.model {
-            Some(model) => {
-                (inspected, Some(run(CheckContext { audit, model, backend }, request).await))
-            }
-            None => (inspected, None),
+        let mut reports = Vec::new();
+        if let Some(model) = &audit.generation.model {
+            reports.push(
+                run(CheckContext { audit, model, backend }, request, options.calibrate).await,
+            );
         }
+        if let Some(baseline) = &baseline {
+            tracing::info!("comparing with the baseline");
+            let deadline = tokio::time::Instant::now() + BASELINE_TIMEOUT;
+            reports.push(Comparison::run(audit, backend, baseline, deadline).await.to_report());
+        }
+        (inspected, reports.into_iter().reduce(merge))
     };
     let (inspected, compared) = tokio::select! {
         done = stages => done,
         never = keep_reference_up => never,
     };
+    let is_wrong = compared.as_ref().is_some_and(|report| report.verdict == Verdict::Fail);
     let mut report = compared.unwrap_or_else(|| {
         let mut report = Report::default();
-        report.notes.push("No model was given, so prompts and logits were not compared.".into());
+        if options.record.is_none() {
+            report
+                .notes
+                .push("No model was given, so prompts and logits were not compared.".into());
+        }
         report.verdict =
             if inspected.answered.is_empty() { Verdict::Inconclusive } else { Verdict::Pass };
         report.requests = inspected.answered;
         report
     });
+    match options.record {
+        Some(_) if is_wrong => {
+            report.notes.push("No baseline was saved, since the backend is not faithful.".into())
+        }
+        Some(path) => {
+            let recorded = Baseline::record(audit, backend).await.map_err(Error)?;
+            recorded.write(path).map_err(Error)?;
+            let lack = if recorded.has_logprobs() {
+                ""
+            } else {
+                " It has no logprobs, so it will show only gross faults."
+            };
+            report.notes.push(format!("The baseline is saved in {}.{lack}", path.display()));
+        }
+        None => {}
+    }
     report
         .notes
         .extend(audit.reference.problem().map(|it| format!("No logits were compared: {it}.")));
@@ -112,27 +159,71 @@ pub async fn check(config: Config, program: &Path, request: Option<&str>) -> Res
     Ok(report)
 }
 
-async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report {
-    let CheckContext { audit, backend, .. } = context;
-    let name = audit.generation.name_at(backend);
-    let (questions, max_tokens) = match request {
-        Some(request) => {
-            let max_tokens = request.max_tokens().unwrap_or(REPLAY_TOKENS);
-            (vec![Question { name: "request", request }], max_tokens)
-        }
-        None => (
-            exam::questions(&name).into_iter().chain([exam::captioned_images(&name)]).collect(),
-            ANSWER_TOKENS,
-        ),
-    };
+async fn connect(config: Config) -> Result<Audit, Error> {
+    config.validate().map_err(Error::from_cause)?;
+    let model = Model::load(&config, None).await?;
+    let generation = Arc::new(Generation::new(Arc::new(config), model, None)?);
+    let audit = Audit::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), None)?;
+    let backend = audit.fleet().primary();
+    if let Err(error) = backend.check().await {
+        return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
+    }
+    tracing::info!("asking what the server at {} can do", backend.config.url);
+    probe::learn(&audit.generation, backend).await;
+    Ok(audit)
+}
 
+/// The reference's report with the baseline's. Where the reference could say nothing, the latter leads.
+fn merge(by_reference: Report, by_baseline: Report) -> Report {
+    let baseline = by_baseline.baseline.clone();
+    let (mut report, other) = match by_reference.verdict {
+        Verdict::Inconclusive => (by_baseline, by_reference),
+        _ => (by_reference, by_baseline),
+    };
+    report.findings.extend(other.findings);
+    report.findings.sort_by_key(|finding| finding.kind);
+    report.findings.dedup_by_key(|finding| finding.kind);
+    report.notes.extend(other.notes);
+    report.baseline = baseline;
+    if !report.findings.is_empty() {
+        report.verdict = Verdict::Fail;
+    }
+    report
+}
+
+/// Each request, or a note on why it couldn't be run.
+async fn ask(
+    context: CheckContext<'_>,
+    request: Option<RequestJson>,
+) -> Vec<Result<CheckedRequest, Option<String>>> {
+    if let Some(request) = request {
+        let max_tokens = request.max_tokens().unwrap_or(REPLAY_TOKENS);
+        return vec![
+            CheckedRequest::run(context, Question { name: "request", request }, max_tokens).await,
+        ];
+    }
+    let (name, done) = (context.audit.generation.name_at(context.backend), &AtomicUsize::new(0));
+    let run = |question| async move {
+        let checked = CheckedRequest::run(context, question, ANSWER_TOKENS).await?;
+        tracing::info!(
+            "checked `{}` ({} so far)",
+            checked.name,
+            done.fetch_add(1, Ordering::Relaxed) + 1
+        );
+        Ok(checked)
+    };
+    let short = exam::questions(&name).into_iter().chain([exam::captioned_images(&name)]);
+    let mut results = join_all(short.map(run)).await;
+    tracing::info!("asking about a long document, twice");
+    results.extend(long::ask(context.audit, &name, run).await);
+    results
+}
+
+async fn run(context: CheckContext<'_>, request: Option<RequestJson>, calibrate: bool) -> Report {
+    let CheckContext { audit, backend, .. } = context;
     let mut report = Report::default();
     let mut requests = Vec::new();
-    for result in join_all(
-        questions.into_iter().map(|question| CheckedRequest::run(context, question, max_tokens)),
-    )
-    .await
-    {
+    for result in ask(context, request).await {
         match result {
             Ok(checked) => requests.push(checked),
             Err(note) => report.notes.extend(note),
@@ -162,9 +253,21 @@ async fn run(context: CheckContext<'_>, request: Option<RequestJson>) -> Report 
         (true, true) => Verdict::Pass,
         (true, false) => Verdict::Inconclusive,
     };
-    let declared = backend.tolerance().unwrap_or(Tolerance::BITS_16);
+    let tolerances: Vec<f64> = assessments().map(|it| it.noise.tolerance).collect();
+    let unmeasured = Allowance::of(&backend.config).unmeasured().tolerance;
     report.tolerance =
-        assessments().next().map_or(declared, |assessment| assessment.tolerance).get();
+        typical_error(&tolerances).map_or(unmeasured, |nats| (nats * 100.0).round() / 100.0);
+    let (errors, allowed): (Vec<f64>, Vec<f64>) = assessments()
+        .flat_map(|it| it.logprobs.backend.iter().map(|&error| (error, it.logprobs.allowed)))
+        .unzip();
+    (report.typical_error, report.typical_error_allowed) =
+        (typical_error(&errors), typical_error(&allowed));
+    if calibrate && report.verdict == Verdict::Pass {
+        let errors: ErrorCounts = requests.iter().flat_map(CheckedRequest::errors).collect();
+        let tolerance = errors.noise().map_or(0.0, |noise| noise.covering_tolerance());
+        // Rounded up to a twentieth of a nat.
+        report.measured_tolerance = Some((tolerance * 20.0).ceil().max(2.0) / 20.0);
+    }
     report.noise = requests.iter().filter_map(CheckedRequest::noise).reduce(f64::max);
     report.model =
         audit.config().model.as_ref().map(|model| model.source.clone()).unwrap_or_default();
@@ -211,7 +314,7 @@ impl CheckContext<'_> {
     }
 }
 
-fn curl(backend: &Backend, request: &RequestJson) -> String {
+pub(crate) fn curl(backend: &Backend, request: &RequestJson) -> String {
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
     let url = quote(&format!("{}{}", backend.config.url, plumbline_protocol::chat::PATH));
     let key = if backend.config.probe_key.is_some() {

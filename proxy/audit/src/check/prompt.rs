@@ -32,7 +32,7 @@ pub async fn observe(
     prompt: &Prompt,
     used: &PromptUsed,
 ) -> Option<Observed> {
-    if !prompt.expanded {
+    if !prompt.expanded || context.model.unknown_format.is_some() {
         return None;
     }
     let mut ids = used.ids.clone();

@@ -6,10 +6,12 @@ use plumbline_config::Mode;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::{Condition, Event, Order, State};
 use plumbline_request::exchange::Exchange;
+use tokio::time::Instant;
 
 use crate::context::Audit;
 use crate::evidence::{Grade, Reason};
 use crate::incidents::Incident;
+use crate::noise::Allowance;
 use crate::scoring::Assessment;
 
 /// Why a grade keeps a backend out, if it does. A bad grade is reported either way.
@@ -29,7 +31,31 @@ pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Re
     if backend.health().condition != Condition::Ejected {
         convict(audit, backend, reason, None);
     }
-    (reason.is_garbage() || backend.tolerance().is_some()).then_some(reason)
+    let stands = reason.is_garbage() || is_divergence_proof(audit, backend);
+    audit.evidence(backend).awaits_peer = (!stands).then(Instant::now);
+    stands.then_some(reason)
+}
+
+/// Whether diverging shows a backend to be wrong. One of which nothing is declared may have fewer
+/// bits than we allow, or our reference may be wrong, unless a peer shows that it can be matched.
+pub(super) fn is_divergence_proof(audit: &Audit, backend: &Backend) -> bool {
+    Allowance::of(&backend.config).is_declared()
+        || backend.config.baseline.is_some()
+        || peers(audit, backend).any(|peer| {
+            !audit.fleet().is_on_trial(peer) && audit.evidence(peer).grade == Grade::Sound
+        })
+}
+
+/// The other backends that are in service, pools among them. A pool has no grade.
+pub(super) fn peers<'a>(
+    audit: &'a Audit,
+    backend: &Backend,
+) -> impl Iterator<Item = &'a Arc<Backend>> {
+    audit
+        .fleet()
+        .all()
+        .iter()
+        .filter(|peer| peer.id != backend.id && peer.state() == State::Healthy)
 }
 
 /// Whether several backends have been compared with the reference, and all of them differ.
@@ -60,7 +86,11 @@ pub fn reference_accepts(audit: &Audit, backend: &Backend) -> Option<bool> {
 /// have shown, that it is the reference that is wrong.
 pub fn may_be_cleared(audit: &Audit, backend: &Backend) -> bool {
     let awaits_exam = |peer: &Arc<Backend>| {
-        peer.state() != State::Down && !peer.config.pool && !audit.evidence(peer).had_reference
+        let is_graded = match backend.config.baseline {
+            Some(_) => audit.evidence(peer).examined_at.is_some(),
+            None => audit.evidence(peer).had_reference,
+        };
+        peer.state() != State::Down && !peer.config.pool && !is_graded
     };
     let ejection = audit.evidence(backend).ejection;
     backend.health().order != Some(Order::Eject)
@@ -73,20 +103,6 @@ pub fn may_be_cleared(audit: &Audit, backend: &Backend) -> bool {
 pub fn ejected_for(audit: &Audit, backend: &Backend) -> Option<&'static str> {
     let reason = audit.evidence(backend).ejection.map(|(reason, _)| reason.name());
     reason.or((backend.health().order == Some(Order::Eject)).then_some("operator"))
-}
-
-/// What is known of a backend's answers. It rests on exams, which no client has a hand in.
-pub fn verdict(audit: &Audit, backend: &Backend) -> &'static str {
-    let is_comparable = backend.tolerance().is_some() && !doubts_reference(audit);
-    let evidence = audit.evidence(backend);
-    match evidence.grade {
-        _ if evidence.ejection.is_some() => "wrong",
-        Grade::Garbage | Grade::Broken => "wrong",
-        Grade::Diverges if is_comparable => "wrong",
-        Grade::Diverges => "suspect",
-        Grade::Sound => "sound",
-        Grade::Unknown | Grade::Plausible => "unverified",
-    }
 }
 
 /// Lifts the operator's order or, if there is none, an ejection.
@@ -105,8 +121,8 @@ pub(super) fn convict(
 ) {
     audit.metrics.convictions.count([backend.name(), reason.name()]);
     audit.evidence(backend).convictions += 1;
-    let hint = match reason == Reason::Divergence && backend.tolerance().is_none() {
-        true => "; it can be ejected for this once its `precision` or `tolerance` is set",
+    let hint = match reason == Reason::Divergence && !is_divergence_proof(audit, backend) {
+        true => "; it can be ejected for this beside a sound peer, or once its `precision` is set",
         false => "",
     };
     tracing::warn!(

@@ -13,18 +13,23 @@
 mod confirmation;
 mod decision;
 mod schedule;
+mod verdict;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use plumbline_fleet::backend::Backend;
 use plumbline_request::exchange::KeptExchange;
 use plumbline_request::observer::Part;
 
-pub use decision::{doubts_reference, ejected_for, readmit, verdict};
+pub use decision::{doubts_reference, ejected_for, readmit};
 pub(crate) use decision::{may_be_cleared, reference_accepts};
 pub(crate) use schedule::request_exam;
 pub use schedule::{admit, run_later_exams};
+pub use verdict::{Verdict, verdict};
 
 use crate::context::Audit;
-use crate::evidence::Reason;
+use crate::evidence::{Credit, Reason};
+use crate::exam;
 use crate::scoring::Assessment;
 
 /// From this score on a request is worth a second look.
@@ -46,14 +51,20 @@ pub(crate) fn weigh(
     if part.backend.config.pool {
         return is_wrong;
     }
+    let context = assessment.answer.as_ref().map(|answer| &answer.context[..]);
+    let prompt = BuildHasherDefault::<DefaultHasher>::new()
+        .hash_one(context.map_err(|_| exchange.request.chat.raw("messages")));
     let mut evidence = audit.evidence(&part.backend);
     if flaw.is_some() || (is_calibrated && score >= NOTABLE_SCORE) {
         audit.failed_requests.keep(part.backend.id, exchange.clone(), exchange.request.size());
     }
-    evidence.is_suspected |= !is_calibrated && score >= NOTABLE_SCORE;
-    let added_up = is_calibrated && evidence.detector.observe(score);
+    if is_wrong {
+        evidence.follow_up(exam::COST);
+    }
+    let added_up = is_calibrated && evidence.observe(assessment.observation(), prompt);
     if let Some(reason) = flaw.or(added_up.then_some(Reason::Divergence)) {
-        evidence.pending = Some(reason);
+        (evidence.pending, evidence.conviction) =
+            (Some(reason), Some((reason, tokio::time::Instant::now())));
         drop(evidence);
         decision::convict(audit, &part.backend, reason, Some((exchange, assessment)));
     }
@@ -75,8 +86,8 @@ pub(crate) fn suspect_parsers(audit: &Audit, backend: &Backend) {
 }
 
 /// False if the backend has had its share of probes.
-pub(crate) fn pay_for_probe(audit: &Audit, backend: &Backend) -> bool {
-    let is_paid = audit.evidence(backend).spend(1.0, false);
+pub(crate) fn pay_for_probes(audit: &Audit, backend: &Backend, cost: f64) -> bool {
+    let is_paid = audit.evidence(backend).spend(cost, Credit::None);
     if is_paid {
         audit.metrics.probes.count([backend.name()]);
     }

@@ -2,6 +2,7 @@
 
 mod audio;
 pub mod defects;
+pub mod long;
 mod questions;
 
 use std::time::Duration;
@@ -10,23 +11,38 @@ use futures_util::future::join_all;
 use plumbline_canonicalizer::Prompt;
 use plumbline_config::CanonicalizeMode;
 use plumbline_fleet::backend::Backend;
+use plumbline_fleet::model::Model;
 use plumbline_guard::{Channel, Guard};
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::event::Finish;
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
+use plumbline_verdict::report::Verdict;
+use tokio::time::{Instant, timeout_at};
 
 pub use questions::{Question, captioned_images, questions};
 
+use crate::baseline::Comparison;
 use crate::context::Audit;
 use crate::evidence::Grade;
+use crate::noise::Allowance;
 use crate::scoring::{self, Assessment, Case, Flaw, probe};
 
 const ANSWER_TOKENS: u64 = 48;
 /// Two requests for each question.
-pub const COST: f64 = 18.0;
+pub const COST: f64 = 22.0;
 /// More than one question has to be wrong, so that no single accident fails a backend.
-const FAILING_SCORE: f64 = 1.5;
+pub const FAILING_SCORE: f64 = 1.5;
+/// The evidence for a mild fault, in nats, that chance reaches in one exam of 20,000.
+const FAILING_EVIDENCE: f64 = 10.0;
+
+/// Which questions are asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Length {
+    /// Traffic waits for it, so the long document is left out.
+    Brief,
+    Full,
+}
 
 struct GradedAnswer {
     is_degenerate: bool,
@@ -34,13 +50,25 @@ struct GradedAnswer {
 }
 
 /// What takes longer than `timeout`, at the backend or at the reference, is left out of the grade.
-pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Grade {
-    let asked = questions(&audit.generation.name_at(backend));
-    let (graded, is_broken) = tokio::join!(
-        join_all(asked.into_iter().map(|question| grade_one(audit, backend, question, timeout))),
-        tokio::time::timeout(timeout, defects::fails_beside_peers(audit, backend)),
+pub async fn examine(audit: &Audit, backend: &Backend, length: Length, timeout: Duration) -> Grade {
+    let (name, deadline) = (audit.generation.name_at(backend), Instant::now() + timeout);
+    let grading = |question| grade_one(audit, backend, question, deadline);
+    let (short, long, is_broken, compared) = tokio::join!(
+        join_all(questions(&name).into_iter().map(grading)),
+        async {
+            match length == Length::Full && audit.reference.is_up() {
+                true => long::ask(audit, &name, grading).await,
+                false => Vec::new(),
+            }
+        },
+        timeout_at(deadline, defects::fails_beside_peers(audit, backend)),
+        async {
+            Some(
+                Comparison::run(audit, backend, audit.baseline(backend)?, deadline).await.verdict(),
+            )
+        },
     );
-    let graded: Vec<GradedAnswer> = graded.into_iter().flatten().collect();
+    let graded: Vec<GradedAnswer> = short.into_iter().chain(long).flatten().collect();
     let assessments = || graded.iter().filter_map(|answer| answer.assessment.as_ref());
     // Healthy models loop too, and then the reference would have written the same.
     let is_garbage = |answer: &&GradedAnswer| {
@@ -51,7 +79,7 @@ pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Gra
         Grade::Garbage
     } else if is_broken == Ok(true) {
         Grade::Broken
-    } else if assessments().map(Assessment::score).sum::<f64>() >= FAILING_SCORE {
+    } else if diverges(assessments()) {
         Grade::Diverges
     } else if assessments().count() * 2 > graded.len() {
         Grade::Sound
@@ -59,6 +87,17 @@ pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Gra
         Grade::Unknown
     } else {
         Grade::Plausible
+    };
+    // The operator trusts a baseline, with its loops and its precision.
+    let grade = match (compared, grade) {
+        _ if has_nan || is_broken == Ok(true) => grade,
+        (Some(Verdict::Pass), Grade::Diverges) if Allowance::of(&backend.config).is_declared() => {
+            grade
+        }
+        (Some(Verdict::Pass), _) => Grade::Sound,
+        (Some(Verdict::Fail), Grade::Garbage) => grade,
+        (Some(Verdict::Fail), _) => Grade::Diverges,
+        (Some(Verdict::Inconclusive) | None, _) => grade,
     };
     // A model that only speaks or listens refuses these questions, or babbles at them.
     let grade = match grade {
@@ -75,27 +114,40 @@ pub async fn examine(audit: &Audit, backend: &Backend, timeout: Duration) -> Gra
     grade
 }
 
+/// Whether answers to our questions are wrong, one by one or on the whole.
+pub fn diverges<'a>(assessments: impl Iterator<Item = &'a Assessment>) -> bool {
+    let observations = assessments.map(Assessment::observation);
+    let (score, mild) =
+        observations.fold((0.0, 0.0), |sum, it| (sum.0 + it.score, sum.1 + it.mild));
+    score >= FAILING_SCORE || mild >= FAILING_EVIDENCE
+}
+
+/// Fails if the question doesn't apply, or is not answered.
 async fn grade_one(
     audit: &Audit,
     backend: &Backend,
     question: Question,
-    timeout: Duration,
-) -> Option<GradedAnswer> {
+    deadline: Instant,
+) -> Result<GradedAnswer, ()> {
     let needs_images = question.needs_images();
     let mut request = question.request;
     let prompt = match &audit.generation.model {
-        Some(model) => model.render(&request).await.ok(),
+        Some(model) => scoring::prompt_of(model, &request).await.ok(),
         None => None,
     };
     if needs_images && prompt.as_ref().is_none_or(|prompt| prompt.placeholders.is_empty()) {
-        return None;
+        return Err(());
     }
     let is_forced =
         prompt.as_ref().is_some_and(|prompt| repair(audit, backend, prompt, &mut request));
-    let deadline = tokio::time::Instant::now() + timeout;
     audit.metrics.probes.count([backend.name()]);
-    let answering = probe::answer(backend, &request, ANSWER_TOKENS);
-    let (answer, used) = tokio::time::timeout_at(deadline, answering).await.ok()?.ok()?;
+    let answering = async {
+        match audit.reference.is_up() {
+            true => probe::listed_answer(backend, &request, ANSWER_TOKENS).await,
+            false => probe::answer(backend, &request, ANSWER_TOKENS).await,
+        }
+    };
+    let answered = timeout_at(deadline, answering).await.map_err(drop)?.map_err(drop)?;
 
     let assessing = async {
         let (model, prompt) = (audit.generation.model.as_ref()?, prompt.as_ref()?);
@@ -103,22 +155,26 @@ async fn grade_one(
             return None;
         }
         audit.metrics.probes.count([backend.name()]);
-        let mut case = Case { is_forced, ..Case::new(backend, &request, prompt, used, &answer) };
+        let mut case = Case::of_question(backend, &request, prompt, &answered);
+        case.is_forced = is_forced;
         let _ = case.probe_first_token(model).await;
         scoring::assess(&audit.reference, model, case, audit.config().shadow.max_answer_tokens)
             .await
             .ok()
     };
-    let assessment = tokio::time::timeout_at(deadline, assessing).await.ok().flatten();
-    Some(GradedAnswer { is_degenerate: is_degenerate(&answer, ""), assessment })
+    let assessment = timeout_at(deadline, assessing).await.ok().flatten();
+    Ok(GradedAnswer { is_degenerate: is_degenerate(&answered.answer, ""), assessment })
 }
 
 /// Mends what the proxy mends in live requests, which is no reason to refuse a backend.
 /// True if the request now carries the canonical ids.
 fn repair(audit: &Audit, backend: &Backend, prompt: &Prompt, request: &mut RequestJson) -> bool {
-    let (Some(model), dialect, profile) =
-        (&audit.generation.model, backend.dialect(), backend.profile())
-    else {
+    let has_prompts = |model: &&Model| model.unknown_format.is_none();
+    let (Some(model), dialect, profile) = (
+        audit.generation.model.as_deref().filter(has_prompts),
+        backend.dialect(),
+        backend.profile(),
+    ) else {
         return false;
     };
     let wants_ids = match audit.config().canonicalize.mode {

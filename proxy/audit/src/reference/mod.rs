@@ -11,16 +11,20 @@ use plumbline_config::{BaseUrl, Config, Mode, Secret};
 use plumbline_net::client::{HttpClient, Reply, SendError};
 use plumbline_net::error::Error;
 use plumbline_net::headers;
-use plumbline_verdict::Sampler;
-use plumbline_verdict::protocol::{SCORE_PATH, ScoreRequest, Scores};
+use plumbline_verdict::protocol::{Rounding, SCORE_PATH, ScoreRequest, Scores, TokenScore};
+use plumbline_verdict::{Sampler, position_error};
 use serde_json::Value;
 use tokio::sync::watch;
 
-/// A long prompt on a CPU, or on a twentieth of a GPU, takes minutes.
+use crate::noise::{self, Allowance, LearnedNoise};
+
 /// On a shared GPU, the reference rests for most of a long prompt's time.
 const SCORE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How many of a server's likeliest tokens are compared at each position of an answer.
+pub(crate) const COMPARED: usize = 5;
 
 /// Why something could not be scored. It is a metric's label.
 pub(crate) type Skip = &'static str;
@@ -57,6 +61,7 @@ pub struct Reference {
     client: HttpClient,
     key: Option<Secret>,
     max_tokens: Option<usize>,
+    pub(crate) noise: LearnedNoise,
 }
 
 impl Reference {
@@ -69,6 +74,7 @@ impl Reference {
             client: HttpClient::new(config.shadow.tls.as_ref())?,
             key: config.shadow.key.clone(),
             max_tokens: config.shadow.max_tokens,
+            noise: LearnedNoise::default(),
         })
     }
 
@@ -111,6 +117,10 @@ impl Reference {
         *self.availability.borrow() != Availability::Off
     }
 
+    pub(crate) fn is_starting(&self) -> bool {
+        *self.availability.borrow() == Availability::Starting
+    }
+
     pub fn is_up(&self) -> bool {
         matches!(*self.availability.borrow(), Availability::Up(_))
     }
@@ -148,13 +158,34 @@ impl Reference {
         }
     }
 
+    /// Of a prompt and its answer together.
+    pub(crate) fn max_tokens(&self) -> Option<usize> {
+        self.max_tokens.or(self.is_vllm().then_some(trusted::DEFAULT_MAX_TOKENS))
+    }
+
+    fn is_vllm(&self) -> bool {
+        matches!(*self.availability.borrow(), Availability::Up(Endpoint { is_vllm: true, .. }))
+    }
+
+    /// What live samples are allowed now. `None` until something is known.
+    pub fn allowed_noise(&self, allowance: Allowance) -> Option<plumbline_verdict::Noise> {
+        match allowance {
+            Allowance::Tolerance(noise) => Some(noise),
+            Allowance::Rounding(rounding) => {
+                Some(self.noise.of(rounding)?.max(allowance.least(self.is_vllm())))
+            }
+        }
+    }
+
     pub(crate) async fn score(
         &self,
         endpoint: &Endpoint,
         request: &ScoreRequest,
     ) -> Result<Scores, Skip> {
-        let limit = self.max_tokens.or(endpoint.is_vllm.then_some(trusted::DEFAULT_MAX_TOKENS));
-        if limit.is_some_and(|limit| request.token_ids.len() + request.answer_ids.len() > limit) {
+        if self
+            .max_tokens()
+            .is_some_and(|limit| request.token_ids.len() + request.answer_ids.len() > limit)
+        {
             return Err("too_long");
         }
         let scores = if endpoint.is_vllm {
@@ -165,6 +196,47 @@ impl Reference {
             serde_json::from_value(self.post(&endpoint.url, SCORE_PATH, body).await?).ok()
         };
         scores.ok_or("reference_failed")
+    }
+
+    /// The errors of a healthy server at each position of `request`, whose `exact` scores are given.
+    /// Empty if this reference can't show them.
+    pub(crate) async fn rounding_errors(
+        &self,
+        endpoint: &Endpoint,
+        request: &ScoreRequest,
+        exact: &Scores,
+        rounding: Rounding,
+    ) -> Result<Vec<f64>, Skip> {
+        if endpoint.is_vllm {
+            let errors =
+                self.errors_between_runs(endpoint, &request.token_ids).await.into_iter().flatten();
+            return Ok(errors.map(|error| error * noise::times_bf16(rounding)).collect());
+        }
+        let request = ScoreRequest {
+            rounding: Some(rounding),
+            top: COMPARED,
+            answer_top: COMPARED,
+            routed_experts: None,
+            ..request.clone()
+        };
+        let rounded = self.score(endpoint, &request).await?;
+        let pairs = lists(&rounded).zip(lists(exact)).filter(|_| rounded.rounding.is_some());
+        Ok(pairs.filter_map(|(rounded, exact)| position_error(&rounded, &exact)).collect())
+    }
+
+    /// vLLM rounds in one way as it generates, and in another as it reads the same tokens again.
+    async fn errors_between_runs(&self, endpoint: &Endpoint, prompt: &[u32]) -> Option<Vec<f64>> {
+        let reply =
+            self.post(&endpoint.url, trusted::PATH, trusted::generation(prompt)).await.ok()?;
+        let (answer_ids, generated) = trusted::generated(&reply)?;
+        let request =
+            ScoreRequest { token_ids: prompt.to_vec(), answer_ids, ..ScoreRequest::default() };
+        let read = self.score(endpoint, &request).await.ok()?;
+        generated
+            .iter()
+            .zip(lists(&read))
+            .map(|(generated, read)| position_error(&pairs(generated), &read))
+            .collect()
     }
 
     async fn watch(&self, url: &BaseUrl) {
@@ -215,6 +287,16 @@ impl Reference {
             .call(url, path, headers, body.map(|body| body.to_string().into()), timeout)
             .await
     }
+}
+
+/// The likeliest tokens at each position. Without an answer there is one.
+fn lists(scores: &Scores) -> impl Iterator<Item = Vec<(u32, f64)>> {
+    let later = scores.answer.iter().map(|position| &position.top);
+    later.chain(scores.answer.is_empty().then_some(&scores.top)).map(|top| pairs(top))
+}
+
+pub(crate) fn pairs(top: &[TokenScore]) -> Vec<(u32, f64)> {
+    top.iter().map(|token| (token.id, token.logprob.into())).collect()
 }
 
 fn is_wanted(config: &Config) -> bool {

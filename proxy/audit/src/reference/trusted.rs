@@ -3,7 +3,7 @@
 use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores, TokenScore};
 use serde_json::{Value, json};
 
-use super::Skip;
+use super::{COMPARED, Skip};
 
 pub const PATH: &str = "/v1/completions";
 /// For prompt logprobs vLLM holds every position's logits at once, outside its memory plan.
@@ -20,6 +20,23 @@ pub fn request(request: &ScoreRequest) -> Result<Value, Skip> {
     let prompt: Vec<&u32> =
         request.token_ids.iter().chain(&request.answer_ids).chain(first).collect();
     Ok(json!({"prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": TOP}))
+}
+
+/// Has it continue `prompt` for a while.
+pub fn generation(prompt: &[u32]) -> Value {
+    json!({"prompt": prompt, "max_tokens": 32, "temperature": 0, "logprobs": COMPARED, "repetition_penalty": 1, "return_tokens_as_token_ids": true})
+}
+
+/// The tokens in the reply to a [`generation`], and the likeliest ones at each.
+pub fn generated(reply: &Value) -> Option<(Vec<u32>, Vec<Vec<TokenScore>>)> {
+    let logprobs = &reply["choices"][0]["logprobs"];
+    let ids = logprobs["tokens"].as_array()?.iter().map(|token| id_of(token.as_str()?));
+    let lists = logprobs["top_logprobs"].as_array()?.iter().map(listed);
+    Some((ids.collect::<Option<_>>()?, lists.collect::<Option<_>>()?))
+}
+
+fn id_of(name: &str) -> Option<u32> {
+    name.trim_start_matches("token_id:").parse().ok()
 }
 
 /// Only the candidates that are among vLLM's likeliest get a score.
@@ -50,7 +67,8 @@ pub fn scores(request: &ScoreRequest, reply: &Value) -> Option<Scores> {
 /// One place's tokens, best first. A NaN makes the whole reply useless.
 fn listed(place: &Value) -> Option<Vec<TokenScore>> {
     let score = |(id, entry): (&String, &Value)| {
-        Some(TokenScore { id: id.parse().ok()?, logprob: entry["logprob"].as_f64()? as f32 })
+        let logprob = entry.get("logprob").unwrap_or(entry).as_f64()?;
+        Some(TokenScore { id: id_of(id)?, logprob: logprob as f32 })
     };
     let mut scores: Vec<TokenScore> =
         place.as_object()?.iter().map(score).collect::<Option<_>>()?;

@@ -1,8 +1,12 @@
 //! Has the reference score one answer. Live samples, probes and `check` all come through here.
 
+mod assessment;
+mod grammar;
 pub mod plain;
 pub mod probe;
+mod routes;
 mod tokens;
+mod turn;
 
 use plumbline_canonicalizer::{FormatName, Prompt, image_urls};
 use plumbline_fleet::backend::Backend;
@@ -10,20 +14,29 @@ use plumbline_fleet::model::Model;
 use plumbline_fleet::tokenize;
 use plumbline_protocol::dialect;
 use plumbline_protocol::json::RequestJson;
+use plumbline_protocol::request::is_constrained;
 use plumbline_request::observer::Generated;
-use plumbline_verdict::protocol::{PositionScores, ScoreRequest, Scores};
+use plumbline_verdict::protocol::{ScoreRequest, Scores};
 use plumbline_verdict::{
-    AnswerEvidence, Candidate, Divergence, Sampler, TokenCertainty, Tolerance,
+    AnswerEvidence, Candidate, Divergence, ErrorCounts, position_error, typical_error,
 };
+use serde_json::Value;
 
-use crate::reference::{Reference, Skip};
-use probe::{FirstToken, PromptUsed};
+pub use assessment::{Assessment, Comparison, Flaw, LogprobErrors, ScoredAnswer};
+
+use crate::noise::Allowance;
+use crate::reference::{self, Endpoint, Reference, Skip};
+use probe::{Answered, FirstToken, PromptUsed};
 use tokens::Tokens;
 
 /// Above the top-k of every server's defaults.
 const ANSWER_TOP: usize = 64;
-/// A reference in bf16 adds noise of its own.
-const NOISY_REFERENCE: f64 = 1.5;
+/// An opening tag that a template wrote is among so many of the prompt's last tokens.
+const OPENING_TOKENS: usize = 8;
+/// From this much evidence for the mean test on, a sample's own noise is looked at.
+const NOTABLE_EVIDENCE: f64 = 1.5;
+/// Fewer positions say too little of one sample's noise.
+const FEWEST_POSITIONS: usize = 8;
 
 /// One request as a backend got it, and what came back.
 pub struct Case<'a> {
@@ -37,6 +50,8 @@ pub struct Case<'a> {
     /// The reasoning and content that the answer continues.
     pub handed: &'a (String, String),
     pub answer: &'a Generated,
+    /// For one of our own questions, the answer's logprobs, of which there may be none.
+    own_question: Option<&'a [Value]>,
 }
 
 impl<'a> Case<'a> {
@@ -58,11 +73,34 @@ impl<'a> Case<'a> {
             first_token: None,
             handed: NOTHING,
             answer,
+            own_question: None,
         }
+    }
+
+    /// It is allowed the noise that it shows by itself, in which no client has a hand.
+    pub fn of_question(
+        backend: &'a Backend,
+        request: &'a RequestJson,
+        prompt: &'a Prompt,
+        answered: &'a Answered,
+    ) -> Self {
+        let case = Self::new(backend, request, prompt, answered.used.clone(), &answered.answer);
+        Self { own_question: Some(&answered.logprobs), ..case }
+    }
+
+    /// Whether any of the answer can be told apart from a parser's or a grammar's work.
+    pub async fn is_readable(&self, model: &Model) -> bool {
+        Tokens::of(model, &self.prompt.text, self.request, self.handed, self.answer, usize::MAX)
+            .await
+            .is_ok()
     }
 
     /// Asks the backend for its first token. Gives what the reply says of its prompt.
     pub async fn probe_first_token(&mut self, model: &Model) -> Result<PromptUsed, Skip> {
+        // Its logprobs would come after the grammar's mask.
+        if is_constrained(self.request) {
+            return Err("constrained");
+        }
         let (first_token, used) =
             probe::first_token(self.backend, self.request, model.tokenizer()).await?;
         self.first_token = Some(first_token);
@@ -70,67 +108,11 @@ impl<'a> Case<'a> {
     }
 }
 
-pub struct Assessment {
-    pub tolerance: Tolerance,
-    pub first_token: Option<Comparison>,
-    pub answer: Result<ScoredAnswer, Skip>,
-}
-
-pub struct Comparison {
-    /// The backend's likeliest tokens, best first.
-    pub candidates: Vec<(u32, Candidate)>,
-    pub divergence: Divergence,
-}
-
-pub struct ScoredAnswer {
-    pub evidence: AnswerEvidence,
-    pub are_ids_exact: bool,
-    pub ignored_stop: Option<usize>,
-    pub positions: Vec<PositionScores>,
-    context: Vec<u32>,
-    certainties: Vec<TokenCertainty>,
-    pub sampler: Sampler,
-}
-
-/// What no noise explains, so that one is enough.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Flaw {
-    NanLogprobs,
-    ImpossibleToken,
-    IgnoredStop,
-}
-
-impl Assessment {
-    /// Whether the whole answer was scored, and nothing was found.
-    pub fn is_clean(&self) -> bool {
-        self.answer.is_ok() && self.score() == 0.0 && self.flaw(true).is_none()
-    }
-
-    /// From 0 to 1.
-    pub fn score(&self) -> f64 {
-        let first =
-            self.first_token.as_ref().map_or(0.0, |first| first.divergence.score(self.tolerance));
-        self.answer.as_ref().map_or(first, |answer| answer.evidence.score.max(first))
-    }
-
-    /// Text that we tokenized can mislead, so there an impossible token also needs the guard's alarm.
-    pub fn flaw(&self, looped: bool) -> Option<Flaw> {
-        if self.first_token.as_ref().is_some_and(|first| first.divergence == Divergence::NAN_LOGITS)
-        {
-            return Some(Flaw::NanLogprobs);
-        }
-        let answer = self.answer.as_ref().ok()?;
-        let is_impossible =
-            answer.evidence.impossible.is_some() && (answer.are_ids_exact || looped);
-        (answer.ignored_stop.map(|_| Flaw::IgnoredStop))
-            .or(is_impossible.then_some(Flaw::ImpossibleToken))
-    }
-}
-
-impl ScoredAnswer {
-    /// The evidence if the backend had sampled in another way.
-    pub fn with(&self, sampler: &Sampler, tolerance: Tolerance) -> AnswerEvidence {
-        AnswerEvidence::weigh(&self.context, &self.positions, &self.certainties, sampler, tolerance)
+/// The canonical prompt. For a model that has none, one that leaves the ids to the backend.
+pub async fn prompt_of(model: &Model, request: &RequestJson) -> Result<Prompt, String> {
+    match model.unknown_format {
+        Some(_) => Ok(Prompt { expanded: true, ..Prompt::default() }),
+        None => model.render(request).await,
     }
 }
 
@@ -142,32 +124,32 @@ pub async fn assess(
     limit: usize,
 ) -> Result<Assessment, Skip> {
     let Case { backend, request, prompt, .. } = case;
-    let mut tolerance = backend.tolerance().unwrap_or(Tolerance::BITS_16);
+    let mut assessment = Assessment {
+        noise: Allowance::of(&backend.config).unmeasured(),
+        first_token: None,
+        answer: Err("nan"),
+        logprobs: LogprobErrors::default(),
+    };
     let listed = match &case.first_token {
         Some(FirstToken::Nan) => {
-            let first_token =
-                Some(Comparison { candidates: Vec::new(), divergence: Divergence::NAN_LOGITS });
-            return Ok(Assessment { tolerance, first_token, answer: Err("nan") });
+            let nan = Comparison { candidates: Vec::new(), divergence: Divergence::NAN_LOGITS };
+            return Ok(Assessment { first_token: Some(nan), ..assessment });
         }
         Some(FirstToken::Listed(listed)) => &listed[..],
         None => &[],
     };
     let endpoint = reference.endpoint().await?;
-    if endpoint.is_vllm && backend.config.tolerance.is_none() {
-        tolerance = Tolerance::new(tolerance.get() * NOISY_REFERENCE);
-    }
     let token_ids = ids_used(&case, model).await?;
     let server = (backend.dialect(), backend.profile().sampler);
     let sampler = dialect::sampler(server, request, &model.sampling, &backend.config.sampling)
         .filter(|sampler| endpoint.can_replay(sampler));
+    let ending = &token_ids[token_ids.len().saturating_sub(OPENING_TOKENS)..];
+    let ending = model.tokenizer().decode(ending, false).unwrap_or_default();
+    let text = if prompt.text.is_empty() { &ending } else { &prompt.text };
     let tokens = match sampler {
-        Some(_) => Tokens::of(model, &prompt.text, request, case.handed, case.answer, limit).await,
+        Some(_) => Tokens::of(model, text, request, case.handed, case.answer, limit).await,
         None => Err("steered"),
     };
-    let tokens =
-        tokens.and_then(
-            |tokens| if tokens.ids.len() > tokens.handed { Ok(tokens) } else { Err("no_text") },
-        );
     if listed.is_empty()
         && let Err(skip) = tokens
     {
@@ -177,40 +159,96 @@ pub async fn assess(
     let sampler = sampler.unwrap_or_default();
     let request = ScoreRequest {
         token_ids,
-        top: 1,
+        top: probe::TOP,
         candidates: listed.iter().map(|&(id, _)| id).collect(),
         answer_ids: tokens.as_ref().map(|tokens| tokens.ids.clone()).unwrap_or_default(),
         answer_top: ANSWER_TOP,
         temperature: (!sampler.is_greedy()).then_some(sampler.temperature as f32),
         images: if prompt.media > 0 { images(request) } else { Vec::new() },
-        ..ScoreRequest::default()
+        rounding: None,
+        routed_experts: case.used.routes.clone(),
     };
-    let mut scores = reference.score(&endpoint, &request).await?;
-    let first_token = compare(listed, &scores, backend.profile().gives_logits);
-    let answer = tokens.and_then(|tokens| {
+    let scores = reference.score(&endpoint, &request).await?;
+    assessment.first_token = compare(listed, &scores, backend.profile().gives_logits);
+    assessment.answer = tokens.and_then(|tokens| {
         if scores.answer.len() != tokens.ids.len() {
             return Err("reference_failed");
         }
-        let positions = scores.answer.split_off(tokens.handed);
-        let certainties = tokens.certainties(model, &positions)?;
-        let context = [&request.token_ids[..], &tokens.ids[..tokens.handed]].concat();
-        let evidence =
-            AnswerEvidence::weigh(&context, &positions, &certainties, &sampler, tolerance);
-        let Tokens { are_exact, ignored_stop, .. } = tokens;
+        let mut positions = scores.answer[tokens.handed..].to_vec();
         Ok(ScoredAnswer {
-            evidence,
-            are_ids_exact: are_exact,
-            ignored_stop,
+            evidence: AnswerEvidence::default(),
+            are_ids_exact: tokens.are_exact,
+            ignored_stop: tokens.ignored_stop,
+            certainties: tokens.certainties(model, &mut positions, &sampler)?,
             positions,
-            context,
-            certainties,
+            context: [&request.token_ids[..], &tokens.ids[..tokens.handed]].concat(),
             sampler,
+            noise: assessment.noise,
         })
     });
-    match (first_token, answer) {
-        (None, Err(skip)) => Err(skip),
-        (first_token, answer) => Ok(Assessment { tolerance, first_token, answer }),
+    if let (None, Err(skip)) = (&assessment.first_token, &assessment.answer) {
+        return Err(skip);
     }
+    // Some servers list logprobs only after the temperature, the penalties or a grammar.
+    if sampler.is_greedy() && !sampler.has_penalties() && !is_constrained(case.request) {
+        assessment.logprobs.backend = logprob_errors(&case, model, &scores);
+    }
+    allow_noise(&mut assessment, &case, (reference, &endpoint), (&request, &scores)).await?;
+    Ok(assessment)
+}
+
+/// Up to the first place where the backend's tokens and ours part.
+fn logprob_errors(case: &Case<'_>, model: &Model, scores: &Scores) -> Vec<f64> {
+    let entries = case.own_question.filter(|_| !case.backend.profile().gives_logits);
+    let pairs = entries.unwrap_or_default().iter().zip(&scores.answer);
+    let errors = pairs.map_while(|(entry, position)| {
+        probe::token_id(entry, model.tokenizer()).filter(|&id| id == position.token.id)?;
+        let listed = probe::identified(entry["top_logprobs"].as_array()?, model.tokenizer());
+        position_error(&listed, &reference::pairs(&position.top))
+    });
+    errors.collect()
+}
+
+/// Weighs an assessment under the noise that its backend is allowed.
+///
+/// That takes a second prefill, with rounding. A live sample gets one while the model's noise is
+/// being learned, and if it looks bad, since some prompts are much noisier than others.
+async fn allow_noise(
+    assessment: &mut Assessment,
+    case: &Case<'_>,
+    (reference, endpoint): (&Reference, &Endpoint),
+    (request, exact): (&ScoreRequest, &Scores),
+) -> Result<(), Skip> {
+    let allowance = Allowance::of(&case.backend.config);
+    let (least, unmeasured) = (allowance.least(endpoint.is_vllm), allowance.unmeasured());
+    let learned = || reference.allowed_noise(allowance).unwrap_or(least.max(unmeasured));
+    assessment.allow(learned());
+    assessment.logprobs.allowed = assessment.noise.typical;
+    let Allowance::Rounding(rounding) = allowance else { return Ok(()) };
+
+    let learns = case.own_question.is_some() || reference.noise.wants_more(rounding);
+    let observation = assessment.observation();
+    let looks_bad = observation.score > 0.0
+        || observation.mild > NOTABLE_EVIDENCE
+        || assessment.flaw(true).is_some();
+    if !learns && !looks_bad {
+        return Ok(());
+    }
+    let errors = reference.rounding_errors(endpoint, request, exact, rounding).await?;
+    if learns {
+        reference.noise.add(rounding, &errors);
+    }
+    let Some(own) = errors.iter().copied().collect::<ErrorCounts>().noise() else { return Ok(()) };
+    assessment.allow(match case.own_question {
+        Some(_) => own.max(least),
+        None if looks_bad && errors.len() >= FEWEST_POSITIONS => own.max(learned()),
+        None => learned(),
+    });
+    let compared = errors.len().min(assessment.logprobs.backend.len().max(FEWEST_POSITIONS));
+    assessment.logprobs.allowed =
+        typical_error(&errors[..compared]).unwrap_or(0.0).max(least.typical);
+    assessment.hold_choices_to_logprobs();
+    Ok(())
 }
 
 /// The prompt as the backend had it, so that a difference in prompts isn't taken for one in logits.
@@ -231,6 +269,9 @@ async fn ids_used(case: &Case<'_>, model: &Model) -> Result<Vec<u32>, Skip> {
     // The backend's date may be another, and the count wouldn't show it.
     if is_presumed && model.format() == Some(FormatName::Harmony) {
         return Err("unreported");
+    }
+    if is_presumed && model.unknown_format.is_some() {
+        return Err("unknown_format");
     }
     let ids = ids.unwrap_or_else(|| prompt.token_ids.clone());
     let agrees = match used.count {

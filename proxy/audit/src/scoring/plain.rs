@@ -42,5 +42,5 @@ pub async fn prompt(
         }
     };
     let prompt = Prompt { expanded: true, ..Prompt::default() };
-    Ok((prompt, PromptUsed { ids: Some(ids), count }))
+    Ok((prompt, PromptUsed { ids: Some(ids), count, routes: None }))
 }

@@ -12,12 +12,14 @@ use plumbline_protocol::event::{Delta, Payload, Reader};
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
 use plumbline_request::upstream::blame;
+use plumbline_verdict::protocol::RoutedExperts;
 use serde_json::Value;
 
-use crate::reference::Skip;
+use super::routes;
+use crate::reference::{COMPARED, Skip};
 
 /// The most that vLLM and trtllm-serve give by default.
-const TOP: usize = 20;
+pub const TOP: usize = 20;
 const TIMEOUT: Duration = Duration::from_secs(300);
 const QUOTED_BYTES: usize = 300;
 
@@ -26,8 +28,17 @@ const QUOTED_BYTES: usize = 300;
 pub struct PromptUsed {
     pub ids: Option<Vec<u32>>,
     pub count: Option<u64>,
+    pub routes: Option<RoutedExperts>,
 }
 
+pub struct Answered {
+    pub answer: Generated,
+    pub used: PromptUsed,
+    /// An entry for each token, if they were asked for and came.
+    pub logprobs: Vec<Value>,
+}
+
+#[derive(Clone)]
 pub enum FirstToken {
     /// The likeliest tokens that could be identified, best first, with their logprobs.
     Listed(Vec<(u32, f64)>),
@@ -57,6 +68,16 @@ pub async fn first_token(
     if entries.iter().all(|entry| entry["logprob"].is_null()) {
         return Ok((FirstToken::Nan, PromptUsed::of(&response)));
     }
+    let listed = identified(entries, tokenizer);
+    if listed.is_empty() {
+        Err("no_logprobs")
+    } else {
+        Ok((FirstToken::Listed(listed), PromptUsed::of(&response)))
+    }
+}
+
+/// The tokens that can be told apart, best first.
+pub fn identified(entries: &[Value], tokenizer: &Tokenizer) -> Vec<(u32, f64)> {
     let mut listed: Vec<(u32, f64)> = Vec::new();
     for entry in entries.iter().take(TOP + 1) {
         let id =
@@ -64,11 +85,7 @@ pub async fn first_token(
         listed.extend(id.zip(entry["logprob"].as_f64()));
     }
     listed.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-    if listed.is_empty() {
-        Err("no_logprobs")
-    } else {
-        Ok((FirstToken::Listed(listed), PromptUsed::of(&response)))
-    }
+    listed
 }
 
 pub fn first_token_request(backend: &Backend, request: &RequestJson) -> RequestJson {
@@ -87,8 +104,28 @@ pub async fn answer(
     backend: &Backend,
     request: &RequestJson,
     max_tokens: u64,
-) -> Result<(Generated, PromptUsed), String> {
-    answer_on(chat::PATH, Chat, backend, &answer_request(backend, request, max_tokens)).await
+) -> Result<Answered, String> {
+    answer_as_is(backend, &answer_request(backend, request, max_tokens)).await
+}
+
+/// The same with each token's logprobs, if the backend will give those.
+pub async fn listed_answer(
+    backend: &Backend,
+    request: &RequestJson,
+    max_tokens: u64,
+) -> Result<Answered, String> {
+    if backend.may_ask_logprobs() {
+        let mut listing = answer_request(backend, request, max_tokens);
+        backend.dialect().ask_listed_tokens(&mut listing, COMPARED);
+        if let Ok(answered) = answer_as_is(backend, &listing).await {
+            return Ok(answered);
+        }
+    }
+    answer(backend, request, max_tokens).await
+}
+
+pub async fn answer_as_is(backend: &Backend, request: &RequestJson) -> Result<Answered, String> {
+    answer_on(chat::PATH, Chat, backend, request).await
 }
 
 /// The same for a plain completion.
@@ -96,7 +133,7 @@ pub async fn completion(
     backend: &Backend,
     request: &RequestJson,
     max_tokens: u64,
-) -> Result<(Generated, PromptUsed), String> {
+) -> Result<Answered, String> {
     let request = answer_request(backend, request, max_tokens);
     answer_on(Completions::PATH, Completions::plain_reader(), backend, &request).await
 }
@@ -116,11 +153,12 @@ async fn answer_on(
     reader: impl Reader,
     backend: &Backend,
     request: &RequestJson,
-) -> Result<(Generated, PromptUsed), String> {
-    let (delta, used) = first_choice(path, reader, backend, request).await?;
+) -> Result<Answered, String> {
+    let (delta, response) = first_choice(path, reader, backend, request).await?;
     let mut answer = Generated::default();
     answer.record(&delta);
-    Ok((answer, used))
+    let logprobs = response["choices"][0]["logprobs"]["content"].as_array().cloned();
+    Ok(Answered { answer, used: PromptUsed::of(&response), logprobs: logprobs.unwrap_or_default() })
 }
 
 async fn first_choice(
@@ -128,7 +166,7 @@ async fn first_choice(
     mut reader: impl Reader,
     backend: &Backend,
     request: &RequestJson,
-) -> Result<(Delta, PromptUsed), String> {
+) -> Result<(Delta, Value), String> {
     let reply = backend.call(Credentials::Probe, path, Some(request), TIMEOUT).await;
     let reply = reply.map_err(|error| error.to_string())?;
     let instead = || {
@@ -141,7 +179,7 @@ async fn first_choice(
     let (Some(response), Payload::Chunk(chunk)) = (reply.json(), reader.whole(&reply.body)) else {
         return Err(instead());
     };
-    Ok((chunk.deltas.into_iter().next().ok_or_else(instead)?, PromptUsed::of(&response)))
+    Ok((chunk.deltas.into_iter().next().ok_or_else(instead)?, response))
 }
 
 pub fn answer_request(backend: &Backend, request: &RequestJson, max_tokens: u64) -> RequestJson {
@@ -162,11 +200,15 @@ async fn send(backend: &Backend, request: &RequestJson) -> Result<Reply, SendErr
 impl PromptUsed {
     fn of(response: &Value) -> Self {
         let ids = serde_json::from_value(response["prompt_token_ids"].clone()).ok();
-        Self { ids, count: response["usage"]["prompt_tokens"].as_u64() }
+        Self {
+            ids,
+            count: response["usage"]["prompt_tokens"].as_u64(),
+            routes: routes::of(response),
+        }
     }
 }
 
-fn token_id(entry: &Value, tokenizer: &Tokenizer) -> Option<u32> {
+pub fn token_id(entry: &Value, tokenizer: &Tokenizer) -> Option<u32> {
     let text = entry["token"].as_str()?;
     let named = (entry["id"].as_u64().or(entry["token_id"].as_u64()))
         .or_else(|| text.strip_prefix("token_id:")?.parse().ok());

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use http::{HeaderMap, Request};
-use plumbline_config::{BackendPrecision, Config, Dialect, Mode, Role, Secret};
+use plumbline_config::{Config, Dialect, Mode, Role, Secret};
 use plumbline_net::body::Body;
 use plumbline_net::client::{HttpClient, Received, Reply, SendError};
 use plumbline_net::error::Error;
@@ -21,7 +21,6 @@ use plumbline_net::offload::offload;
 use plumbline_protocol::chat;
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::json::RequestJson;
-use plumbline_verdict::Tolerance;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -75,6 +74,7 @@ pub struct BackendState {
     /// It is ejected only for differing from the reference, which may be wrong.
     only_diverges: AtomicBool,
     in_flight: AtomicUsize,
+    attempts: AtomicU64,
     /// The number of its latest lease, among those of all backends.
     pub(crate) last_lease: AtomicU64,
 }
@@ -97,6 +97,7 @@ impl BackendState {
             down: Flag::default(),
             only_diverges: AtomicBool::new(false),
             in_flight: AtomicUsize::new(0),
+            attempts: AtomicU64::new(0),
             last_lease: AtomicU64::new(0),
         }
     }
@@ -188,16 +189,6 @@ impl Backend {
             || self.profile.load().base_names.iter().any(|base| base == name)
     }
 
-    /// `None` until the operator has declared its precision or measured it.
-    pub fn tolerance(&self) -> Option<Tolerance> {
-        let declared = self.config.precision.map(|precision| match precision {
-            BackendPrecision::Bits16 => Tolerance::BITS_16,
-            BackendPrecision::Bits8 => Tolerance::BITS_8,
-            BackendPrecision::Bits4 => Tolerance::BITS_4,
-        });
-        self.config.tolerance.map(Tolerance::new).or(declared)
-    }
-
     /// Says what its ejection rests on.
     pub fn set_only_diverges(&self, only_diverges: bool) {
         self.only_diverges.store(only_diverges, Ordering::Release);
@@ -209,6 +200,11 @@ impl Backend {
 
     pub fn in_flight(&self) -> usize {
         self.in_flight.load(Ordering::Relaxed)
+    }
+
+    /// How many of the clients' requests it has been sent, to answer or to rescue.
+    pub fn attempts(&self) -> u64 {
+        self.attempts.load(Ordering::Relaxed)
     }
 
     /// When a connection to it last had to wait for the proxy's own files, ports or memory.
@@ -284,6 +280,7 @@ impl Lease {
         static LEASES: AtomicU64 = AtomicU64::new(1);
         backend.last_lease.store(LEASES.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
         backend.in_flight.fetch_add(1, Ordering::Relaxed);
+        backend.attempts.fetch_add(1, Ordering::Relaxed);
         Self(backend)
     }
 }

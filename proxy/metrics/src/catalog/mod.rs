@@ -164,6 +164,16 @@ catalog! {
             backend: Backend,
             verdict: OneOf(&["sound", "unverified", "suspect", "wrong"])
         ];
+        /// When that verdict began, in seconds since 1970, with its reason.
+        backend_verdict_since: Gauge "backend_verdict_since_timestamp_seconds" [
+            backend: Backend,
+            verdict: OneOf(&["sound", "unverified", "suspect", "wrong"]),
+            reason: OneOf(&[
+                "passed_exam", "no_exam", "no_reference", "unconfirmed", "no_sound_peer",
+                "reference_doubted", "divergence", "nan_logprobs", "impossible_token",
+                "ignored_stop", "garbage", "broken",
+            ])
+        ];
         /// Requests that a backend is working on.
         backend_in_flight: Gauge "backend_in_flight" [backend: Backend];
         /// How near a conviction is, from 0 to 1.
@@ -217,7 +227,7 @@ catalog! {
         shadow_checks: Counter "shadow_checks_total" [
             backend: Backend,
             check: OneOf(&["first_token", "answer"]),
-            trigger: OneOf(&["sample", "rescue"]),
+            trigger: OneOf(&["sample", "follow_up", "rescue"]),
             result: OneOf(&["match", "mismatch"])
         ];
         /// Checks that could not be made on a request that was picked. Never a pass or a fault.

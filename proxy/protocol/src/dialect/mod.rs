@@ -125,6 +125,12 @@ pub trait DialectTable: Copy {
     /// Asks for the `top` likeliest tokens, by id where the server can.
     fn ask_logprobs(self, request: &mut RequestJson, top: usize);
 
+    /// Asks for each token's likeliest rivals, and changes nothing of how tokens are chosen.
+    fn ask_listed_tokens(self, request: &mut RequestJson, top: usize);
+
+    /// Whether [`Self::ask_ids`] has any effect.
+    fn names_tokens(self) -> bool;
+
     /// Asks for the ids of the prompt and the answer, where the server gives them.
     fn ask_ids(self, request: &mut RequestJson);
 
@@ -305,15 +311,13 @@ impl DialectTable for Dialect {
     }
 
     fn ask_logprobs(self, request: &mut RequestJson, top: usize) {
-        request.set("logprobs", true);
-        request.set("top_logprobs", top);
+        self.ask_listed_tokens(request, top);
         // SGLang's logprobs come after temperature and penalties, so those must change nothing.
         request.set("temperature", 0);
         request.retain(|name| !name.ends_with("_penalty"));
         self.ask_ids(request);
         match self {
             Self::Vllm => {
-                request.set("return_tokens_as_token_ids", true);
                 request.remove("include_reasoning");
                 // With `--logprobs-mode processed_logprobs`, its default penalty would show.
                 request.set("repetition_penalty", 1);
@@ -323,8 +327,20 @@ impl DialectTable for Dialect {
         }
     }
 
+    fn ask_listed_tokens(self, request: &mut RequestJson, top: usize) {
+        request.set("logprobs", true);
+        request.set("top_logprobs", top);
+        if self == Self::Vllm {
+            request.set("return_tokens_as_token_ids", true);
+        }
+    }
+
+    fn names_tokens(self) -> bool {
+        matches!(self, Self::Vllm | Self::Plumbline)
+    }
+
     fn ask_ids(self, request: &mut RequestJson) {
-        if matches!(self, Self::Vllm | Self::Plumbline) {
+        if self.names_tokens() {
             request.set("return_token_ids", true);
         }
     }

@@ -3,24 +3,27 @@
 use std::sync::Arc;
 
 use plumbline_fleet::backend::Backend;
-use plumbline_protocol::event::{Delta, Finish};
+use plumbline_protocol::event::{CallDelta, Delta, Finish};
 
 /// More than the tokens that are ever scored.
 const MAX_BYTES: usize = 64 << 10;
+const MAX_CALLS: usize = 64;
 
 /// The first choice of one response, whether or not the client got it.
 #[derive(Clone, Default)]
 pub struct Generated {
     pub reasoning: String,
     pub content: String,
+    /// The last may be unfinished.
+    pub calls: Vec<CallDelta>,
     /// The tokens, if the backend named every one.
     pub ids: Option<Vec<u32>>,
-    /// `None` if the text stops before the answer did.
+    /// `None` if its reasoning and content stop before the answer did.
     pub finish: Option<Finish>,
     /// It has a text field, if only an empty one.
     names_text: bool,
-    /// A tool call or the size limit ended what is recorded.
-    is_closed: bool,
+    /// Past [`MAX_BYTES`], nothing more is recorded.
+    bytes: usize,
 }
 
 impl Generated {
@@ -29,28 +32,43 @@ impl Generated {
         let is_one_token = |ids: &Vec<u32>| ids.windows(2).all(|pair| pair[0] == pair[1]);
         self.reasoning.is_empty()
             && self.content.is_empty()
+            && self.calls.is_empty()
             && self.ids.as_ref().map_or(self.names_text, is_one_token)
     }
 
     pub fn record(&mut self, delta: &Delta) {
-        let is_first = self.reasoning.is_empty() && self.content.is_empty() && self.ids.is_none();
-        let size =
-            self.reasoning.len() + self.content.len() + self.ids.as_ref().map_or(0, Vec::len);
-        if self.is_closed || delta.choice != 0 {
+        if self.bytes > MAX_BYTES || delta.choice != 0 {
             return;
         }
-        self.reasoning.push_str(&delta.reasoning[..delta.reasoning.floor_char_boundary(MAX_BYTES)]);
-        self.content.push_str(&delta.content[..delta.content.floor_char_boundary(MAX_BYTES)]);
+        let is_first = self.bytes == 0;
+        let calls: usize =
+            delta.calls.iter().map(|call| call.name.len() + call.arguments.len()).sum();
+        self.bytes += delta.reasoning.len() + delta.content.len() + delta.ids.len() + calls;
+        // Where text after a call stood among the calls is not known.
+        if self.calls.is_empty() {
+            self.reasoning
+                .push_str(&delta.reasoning[..delta.reasoning.floor_char_boundary(MAX_BYTES)]);
+            self.content.push_str(&delta.content[..delta.content.floor_char_boundary(MAX_BYTES)]);
+        }
+        for call in delta.calls.iter().filter(|it| it.index < MAX_CALLS && self.bytes <= MAX_BYTES)
+        {
+            CallDelta { extras: Default::default(), ..call.clone() }.add_to(&mut self.calls);
+        }
         self.names_text |= delta.names_text;
         match &mut self.ids {
-            None if is_first && !delta.ids.is_empty() => self.ids = Some(delta.ids.clone()),
+            None if is_first
+                && !delta.ids.is_empty()
+                && (delta.calls.is_empty() || delta.finish.is_some()) =>
+            {
+                self.ids = Some(delta.ids.clone());
+            }
+            // While a tool parser holds text back, some releases send no ids either.
+            Some(_) if !delta.calls.is_empty() => self.ids = None,
             Some(_) if delta.ids.is_empty() && delta.has_text() => self.ids = None,
             Some(ids) => ids.extend(&delta.ids),
             None => {}
         }
-        self.is_closed = !delta.calls.is_empty()
-            || size + delta.reasoning.len() + delta.content.len() > MAX_BYTES;
-        self.finish = delta.finish.filter(|_| !self.is_closed);
+        self.finish = delta.finish.filter(|_| self.calls.is_empty() && self.bytes <= MAX_BYTES);
     }
 }
 

@@ -38,13 +38,23 @@ fn a_wrong_template_is_rolled_back() {
 }
 
 #[test]
-fn wrong_logits_hold_the_promotion_and_samples_then_roll_it_back() {
+fn a_canary_that_diverges_beside_a_sound_backend_is_rolled_back() {
+    let (good, bad) = (Reference::healthy(), Reference::divergent());
+    let proxy = Proxy::probed(&scored_rollout(&good, &good.url, &bad.url, QUICK_ROLLOUT));
+    let rollout = ask_until(&proxy, |rollout| rollout["state"] != "running");
+    assert_eq!(rollout["reason"], "it was ejected: divergence");
+}
+
+#[test]
+fn without_ejection_wrong_logits_hold_the_promotion_and_samples_then_roll_it_back() {
     let (good, bad) = (Reference::healthy(), Reference::divergent());
     let config = scored_rollout(
         &good,
         &good.url,
         &bad.url,
-        &format!("shadow.sample = 0.000001\n{QUICK_ROLLOUT}"),
+        &format!(
+            "admission.enabled = false\nshadow.eject = false\nshadow.sample = 0.000001\n{QUICK_ROLLOUT}"
+        ),
     );
     let proxy = Proxy::probed(&config);
     ask_until(&proxy, |rollout| rollout["waiting_for"] == json!(["scores"]));
