@@ -62,7 +62,7 @@ def check(binary: Path, server: Server, *flags: str) -> Json:
 
 def seconds_to_eject(binary: Path, faulty: Server, healthy: Server) -> int:
     """With flags alone."""
-    flags = [f"--model={MODEL}", f"--backend=faulty={faulty.url}", f"--fallback={healthy.url}"]
+    flags = [f"--model={MODEL}", f"--backend=faulty={faulty.url}", f"--backend={healthy.url}"]
     with servers.serve(binary, "", *flags, probed=False) as proxy:
         started = time.monotonic()
         proxy.wait_for(lambda: proxy.states()["faulty"] == "ejected")

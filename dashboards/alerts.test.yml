@@ -400,6 +400,10 @@ tests:
     input_series:
       - series: plumbline_backend_verdict{job="m", instance="p1", backend="a", verdict="wrong"}
         values: 0x120
+      - series: plumbline_backend_verdict{job="m", instance="p1", backend="a", verdict="suspect"}
+        values: 0x10 1x80 0x30
+      - series: plumbline_backend_verdict_since_timestamp_seconds{job="m", instance="p1", backend="a", verdict="suspect", reason="unconfirmed"}
+        values: _x11 660x80 stale
       - series: plumbline_convictions_total{job="m", instance="p1", backend="a", reason="divergence"}
         values: 0x10 1x10 2x10 3x90
     promql_expr_test:

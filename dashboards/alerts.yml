@@ -57,17 +57,23 @@ groups:
           count by (job, namespace, backend) (
             plumbline_backend_verdict{verdict="suspect"} == 1
               unless on (job, instance) plumbline_shadow_reference_doubted == 1
+              unless on (job, instance, backend)
+                plumbline_backend_verdict_since_timestamp_seconds{reason="unconfirmed"}
           )
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: "Backend {{ $labels.backend }} of {{ $labels.job }} diverges from the reference, and has no declared precision."
-          runbook: "If it is quantized, set its `precision`. If not, it is wrong: run `plumbline check` against it."
+          summary: "Backend {{ $labels.backend }} of {{ $labels.job }} diverges from the reference, and has no declared precision or sound peer."
+          runbook: "If it has 4-bit weights, set its `precision`. If not, it is wrong: run `plumbline check` against it."
 
       - alert: PlumblineBackendConvicted
         expr: sum without (reason) (increase(plumbline_convictions_total[1h])) > 2.5
-          unless on (job, instance, backend) plumbline_backend_verdict{verdict=~"wrong|suspect"} == 1
+          unless on (job, instance, backend) (
+            plumbline_backend_verdict{verdict=~"wrong|suspect"} == 1
+              unless on (job, instance, backend)
+                plumbline_backend_verdict_since_timestamp_seconds{reason="unconfirmed"}
+          )
         for: 5m
         labels:
           severity: warning

@@ -51,6 +51,7 @@ def glance() -> list[list[Panel]]:
 
     down = BACKEND.series("backend_state", 'state="down"')
     named = "job, namespace, instance, backend"
+    since = BACKEND.series("backend_verdict_since_timestamp_seconds")
     verdicts = BACKEND.worst("backend_verdict", "verdict", VERDICTS, by=named)
     return [
         [
@@ -62,7 +63,7 @@ def glance() -> list[list[Panel]]:
             ),
             number(
                 "Suspect backends",
-                "They diverge, but may be quantized, or the reference may be the wrong one.",
+                "They are convicted or diverge, but no exam or sound peer has confirmed it.",
                 having("suspect"),
                 colours={1: "orange"},
             ),
@@ -111,6 +112,15 @@ def glance() -> list[list[Panel]]:
                 f"topk(100, {verdicts})",
                 "verdict",
                 VERDICTS,
+            ),
+        ],
+        [
+            listing(
+                "Why, and since when",
+                "The 100 verdicts that changed last, each with its reason.",
+                f"topk(100, max by ({named}, verdict, reason) ({since})) * 1000",
+                "since",
+                unit="dateTimeAsIso",
             ),
         ],
         [

@@ -115,7 +115,9 @@ def bars(title: str, about: str, legend: str, query: str, colour: str) -> Panel:
     )
 
 
-def listing(title: str, about: str, query: str, value: str, words: Words | None = None) -> Panel:
+def listing(
+    title: str, about: str, query: str, value: str, words: Words | None = None, *, unit: str = ""
+) -> Panel:
     """A row of labels for each series, the highest first. `value` names the column of values."""
     columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": value}}
     panel = (
@@ -124,6 +126,8 @@ def listing(title: str, about: str, query: str, value: str, words: Words | None 
         .with_transformation(models.DataTransformerConfig(id_val="organize", options=columns))
         .sort_by([common.TableSortByFieldState().display_name(value).desc(True)])
     )
+    if unit:
+        panel.override_by_name(value, [models.DynamicConfigValue("unit", unit)])
     if words:
         looks = {"mappings": [_mapping(words)], "custom.cellOptions": {"type": "color-background"}}
         panel.override_by_name(value, [models.DynamicConfigValue(*look) for look in looks.items()])

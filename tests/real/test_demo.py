@@ -21,4 +21,6 @@ def test_the_demo_shows_a_loop_its_rescue_and_the_culprit(plumbline):
     *_, fault, rescue, verdict = re.split(r"^[123]\. ", done.stdout, flags=re.MULTILINE)
     assert "and a loop from character" in fault
     assert "rescued from a loop" in rescue and not has_loop(rescue)
-    assert re.search(r"finds `faulty` [\d.]+ nats from the reference: a mismatch", verdict)
+    found = re.search(r"finds `faulty` .* rounding explains ([\d.]+): a mismatch", verdict)
+    differences = re.findall(r"([+-][\d.]+) *$", verdict[: found.start()], flags=re.MULTILINE)
+    assert max(abs(float(it)) for it in differences) > float(found[1])

@@ -16,7 +16,7 @@ const TOKEN_CAP: f64 = 5.0;
 /// What every token takes away, so that rare rounding accidents don't add up over a long answer.
 const TOKEN_DISCOUNT: f64 = 0.02;
 /// Evidence from a score of 0 to a score of 1.
-const RAMP: f64 = 3.0;
+const RAMP: f64 = 1.5;
 /// How far below the sampler's cut-off no rounding can put a token.
 const IMPOSSIBLE_EXCESS: f64 = 12.0;
 /// All of a vocabulary's tokens below this tempered logit come up once in a billion draws.
@@ -109,7 +109,8 @@ impl AnswerEvidence {
                 let temperature = if sampler.is_greedy() { 0.0 } else { sampler.temperature };
                 let ratios = log_ratios(&choice, logit, temperature, noise);
                 whole.mild += ratios.mild.min(cap);
-                ratios.gross.min(cap)
+                // A near tie adds little, however seldom it should fall this way.
+                ratios.gross.min(cap * (-logit / (2.0 * tolerance)).min(1.0))
             };
             whole.weighed += 1;
             let is_unheard_of = !sampler.is_greedy()
@@ -134,7 +135,7 @@ impl AnswerEvidence {
     }
 }
 
-/// The evidence that chance alone reaches in about one healthy answer of 200. A longer answer
+/// The evidence that chance alone reaches in under one healthy answer of 200. A longer answer
 /// has more stretches in which to be unlucky.
 fn allowance(tokens: usize) -> f64 {
     TOKEN_CAP + (1.0 + tokens as f64 / 50.0).ln()

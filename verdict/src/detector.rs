@@ -10,12 +10,12 @@ struct Cusum {
 /// catches one that is wrong one time in ten, and the third one time in twenty.
 const CUSUMS: [Cusum; 3] = [
     Cusum { drift: 0.35, threshold: 3.6 },
-    Cusum { drift: 0.045, threshold: 5.05 },
-    Cusum { drift: 0.025, threshold: 8.5 },
+    Cusum { drift: 0.045, threshold: 5.3 },
+    Cusum { drift: 0.025, threshold: 8.05 },
 ];
 
 /// The mean test raises a false alarm at most once in `exp` of this many samples.
-const MEAN_THRESHOLD: f64 = 16.0;
+const MEAN_THRESHOLD: f64 = 16.5;
 /// The share of its stake that it bets on each sample, so that a sound one undoes only so much.
 const BET: f64 = 0.6;
 /// The most that one sample adds to it.
@@ -146,7 +146,7 @@ mod tests {
             let mut detector = Detector::default();
             (1..1000).find(|_| detector.observe(of(mild)))
         };
-        assert_eq!([0.0, 0.5, 1e9].map(samples), [None, Some(61), Some(9)]);
+        assert_eq!([0.0, 0.5, 1e9].map(samples), [None, Some(63), Some(9)]);
         assert!(0.99 * of(0.0).payoff() + 0.01 * of(1e9).payoff() <= 1.0);
     }
 }

@@ -6,10 +6,11 @@
 use crate::Noise;
 use crate::sampler::Choice;
 
-/// The temperature that an error of one nat adds, as fitted to a real server's choices.
-const HEAT_PER_NAT: f64 = 0.45;
-/// The mean test bets on this much more noise than is allowed.
-const MILD_FAULT: f64 = 2.5;
+/// Of its bet, what the test for a gross fault puts on tokens that the reference doesn't even list.
+const ON_UNLISTED: f64 = 0.15;
+/// The multiples of the noise that the mean test allows, and that it bets on. It adds up every
+/// token, and so needs room for a fit that is a little off.
+const MEAN_TEST: [f64; 2] = [1.3, 3.2];
 /// Tokens further below the best than this, in tempered logits, add nothing to a sum.
 const NEGLIGIBLE: f64 = 25.0;
 
@@ -25,16 +26,30 @@ pub struct LogRatios {
 /// Of the token that has this `logit`.
 pub fn log_ratios(choice: &Choice, logit: f64, temperature: f64, noise: Noise) -> LogRatios {
     let at = |heat: f64| chance(choice, logit, temperature, heat);
-    let under = |noise: Noise| -> f64 {
-        noise.levels().iter().map(|(error, share)| share * at(HEAT_PER_NAT * error)).sum()
-    };
+    let under = |noise| -> f64 { heats(noise).iter().map(|&(heat, share)| share * at(heat)).sum() };
     let far = (1.5 * noise.typical).max(0.8);
-    let (healthy, gross) = (under(noise), 0.65 * at(far) + 0.35 * at(3.0 * far));
+    let is_unlisted = choice.listed.last().is_some_and(|&(_, last)| logit < last);
+    let gross = (1.0 - ON_UNLISTED) * (0.75 * at(far) + 0.25 * at(3.0 * far))
+        + ON_UNLISTED * f64::from(is_unlisted);
+    let [allowed, faulty] = MEAN_TEST.map(|factor| under(noise.times(factor)));
+    LogRatios { gross: log_ratio(gross, under(noise)), mild: log_ratio(faulty, allowed) }
+}
+
+fn log_ratio(faulty: f64, healthy: f64) -> f64 {
     // Where both chances vanish, the healthy one did so first.
-    let ratio = |faulty: f64| if healthy == 0.0 { f64::INFINITY } else { (faulty / healthy).ln() };
-    let [gross, mild] = [gross, under(noise.times(MILD_FAULT))]
-        .map(|faulty| Some(ratio(faulty)).filter(|it| !it.is_nan()).unwrap_or(0.0));
-    LogRatios { gross, mild }
+    let ratio = if healthy == 0.0 { f64::INFINITY } else { (faulty / healthy).ln() };
+    if ratio.is_nan() { 0.0 } else { ratio }
+}
+
+/// The temperatures that noise adds, each with its share of positions. They fit a real server's
+/// choices, and the last allows for a router's tie that moves every logit.
+fn heats(Noise { typical, high, tolerance }: Noise) -> [(f64, f64); 4] {
+    [
+        (0.35 * typical, 0.75),
+        (0.27 * high, 0.225),
+        (0.3 * tolerance, 0.023),
+        (0.8 * tolerance, 0.002),
+    ]
 }
 
 fn chance(choice: &Choice, logit: f64, temperature: f64, heat: f64) -> f64 {

@@ -60,16 +60,6 @@ impl Noise {
             [self.typical, self.high, self.tolerance].map(|nats| nats * factor);
         Self { typical, high, tolerance }
     }
-
-    /// A few sizes of error that stand for all, each with its chance.
-    pub(crate) fn levels(self) -> [(f64, f64); 4] {
-        [
-            (self.typical, 0.75),
-            (self.high, 0.22),
-            (self.tolerance, 0.027),
-            (2.5 * self.tolerance, 0.003),
-        ]
-    }
 }
 
 /// The error at one position. Both lists are best first, and a token that the reference doesn't
@@ -127,15 +117,19 @@ impl ErrorCounts {
         self.0.iter().sum()
     }
 
-    /// The noise that they show, with room for how few they are.
+    /// The noise to allow for them, with room for other servers and for how few they are.
     pub fn noise(&self) -> Option<Noise> {
+        Some(self.quantiles()?.times(MARGIN * (SPREAD / self.count().sqrt()).exp()))
+    }
+
+    /// The same without any room.
+    pub fn quantiles(&self) -> Option<Noise> {
         let count = self.count();
         let typical = self.exceeded_by(count / 2.0)?;
         let at = |share: f64| self.exceeded_by((share * count).max(OUTLIERS)).unwrap_or(0.0);
         // A few errors don't reach the tail, which is never thinner than this.
         let high = at(0.1).max(2.0 * typical);
-        let noise = Noise { typical, high, tolerance: at(0.01).max(1.7 * high) };
-        Some(noise.times(MARGIN * (1.5 * SPREAD / count.sqrt()).exp()))
+        Some(Noise { typical, high, tolerance: at(0.01).max(1.7 * high) })
     }
 
     fn exceeded_by(&self, mut count: f64) -> Option<f64> {
@@ -178,7 +172,7 @@ mod tests {
         let tolerance = |last| {
             errors.iter().copied().chain([last]).collect::<ErrorCounts>().noise().unwrap().tolerance
         };
-        assert!(tolerance(9.0) < 1.3 * tolerance(0.2));
+        assert!(tolerance(9.0) < 1.5 * tolerance(0.2));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! A model may spell "tokens" as `tok` `ens` where the tokenizer writes one token, and the
 //! reference would find that one token unlikely. Such a difference is ours, not the backend's.
 
+use crate::Sampler;
 use crate::answer::TokenCertainty;
 use crate::protocol::PositionScores;
 
@@ -24,6 +25,7 @@ pub trait Vocabulary {
 pub fn certainties(
     positions: &[PositionScores],
     vocabulary: &impl Vocabulary,
+    sampler: &Sampler,
 ) -> Vec<TokenCertainty> {
     let visible = |id: u32| if vocabulary.is_stop(id) { &[][..] } else { vocabulary.spelling(id) };
     let text: Vec<u8> =
@@ -39,8 +41,11 @@ pub fn certainties(
     let (mut offset, mut lingering) = (0, 0usize);
     for position in positions {
         let (token, rest) = (position.token, &text[offset..]);
+        // Almost any token has a prefix somewhere in the list, which would excuse almost any fault.
+        let lowest = position.top.first().map_or(0.0, |best| best.logprob - sampler.reach());
+        let plausible = || position.top.iter().take_while(|top| top.logprob >= lowest);
         let likelier =
-            || position.top.iter().take_while(|top| top.logprob > token.logprob).map(|top| top.id);
+            || plausible().take_while(|top| top.logprob > token.logprob).map(|top| top.id);
         if likelier().take(3).any(|id| vocabulary.is_hidden(id) && !vocabulary.is_stop(id)) {
             break;
         }
@@ -67,7 +72,7 @@ pub fn certainties(
         let is_unsure = lingering > 0 || unsure_until.is_some_and(|until| offset <= until);
         lingering = lingering.saturating_sub(1);
         let begins_rest = |id| !visible(id).is_empty() && rest.starts_with(visible(id));
-        let rival = position.top.iter().find(|top| top.id != token.id && begins_rest(top.id));
+        let rival = plausible().find(|top| top.id != token.id && begins_rest(top.id));
         rivals.rotate_right(1);
         rivals[0] = rival.map_or(f32::NEG_INFINITY, |rival| rival.logprob - token.logprob);
         if let Some(&other) = others.first() {

@@ -121,6 +121,11 @@ impl Sampler {
             || self.frequency_penalty != 0.0
     }
 
+    /// How far below the best token lie those that it takes with any regularity, in nats.
+    pub(crate) fn reach(&self) -> f32 {
+        if self.has_penalties() { f32::INFINITY } else { (5.0 * self.temperature as f32).max(3.0) }
+    }
+
     /// The logits may be off by `error`.
     pub(crate) fn choice(
         &self,

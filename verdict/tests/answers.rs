@@ -4,8 +4,8 @@
 use fastrand::Rng;
 use plumbline_verdict::protocol::{PositionScores, TokenScore};
 use plumbline_verdict::{
-    AnswerEvidence, Detector, Noise, Observation, PenaltyScope, Sampler, TokenCertainty,
-    Vocabulary, certainties,
+    AnswerEvidence, Detector, ErrorCounts, Noise, Observation, PenaltyScope, Sampler,
+    TokenCertainty, Vocabulary, certainties, position_error,
 };
 
 const VOCABULARY: usize = 100;
@@ -147,6 +147,46 @@ fn the_mean_test_gains_only_on_noise_that_is_more_than_allowed() {
     }
 }
 
+/// In a large mixture of experts, a router's tie now and then moves every logit by several nats.
+#[test]
+fn ties_in_a_router_leave_both_assumptions_of_the_detector_true() {
+    let random = &mut Rng::with_seed(5);
+    for how in [greedy(), sampler(|it| it.temperature = 0.7)] {
+        let mut errors = ErrorCounts::default();
+        let mut one = |_| {
+            let exact: Vec<f64> = (0..VOCABULARY).map(|_| 4.0 * normal(random)).collect();
+            let size =
+                0.1 * (0.5 * normal(random)).exp() * if random.u8(..50) == 0 { 10.0 } else { 1.0 };
+            let theirs: Vec<f64> =
+                exact.iter().map(|logit| logit + size * normal(random)).collect();
+            let [listed, expected] = [&theirs, &exact].map(|logits| {
+                position(logits, 0, 1.0)
+                    .top
+                    .iter()
+                    .map(|it| (it.id, it.logprob.into()))
+                    .collect::<Vec<_>>()
+            });
+            errors.extend(position_error(&listed, &expected));
+            position(&exact, draw(theirs, &[], &how, random), how.temperature)
+        };
+        let positions: Vec<_> = (0..20_000).map(&mut one).collect();
+        let noise = errors.noise().unwrap();
+        let observed = positions.chunks(100).map(|answer| {
+            let it = AnswerEvidence::weigh(
+                &PROMPT,
+                answer,
+                &vec![TokenCertainty::Exact; 100],
+                &how,
+                noise,
+            );
+            (it.score, Observation { score: it.score, mild: it.mild }.payoff())
+        });
+        let (score, payoff) =
+            observed.fold((0.0, 0.0), |sum, it| (sum.0 + it.0 / 200.0, sum.1 + it.1 / 200.0));
+        assert!(score <= 0.012 && payoff <= 1.0, "{score} {payoff}");
+    }
+}
+
 #[test]
 fn a_token_that_a_grammar_forbids_is_left_out_of_the_choice() {
     let masked = position(&[10.0, 9.5, 8.0], 1, 0.7).without(|id| id == 0, 0.7).unwrap();
@@ -226,10 +266,10 @@ fn another_spelling_of_the_same_text_is_not_held_against_it() {
         TokenCertainty::Exact,
         TokenCertainty::Exact,
     ];
-    assert_eq!(certainties(&split, &Words), expected);
+    assert_eq!(certainties(&split, &Words, &greedy()), expected);
     // A token that the server leaves out of the text may have come first.
     assert_eq!(
-        certainties(&[wanting(0, 0), wanting(4, 2), wanting(3, 3)], &Words),
+        certainties(&[wanting(0, 0), wanting(4, 2), wanting(3, 3)], &Words, &greedy()),
         [TokenCertainty::Exact]
     );
 }
@@ -262,7 +302,8 @@ fn a_made_up_word_that_we_split_wrongly_leaves_no_evidence() {
         };
         position(&(0..8).map(logit).collect::<Vec<_>>(), token, 1.0)
     };
-    let known = certainties(&(0..6).map(unlikely).collect::<Vec<_>>(), &Syllables);
+    let known =
+        certainties(&(0..6).map(unlikely).collect::<Vec<_>>(), &Syllables, &Sampler::default());
     let known: Vec<_> = known.iter().map(|it| *it != TokenCertainty::Unknown).collect();
     assert_eq!(known, [true, false, false, false, false, true]);
 }

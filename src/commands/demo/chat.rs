@@ -67,13 +67,12 @@ pub fn stream(out: &mut impl Write, server: &str, request: &Value) -> Result<Ans
     Ok(answer)
 }
 
-/// The likeliest first tokens, with their probabilities.
+/// The likeliest first tokens, with their logprobs.
 pub fn top_tokens(server: &str, request: &Value) -> Result<Vec<(String, f64)>> {
     let response = http::json(post(server, request)?)?;
     let top = response["choices"][0]["logprobs"]["content"][0]["top_logprobs"].as_array();
-    let read = |entry: &Value| {
-        Some((entry["token"].as_str()?.to_owned(), entry["logprob"].as_f64()?.exp()))
-    };
+    let read =
+        |entry: &Value| Some((entry["token"].as_str()?.to_owned(), entry["logprob"].as_f64()?));
     Ok(top.context("the server sent no logprobs")?.iter().filter_map(read).collect())
 }
 

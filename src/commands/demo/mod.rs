@@ -7,7 +7,7 @@ use std::io::{Write, stdout};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use plumbline_config::{Backend, Config, ListenAddress, Role};
+use plumbline_config::{Backend, BackendPrecision, Config, ListenAddress, Role};
 use plumbline_guard::{Channel, Guard, Prompt};
 use plumbline_proxy::Proxy;
 use serde_json::{Value, json};
@@ -68,15 +68,19 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
     };
     writeln!(out, "   -> finish_reason {}: {how}", answer.finish_reason())?;
 
-    writeln!(out, "\n3. Whose fault? The first token's probabilities, beside the reference's:\n")?;
+    writeln!(
+        out,
+        "\n3. Whose fault? The first token's log-probabilities, in nats, beside the reference's:\n"
+    )?;
     write!(out, "{}", first_tokens(&request, faulty, healthy)?)?;
     let status = wait_for(&admin, |status| status["backends"][0]["first_token"]["checks"] != 0)?;
     let check = &status["backends"][0]["first_token"];
-    let verdict = if check["mismatches"] == 0 { "within the tolerance" } else { "a mismatch" };
+    let tolerance = status["backends"][0]["tolerance"].as_f64().unwrap_or(f64::NAN);
+    let verdict = if check["mismatches"] == 0 { "no mismatch" } else { "a mismatch" };
     let divergence = check["last_noise"].as_f64().unwrap_or(f64::INFINITY);
     writeln!(
         out,
-        "\n   -> the shadow finds `faulty` {divergence:.2} nats from the reference: {verdict}\n"
+        "\n   -> the shadow finds `faulty` {divergence:.2} nats from the reference, where rounding explains {tolerance:.2}: {verdict}\n"
     )?;
     write!(out, "{}", status::describe(&status))?;
 
@@ -107,6 +111,7 @@ fn config(model: &str, faulty: &str, healthy: &str) -> Result<Config> {
         backend(format!("faulty={faulty}"), Role::Serve)?,
         backend(format!("healthy={healthy}"), Role::Fallback)?,
     ];
+    config.backends.iter_mut().for_each(|it| it.precision = Some(BackendPrecision::Bits16));
     // The demo is about what happens once a faulty server has been let in.
     config.admission.enabled = false;
     config.shadow.eject = false;
@@ -148,13 +153,23 @@ fn first_tokens(request: &Value, faulty: &str, reference: &str) -> Result<String
     }
     let (theirs, ours) =
         (chat::top_tokens(faulty, &request)?, chat::top_tokens(reference, &request)?);
-    let percent = |probability: f64| format!("{:5.1}%", probability * 100.0);
-    let mut rows = vec![[" ", "token", "faulty", "reference"].map(str::to_owned).to_vec()];
-    for (token, probability) in theirs.iter().take(CANDIDATES_SHOWN) {
-        let expected = ours.iter().find(|(other, _)| other == token);
-        let expected = expected
-            .map_or("not in its top 20".to_owned(), |(_, probability)| percent(*probability));
-        rows.push(vec![String::new(), format!("{token:?}"), percent(*probability), expected]);
+    let mut rows =
+        vec![[" ", "token", "faulty", "reference", "difference"].map(str::to_owned).to_vec()];
+    let least = ours.last().map_or(0.0, |(_, logprob)| *logprob);
+    for (token, logprob) in theirs.iter().take(CANDIDATES_SHOWN) {
+        let (expected, difference) = match ours.iter().find(|(other, _)| other == token) {
+            Some((_, expected)) => {
+                (format!("{expected:6.2}"), format!("{:+.2}", logprob - expected))
+            }
+            None => (format!("below {least:.2}"), format!("over {:+.2}", logprob - least)),
+        };
+        rows.push(vec![
+            String::new(),
+            format!("{token:?}"),
+            format!("{logprob:6.2}"),
+            expected,
+            difference,
+        ]);
     }
     Ok(table::format(&rows))
 }

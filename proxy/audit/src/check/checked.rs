@@ -141,7 +141,7 @@ impl CheckedRequest {
         let answer = unassessed
             .filter(|&reason| reason != "nan")
             .map(|reason| format!("An answer could not be scored ({reason})."));
-        let own_loop = (self.loops() && self.scored_answer().is_some() && self.answer_score() == 0.0)
+        let own_loop = (self.loops() && self.scored_answer().is_some() && self.answer_score().max(self.logprob_score()) == 0.0)
             .then(|| "An answer repeats itself, and the reference would have written the same: that is the model's doing.".to_owned());
         [prompt.map(str::to_owned), first_token, answer, own_loop].into_iter().flatten().collect()
     }

@@ -238,10 +238,11 @@ async fn allow_noise(
     if learns {
         reference.noise.add(rounding, &errors);
     }
-    let Some(own) = errors.iter().copied().collect::<ErrorCounts>().noise() else { return Ok(()) };
+    let counts: ErrorCounts = errors.iter().copied().collect();
+    let Some((own, quantiles)) = counts.noise().zip(counts.quantiles()) else { return Ok(()) };
     assessment.allow(match case.own_question {
         Some(_) => own.max(least),
-        None if looks_bad && errors.len() >= FEWEST_POSITIONS => own.max(learned()),
+        None if looks_bad && errors.len() >= FEWEST_POSITIONS => quantiles.max(learned()),
         None => learned(),
     });
     let compared = errors.len().min(assessment.logprobs.backend.len().max(FEWEST_POSITIONS));

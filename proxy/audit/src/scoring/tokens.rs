@@ -189,7 +189,7 @@ impl Tokens {
     ) -> Result<Vec<TokenCertainty>, Skip> {
         let is_masked = |id| model.is_hidden(id) || !grammar::is_always_allowed(model.spelling(id));
         let temperature = if sampler.is_greedy() { 1.0 } else { sampler.temperature as f32 };
-        let mut certainties = self.by_spelling(model, own)?;
+        let mut certainties = self.by_spelling(model, own, sampler)?;
         for (at, (position, origin)) in own.iter_mut().zip(&self.origins).enumerate() {
             let token = position.token;
             let is_doubted = position.top.first().is_some_and(|best| best.id != token.id)
@@ -213,6 +213,7 @@ impl Tokens {
         &self,
         model: &Model,
         own: &[PositionScores],
+        sampler: &Sampler,
     ) -> Result<Vec<TokenCertainty>, Skip> {
         if self.are_exact {
             return Ok(vec![TokenCertainty::Exact; own.len()]);
@@ -227,7 +228,7 @@ impl Tokens {
         if self.handed == 0 && parsed_away.is_some_and(|top| is_markup(top.id)) {
             return Err("parsed");
         }
-        let mut certainties = plumbline_verdict::certainties(own, model);
+        let mut certainties = plumbline_verdict::certainties(own, model, sampler);
         let close = model.think_tags.unwrap_or(think::THINK).close.as_bytes();
         let close = own.iter().position(|position| model.spelling(position.token.id) == close);
         let start = (self.has_reasoning || self.handed > 0).then_some(0);
