@@ -113,6 +113,9 @@ async fn assess_part(
     is_first: bool,
 ) -> Result<Assessment, Skip> {
     let (audit, exchange, backend) = (&*sample.audit, &sample.exchange, &part.backend);
+    if part.is_out_of_context {
+        return Err("prompt_differs");
+    }
     let mut request = request_of(exchange, backend).await?;
     audit.reference.endpoint().await?;
     if part.is_nudged && backend.profile().sampler.penalties.is_lacking() {

@@ -129,7 +129,7 @@ impl Source {
                     log.store.note(&log.exchange, &self.upstream, chunk, &event.raw);
                 }
                 self.usage = chunk.usage.or(self.usage);
-                self.join(&log.exchange, chunk);
+                self.join(log, chunk);
                 if chunk.is_opaque {
                     self.checks.give_up();
                 }
@@ -158,10 +158,12 @@ impl Source {
             || (self.upstream.overrides.as_chat && request.info.stream)
     }
 
-    fn join(&mut self, exchange: &Exchange, chunk: &mut Chunk) {
-        let Some(seam) = &mut self.seam else { return };
+    fn join(&mut self, log: &mut AnswerLog, chunk: &mut Chunk) {
+        let Some(seam) = &mut self.seam else {
+            return chunk.deltas.iter().for_each(|delta| log.written(self.part, delta));
+        };
         // Events that we can't write anew would be lost without a word.
-        self.diverged |= chunk.is_opaque && exchange.request.original.is_some();
+        self.diverged |= chunk.is_opaque && log.exchange.request.original.is_some();
         if chunk.usage.is_some_and(|usage| seam.check_prompt(usage.prompt_tokens).is_err()) {
             self.diverged = true;
             self.upstream.backend().is_profile_doubted.store(true, Ordering::Relaxed);
@@ -169,10 +171,11 @@ impl Source {
         chunk.deltas.truncate(self.open.len());
         if let Some(delta) = chunk.deltas.first_mut() {
             let before = delta.tokens;
-            self.diverged |= seam.join(delta).is_err();
+            self.diverged |= seam.join(delta, |delta| log.written(self.part, delta)).is_err();
             self.discarded += before - delta.tokens;
         }
         if self.diverged {
+            log.lost_context(self.part);
             chunk.deltas.clear();
             self.end = Some(Err(Fault::Cut));
         } else if seam.met_stop_string() {

@@ -19,7 +19,7 @@ use plumbline_protocol::defect::DefectKind;
 use plumbline_protocol::routes;
 use plumbline_relay::Relay;
 use plumbline_request::exchange::Exchange;
-use plumbline_request::observer::{Inspection, Observer, Report};
+use plumbline_request::observer::{Inspection, Observer, Part, Report};
 use plumbline_request::process::Process;
 use plumbline_test_support::{Backend as _, *};
 use serde_json::json;
@@ -31,9 +31,9 @@ struct Setup {
     heard: Heard,
 }
 
-/// One line for each call.
+/// One line for each call, and the latest answer's parts.
 #[derive(Clone, Default)]
-struct Heard(Arc<Mutex<Vec<String>>>);
+struct Heard(Arc<Mutex<Vec<String>>>, Arc<Mutex<Vec<Part>>>);
 
 impl Observer for Heard {
     fn wants_text(&self) -> bool {
@@ -62,6 +62,7 @@ impl Observer for Heard {
         let authors: Vec<&str> = report.parts.iter().map(|part| part.backend.name()).collect();
         let outcome = report.outcome.name(report.rescued.is_some());
         self.0.lock().push(format!("{outcome}, by {}", authors.join(" and ")));
+        *self.1.lock() = report.parts;
     }
 }
 
@@ -162,4 +163,16 @@ async fn a_shutdown_ends_a_stream_without_blaming_its_backend_or_asking_another(
     let body = response.into_body().collect().await.unwrap().to_bytes();
     assert!(str::from_utf8(&body).unwrap().contains("shutting_down"));
     assert_eq!((setup.heard(), b.calls().len()), (vec!["failed, by a".to_owned()], 0));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rescue_is_reported_as_its_backend_saw_it_and_not_as_the_client_did() {
+    let a = scripted_backend(Script::of("The keeper\n\n\nclimbed").fails_after(3, Fault::Cut));
+    let b = healthy_backend();
+    let setup = Setup::new(&a, &b).await;
+    let delivered = read(setup.ask(true).await).await.content().to_owned();
+    assert!(delivered.starts_with("The keeper\n"), "{delivered:?}");
+    let rescue = setup.heard.1.lock().pop().unwrap();
+    assert_eq!(rescue.handed.1, b.last_call().prefix);
+    assert_eq!(rescue.handed.1 + &rescue.answer.content, STORY);
 }

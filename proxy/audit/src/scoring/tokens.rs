@@ -132,8 +132,8 @@ impl Tokens {
             return Err("parsed");
         }
         let text = tags.put_back(prompt, &reasoning, &content);
-        let mut ids = model.encode(text.clone()).await.ok_or("render_failed")?;
         let handed_bytes = tags.put_back(prompt, &handed.0, &handed.1).len();
+        let mut ids = encode_apart(model, &text, handed_bytes).await.ok_or("render_failed")?;
 
         // A special token's name may have been written out in letters.
         let spelt = ids.iter().zip(spelt_spans(model, &ids, &text));
@@ -241,6 +241,16 @@ impl Tokens {
         }
         Ok(certainties)
     }
+}
+
+/// No token spans the byte `at`, as none did for a backend that was handed the text up to there.
+async fn encode_apart(model: &Model, text: &str, at: usize) -> Option<Vec<u32>> {
+    let ids = model.encode(text.to_owned()).await?;
+    let is_spanned = spans(model, &ids).any(|span| span.start < at && at < span.end);
+    let Some((before, after)) = text.split_at_checked(at).filter(|_| is_spanned) else {
+        return Some(ids);
+    };
+    Some([model.encode(before.to_owned()).await?, model.encode(after.to_owned()).await?].concat())
 }
 
 /// The bytes that each token spells.

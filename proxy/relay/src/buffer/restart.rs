@@ -77,7 +77,7 @@ impl Attempt for Restart {
 
     async fn accept(&mut self, log: &mut AnswerLog, sending: Sending) -> Result<Box<Buffer>, Miss> {
         let upstream = attempt::success(sending).await?;
-        let part = log.begin_part(upstream.backend(), false, ("", ""));
+        let part = log.begin_part(upstream.backend(), false, Default::default());
         let mut next = Box::new(Buffer::new(&log.exchange, upstream, part));
         // A recording may hold no words, but a text answer has choices.
         let needs_choices = self.has_way_back && log.exchange.request.info.medium == Medium::Text;

@@ -162,9 +162,9 @@ impl Attempt for ExactJoin<'_> {
 
 impl ResumePoint<'_> {
     /// Makes a leg of the response that goes on from here.
-    fn join(self, log: &mut AnswerLog, upstream: Upstream, plan: Plan) -> Box<Leg> {
+    fn join(self, log: &mut AnswerLog, upstream: Upstream, mut plan: Plan) -> Box<Leg> {
         let Self { choice, delivered, left_out, .. } = self;
-        let handed = (&*delivered.reasoning, &*delivered.content);
+        let handed = std::mem::take(&mut plan.seam.handed);
         let part = log.begin_part(upstream.backend(), upstream.overrides.is_nudged, handed);
         let mut source = Source::new(&log.exchange, upstream, part).joined_by(plan.seam);
         let (channel, text) = delivered.last_passage();

@@ -110,8 +110,9 @@ impl<'a> ResumePoint<'a> {
         } else {
             (self.delivered.reasoning.clone(), passage)
         };
-        let seam =
+        let mut seam =
             Seam::within(self.choice, self.delivered, info, (&text[kept.len()..], lead), parser);
+        seam.handed = (reasoning.clone(), content.clone());
         (Prefix { reasoning, content, in_reasoning }, seam.before(self.ahead))
     }
 }

@@ -207,10 +207,9 @@ impl AnswerLog {
         &mut self,
         backend: &Arc<Backend>,
         is_nudged: bool,
-        handed: (&str, &str),
+        handed: (String, String),
     ) -> usize {
         if !self.parts.is_empty() {
-            let handed = (handed.0.to_owned(), handed.1.to_owned());
             self.parts.push(Part { handed, is_nudged, ..Part::new(backend) });
         }
         self.parts.len().saturating_sub(1)
@@ -233,10 +232,21 @@ impl AnswerLog {
             });
         }
         if let Some(part) = self.parts.get_mut(part) {
-            part.answer.record(delta);
             part.looped |= looped;
+        }
+    }
+
+    /// Adds to a part's text what its backend wrote.
+    pub fn written(&mut self, part: usize, delta: &Delta) {
+        if let Some(part) = self.parts.get_mut(part) {
+            part.answer.record(delta);
             part.has_begun = true;
         }
+    }
+
+    /// For a response that didn't fit its seam, so that nothing shows what its text follows.
+    pub fn lost_context(&mut self, part: usize) {
+        self.parts.get_mut(part).into_iter().for_each(|part| part.is_out_of_context = true);
     }
 
     pub fn discarded(&self, backend: &Backend, tokens: u64) {

@@ -54,6 +54,8 @@ pub struct Seam {
     pub tokens_before: u64,
     /// By how much its prompt is longer than the client's, if that is known exactly.
     pub tokens_added_to_prompt: Option<u64>,
+    /// The reasoning and content that the backend is given. The client's may end in other whitespace.
+    pub handed: (String, String),
     labels: Labels,
     overlap: Overlap,
     /// The channel that the client's text ends in.
@@ -77,6 +79,7 @@ impl Seam {
         Self {
             choice,
             tokens_before: 0,
+            handed: Default::default(),
             tokens_added_to_prompt: Some(0),
             labels: if past_reasoning { Labels::DropReasoning } else { Labels::Trusted },
             overlap: Overlap::new(
@@ -113,6 +116,7 @@ impl Seam {
         Self {
             choice,
             tokens_before: 0,
+            handed: Default::default(),
             tokens_added_to_prompt: None,
             labels: match channel {
                 Channel::Reasoning if is_blind => {
@@ -182,10 +186,18 @@ impl Seam {
         self.stops.met.is_some()
     }
 
-    pub fn join(&mut self, delta: &mut Delta) -> Result<(), Diverged> {
+    /// `written` is shown the delta as the backend wrote it, before it is fitted to the client's text.
+    pub fn join(&mut self, delta: &mut Delta, written: impl FnOnce(&Delta)) -> Result<(), Diverged> {
         delta.choice = self.choice;
-        let had_text = delta.has_text() && matches!(self.labels, Labels::DropReasoning);
-        self.labels.correct(delta)?;
+        let drops_reasoning = matches!(self.labels, Labels::DropReasoning);
+        let had_text = delta.has_text() && drops_reasoning;
+        if drops_reasoning {
+            written(delta);
+            self.labels.correct(delta)?;
+        } else {
+            self.labels.correct(delta)?;
+            written(delta);
+        }
         let (was_overlapping, had_text) = (self.overlaps(), had_text || delta.has_text());
         self.remove_overlap(delta)?;
         if !delta.has_text() && (had_text || was_overlapping) {

@@ -77,6 +77,8 @@ pub struct Part {
     pub backend: Arc<Backend>,
     /// The reasoning and content that it was handed to continue.
     pub handed: (String, String),
+    /// Its backend may have made another prompt of that than was meant.
+    pub is_out_of_context: bool,
     pub is_nudged: bool,
     /// Whether the guard raised an alarm on it.
     pub looped: bool,
@@ -90,6 +92,7 @@ impl Part {
         Self {
             backend: Arc::clone(backend),
             handed: Default::default(),
+            is_out_of_context: false,
             is_nudged: false,
             looped: false,
             has_begun: false,
