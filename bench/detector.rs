@@ -57,7 +57,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         "median samples to a conviction, with the fault in every request, one of 10 and one of 20"
     );
     for case in ["int4", "rope", "rope-mild", "window", "penalty"] {
-        for traffic in ["greedy", "sampled"] {
+        for traffic in ["greedy", "sampled", "declared"] {
             let faulty = measured(folder, case, traffic)?;
             if faulty.is_empty() || healthy.is_empty() {
                 continue;

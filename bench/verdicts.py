@@ -186,7 +186,10 @@ def measure(case: str, args: argparse.Namespace) -> Json:
         elif case in LIVE_FAULTS:
             tokens = WINDOW_ANSWER_TOKENS if case == "window" else ANSWER_TOKENS
             for name, (settings, count) in TRAFFIC.items():
-                send(name, requests(count, args.seed + name, tokens, settings))
+                sent = requests(count, args.seed + name, tokens, settings)
+                send(name, sent)
+                if (case, name) == ("window", "sampled"):
+                    send("declared", sent, precision="bf16")
         return result
 
 

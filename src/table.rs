@@ -12,3 +12,8 @@ pub fn format(rows: &[Vec<String>]) -> String {
     };
     rows.iter().map(line).collect()
 }
+
+/// Someone else's text as one line, which can't command a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}

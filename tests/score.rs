@@ -44,6 +44,23 @@ fn edit_config(model: &Path, changes: Value) {
 }
 
 #[test]
+fn a_request_may_be_spread_over_lines_or_stand_in_a_list() {
+    let (model, chat) =
+        (tiny_model::write(), json!({"messages": [{"role": "user", "content": "Hi"}]}));
+    let expected = rows(&score(model.path(), &[], &chat.to_string()));
+    assert!(expected[0]["top"].is_array());
+    for text in [
+        format!("{chat:#}"),
+        format!("\u{feff}{chat:#}\n").replace('\n', "\r\n"),
+        format!("[\n\n{chat:#}]"),
+    ] {
+        assert_eq!(rows(&score(model.path(), &[], &text)), expected);
+    }
+    let broken = score(model.path(), &[], "{\n  \"messages\": [\n  oops\n}");
+    assert!(String::from_utf8_lossy(&broken.stderr).contains("line 3"), "{broken:?}");
+}
+
+#[test]
 fn a_chat_request_scores_as_its_ids_do_however_the_file_was_saved() {
     let model = tiny_model::write();
     let chat = json!({"messages": [{"role": "user", "content": "Hi"}]});

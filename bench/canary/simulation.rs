@@ -3,15 +3,20 @@
 use std::collections::VecDeque;
 
 use fastrand::Rng;
-use plumbline_verdict::canary::{Decision, Enrolment, Group, Measure, Trial};
+use plumbline_verdict::canary::{
+    Decision, Enrolment, Group, Latency, Measure, SLOW_SHARE_MARGIN, Trial,
+};
 
-/// The chance of each of `Measure::ALL`.
-pub type Rates = [f64; 6];
+/// The chance of each of `Measure::ALL`. The timed ones are drawn as times.
+pub type Rates = [f64; 8];
 
-pub const HEALTHY: Rates = [0.005, 0.002, 0.05, 0.0, 0.005, 0.005];
+pub const HEALTHY: Rates = [0.005, 0.002, 0.05, 0.0, 0.005, 0.005, 0.0, 0.0];
 /// The defaults of `[rollout]`.
 pub const STEPS: [f64; 3] = [0.01, 0.1, 0.5];
-pub const MARGINS: Rates = [0.02, 0.02, 0.1, 0.02, 0.1, 0.02];
+pub const MARGINS: Rates = [0.02, 0.02, 0.1, 0.02, 0.1, 0.02, SLOW_SHARE_MARGIN, SLOW_SHARE_MARGIN];
+const TIME_MARGIN: f64 = 0.25;
+/// The share of requests whose first token can be compared.
+const FIRST_TURNS: f64 = 0.2;
 /// The default of `shadow.sample`.
 const SCORED: f64 = 0.01;
 
@@ -21,7 +26,9 @@ pub struct Scenario {
     pub stable: Rates,
     /// What the canary adds to each rate.
     pub excess: Rates,
-    /// The canary's requests before that begins.
+    /// How many times as long the canary takes for the first token, and for the others.
+    pub slowdown: [f64; 2],
+    /// The canary's requests before either begins.
     pub onset: u64,
     /// The canary's requests that a step's least time amounts to.
     pub min_step: u64,
@@ -38,7 +45,8 @@ pub struct Scenario {
 pub const EQUAL: Scenario = Scenario {
     steps: &STEPS,
     stable: HEALTHY,
-    excess: [0.0; 6],
+    excess: [0.0; 8],
+    slowdown: [1.0; 2],
     onset: 0,
     min_step: 0,
     drifts: false,
@@ -95,20 +103,22 @@ impl Scenario {
     fn run(&self, mut random: Rng) -> Run {
         let mut trial = Trial::new(self.steps, 0, |measure| MARGINS[measure as usize]);
         let longest = self.durations.into_iter().max().unwrap_or(0);
-        let mut due: VecDeque<Vec<(Enrolment, [Option<bool>; 6])>> =
+        let mut due: VecDeque<Vec<(Enrolment, [Option<bool>; 8])>> =
             vec![vec![]; longest + 1].into();
         let (mut requests, mut total, mut swing) = (vec![0], 0, 1.0);
+        let mut latencies = [0.05, 0.002].map(|slack| Latency::new(TIME_MARGIN, slack));
         while total < self.limit {
             if self.drifts && random.f64() < 0.02 {
                 swing = if swing < 1.0 { 3.0 } else { 0.2 };
             }
             for _ in 0..(self.pace / trial.share()).ceil() as u64 {
                 let is_canary = random.f64() < trial.share();
-                let enrolment = trial.enrol(if is_canary { Group::Canary } else { Group::Stable });
+                let group = if is_canary { Group::Canary } else { Group::Stable };
+                let enrolment = trial.enrol(group);
                 total += u64::from(is_canary);
                 requests[trial.step()] += u64::from(is_canary);
-                let excess = if is_canary && total > self.onset { self.excess } else { [0.0; 6] };
-                let mut outcomes: [_; 6] = std::array::from_fn(|at| {
+                let excess = if is_canary && total > self.onset { self.excess } else { [0.0; 8] };
+                let mut outcomes: [_; 8] = std::array::from_fn(|at| {
                     Some(random.f64() < self.stable[at] * swing + excess[at])
                 });
                 outcomes[Measure::Scores as usize].take_if(|_| random.f64() >= SCORED);
@@ -117,6 +127,22 @@ impl Scenario {
                     true if is_canary => 1,
                     true => 2,
                 };
+                // The median in seconds, the factor by which times spread each way, and the share that is timed.
+                let kinds = [
+                    (Measure::FirstToken, 1.0, 5f64, FIRST_TURNS),
+                    (Measure::BetweenTokens, 0.03, 1.5, 1.0),
+                ];
+                for (at, (measure, median, spread, share)) in kinds.into_iter().enumerate() {
+                    let (seconds, is_timed) =
+                        (median * spread.powf(2.0 * random.f64() - 1.0), random.f64() < share);
+                    let factor =
+                        if is_canary && total > self.onset { self.slowdown[at] } else { 1.0 };
+                    let limit = latencies[at].limit(group).filter(|_| is_timed);
+                    outcomes[measure as usize] = limit.map(|limit| seconds * factor > limit);
+                    if is_timed && !is_canary && (limit.is_none() || random.f64() < trial.share()) {
+                        latencies[at].learn(seconds);
+                    }
+                }
                 due[self.durations[kind]].push((enrolment, outcomes));
             }
             for (enrolment, outcomes) in due[0].drain(..) {

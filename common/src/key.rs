@@ -13,6 +13,11 @@ pub fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
     scheme.eq_ignore_ascii_case(SCHEME).then(|| token.trim_ascii_start())
 }
 
+/// A client's key, from where OpenAI's clients put it or else Anthropic's.
+pub fn presented(headers: &HeaderMap) -> Option<&[u8]> {
+    bearer(headers).or_else(|| Some(headers.get("x-api-key")?.as_bytes()))
+}
+
 /// Whether a key was presented and is one of `keys`. The time taken depends only on lengths.
 pub fn is_accepted<'a>(presented: Option<&[u8]>, keys: impl IntoIterator<Item = &'a str>) -> bool {
     let Some(presented) = presented else { return false };

@@ -7,9 +7,11 @@
 
 mod backend;
 mod checks;
+mod client_key;
 mod condition;
 mod file;
 mod limits;
+mod plan;
 mod read;
 mod rollout;
 mod rules;
@@ -22,11 +24,12 @@ mod values;
 
 pub use backend::{Backend, BackendPrecision, Dialect, Role, Sampling};
 pub use checks::{Checks, OnBroken};
+pub use client_key::ClientKey;
 pub use condition::RequestFacts;
 pub use file::Error;
 pub use limits::{Limits, Shutdown};
+pub use plan::Plan;
 pub use rollout::{Margins, Rollout};
-pub use rules::Plan;
 pub use schema::{
     Admission, Canonicalize, CanonicalizeMode, Config, Device, Guard, Incidents, Mode, Model,
     OnLoop, Precision, Shadow,

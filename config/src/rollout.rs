@@ -58,6 +58,12 @@ pub struct Margins {
     /// For broken answers, such as bad tool calls.
     #[serde(deserialize_with = "margin")]
     pub broken: Fraction,
+    /// For the time to the first token, as a part of the stable one: 0.25 is a quarter longer.
+    #[serde(deserialize_with = "slowdown")]
+    pub first_token: f64,
+    /// For the time between tokens, likewise.
+    #[serde(deserialize_with = "slowdown")]
+    pub between_tokens: f64,
 }
 
 impl Default for Margins {
@@ -70,6 +76,8 @@ impl Default for Margins {
             prompts: narrow,
             scores: wide,
             broken: narrow,
+            first_token: 0.25,
+            between_tokens: 0.25,
         }
     }
 }
@@ -87,5 +95,14 @@ fn margin<'de, D: Deserializer<'de>>(input: D) -> Result<Fraction, D::Error> {
     match Fraction::deserialize(input)? {
         Fraction(0.0) => Err(D::Error::custom("no amount of traffic proves a margin of 0")),
         margin => Ok(margin),
+    }
+}
+
+fn slowdown<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
+    match f64::deserialize(input)? {
+        part if part >= 0.0 => Ok(part),
+        _ => Err(D::Error::custom(
+            "a margin for time is 0 or more: 1 allows twice as long, and inf any",
+        )),
     }
 }

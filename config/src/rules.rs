@@ -1,143 +1,103 @@
 //! Rules: a condition on a request, and the settings that apply when it holds.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Deserializer};
 
 use crate::checks::CheckOverrides;
 use crate::condition::Condition;
 use crate::values::{self, Fraction};
-use crate::{Backend, CanonicalizeMode, Config, Guard, OnLoop, RequestFacts};
-
-/// The settings for one request. It serializes with the file's keys.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Plan {
-    /// Loop detection and rescue.
-    pub guard: Guard,
-    /// When the canonical ids are sent.
-    pub canonicalize: CanonicalizeMode,
-    /// Whether log lines may quote its prompt or its answer.
-    pub log_text: bool,
-    /// The chance that the shadow checks it.
-    pub sample: f64,
-    /// How many of its answer's tokens are scored.
-    pub max_answer_tokens: usize,
-    backends: Option<Arc<[String]>>,
-}
-
-impl Plan {
-    /// Whether the request may be sent to the backend of this name.
-    pub fn allows(&self, backend: &str) -> bool {
-        self.backends.as_ref().is_none_or(|names| names.iter().any(|name| name == backend))
-    }
-
-    /// Of the backends that it allows, leaves those that `keep` accepts.
-    pub fn confine(&mut self, config: &Config, keep: impl Fn(&Backend) -> bool) {
-        let left = config.backends.iter().filter(|it| self.allows(it.name()) && keep(it));
-        self.backends = Some(left.map(|backend| backend.name().to_owned()).collect());
-    }
-}
-
-impl Serialize for Plan {
-    fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        let guard = &self.guard;
-        let settings = serde_json::json!({
-            "backends": self.backends.as_deref(),
-            "guard": {
-                "on_loop": guard.on_loop,
-                "max_hold": guard.max_hold.map(values::time_text),
-                "nudge": guard.nudge,
-                "max_call_hold": values::time_text(guard.max_call_hold),
-                "checks": guard.checks,
-                "stream_upstream": guard.stream_upstream,
-                "first_token_timeout": guard.first_token_timeout.map(values::time_text),
-                "stall_timeout": guard.stall_timeout.map(values::time_text),
-            },
-            "canonicalize": { "mode": self.canonicalize, "log_text": self.log_text },
-            "shadow": { "sample": self.sample, "max_answer_tokens": self.max_answer_tokens },
-        });
-        settings.serialize(output)
-    }
-}
+use crate::{CanonicalizeMode, Config, Mode, OnLoop, Plan, RequestFacts};
 
 impl Config {
     /// Applies the rules that a request meets, in order.
     pub fn plan(&self, request: &RequestFacts) -> Plan {
-        let mut plan = self.plan_without_rules();
-        for rule in self.rules.iter().filter(|rule| rule.when.holds(request)) {
-            rule.apply(&mut plan);
+        let mut plan = Plan::new(self, request.headers);
+        let client = plan.client.clone();
+        let request = RequestFacts { client: client.as_deref().unwrap_or(""), ..*request };
+        for (index, rule) in self.rules.iter().enumerate().filter(|(_, it)| it.when.holds(&request))
+        {
+            rule.apply(index, &mut plan);
         }
-        plan
+        self.confined(plan)
     }
 
     /// The settings for a request whose body could not be read, or was not.
     ///
-    /// A rule with `backends` applies if some body could meet it, and any other rule only if every
-    /// body would. The plan allows only the backends that it would allow whatever the body holds,
-    /// and that may be none.
+    /// A rule with `backends` or `confine_to` applies if some body could meet it, and any other rule
+    /// only if every body would. The plan allows only the backends that it would allow whatever the
+    /// body holds, and that may be none.
     pub fn plan_unread(&self, route: &str, headers: &HeaderMap) -> Plan {
-        let mut plan = self.plan_without_rules();
-        for rule in &self.rules {
-            let Some(certainty) = rule.applies_unread(route, headers) else { continue };
+        let (mut plan, known) = (Plan::new(self, Some(headers)), self.without_body(route, headers));
+        for (index, rule) in self.rules.iter().enumerate() {
+            let Some(certainty) = rule.applies_unread(&known) else { continue };
             let earlier = plan.backends.clone();
-            rule.apply(&mut plan);
+            rule.apply(index, &mut plan);
             // If the body doesn't meet this rule after all, the earlier backends still hold.
             if let (Certainty::Possible, Some(earlier)) = (certainty, earlier) {
-                let both = earlier.iter().filter(|name| plan.allows(name)).cloned().collect();
-                plan.backends = Some(both);
+                plan.confine(self, |backend| is_listed(&earlier, backend.name()));
+            }
+        }
+        self.confined(plan)
+    }
+
+    /// Last, so that no rule's `backends` can widen it.
+    fn confined(&self, mut plan: Plan) -> Plan {
+        for index in plan.rules.clone() {
+            if let Some(names) = &self.rules[index].confine_to {
+                plan.confine(self, |backend| is_listed(names, backend.name()));
             }
         }
         plan
     }
 
+    fn without_body<'a>(&'a self, route: &'a str, headers: &'a HeaderMap) -> RequestFacts<'a> {
+        let client = self.client_name(Some(headers)).map_or("", |name| name);
+        RequestFacts { route, headers: Some(headers), client, ..RequestFacts::default() }
+    }
+
     /// Whether some body would let a request with this route and these headers go to `backend`.
     pub fn may_allow(&self, route: &str, headers: &HeaderMap, backend: &str) -> bool {
-        self.rules.iter().fold(true, |so_far, rule| {
-            let Some(names) = &rule.backends else { return so_far };
-            let is_listed = names.iter().any(|name| name == backend);
-            match rule.applies_unread(route, headers) {
-                Some(Certainty::Certain) => is_listed,
-                Some(Certainty::Possible) => is_listed || so_far,
-                None => so_far,
+        let (known, mut is_allowed) = (self.without_body(route, headers), true);
+        for rule in &self.rules {
+            let lists = |names: &Option<Arc<[String]>>| Some(is_listed(names.as_ref()?, backend));
+            match (rule.applies_unread(&known), lists(&rule.backends)) {
+                (Some(Certainty::Certain), _) if lists(&rule.confine_to) == Some(false) => {
+                    return false;
+                }
+                (Some(Certainty::Certain), Some(is_listed)) => is_allowed = is_listed,
+                (Some(Certainty::Possible), Some(is_listed)) => is_allowed |= is_listed,
+                _ => {}
             }
-        })
+        }
+        is_allowed
     }
 
     /// Whether a body can change which backends a request may go to. If not, [`Self::plan_unread`]
     /// allows the same ones as [`Self::plan`].
     pub fn confines_by_body(&self) -> bool {
-        self.rules.iter().any(|rule| rule.backends.is_some() && rule.when.reads_body())
-    }
-
-    fn plan_without_rules(&self) -> Plan {
-        Plan {
-            guard: self.guard,
-            canonicalize: self.canonicalize.mode,
-            log_text: self.canonicalize.log_text,
-            sample: self.shadow.sample.get(),
-            max_answer_tokens: self.shadow.max_answer_tokens,
-            backends: None,
-        }
-    }
-
-    /// The places in the file of the rules that a request meets, counted from 0.
-    pub fn rules_met(&self, request: &RequestFacts) -> Vec<usize> {
-        (0..self.rules.len()).filter(|&index| self.rules[index].when.holds(request)).collect()
-    }
-
-    /// As [`Self::rules_met`], for the rules that [`Self::plan_unread`] applies.
-    pub fn rules_met_unread(&self, route: &str, headers: &HeaderMap) -> Vec<usize> {
-        let applies = |&index: &usize| self.rules[index].applies_unread(route, headers).is_some();
-        (0..self.rules.len()).filter(applies).collect()
+        self.rules.iter().any(|rule| rule.names_backends() && rule.when.reads_body())
     }
 
     /// The name of each rule, if it has one.
     pub fn rule_names(&self) -> impl Iterator<Item = Option<&str>> {
         self.rules.iter().map(|rule| rule.name.as_deref())
+    }
+
+    /// The name of the rule at this place in the file, or else its number from 1.
+    pub fn rule_label(&self, index: usize) -> Cow<'_, str> {
+        let name = self.rules.get(index).and_then(|rule| rule.name.as_deref());
+        name.map_or_else(|| (index + 1).to_string().into(), Cow::Borrowed)
+    }
+
+    /// The labels of the rules that have had a say in a plan's backends.
+    pub fn confining_rules(&self, plan: &Plan) -> Vec<Cow<'_, str>> {
+        let confines = |&&index: &&usize| self.rules.get(index).is_some_and(Rule::names_backends);
+        plan.rules.iter().filter(confines).map(|&index| self.rule_label(index)).collect()
     }
 
     /// Whether any request can be sampled for the shadow.
@@ -147,17 +107,30 @@ impl Config {
     }
 }
 
+fn is_listed(names: &[String], backend: &str) -> bool {
+    names.iter().any(|name| name == backend)
+}
+
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Rule {
-    /// What `config check` calls it.
+    /// What `config check`, its hit counter and incidents call it.
     name: Option<String>,
     /// The [condition](configuration.md#rules), in CEL.
     pub when: Condition,
-    /// The only backends, by name, that get these requests or their rescues.
+    /// The only backends, by name, that get these requests or their rescues. A later rule's list replaces it.
     #[serde(default, deserialize_with = "shared_names")]
     #[schemars(with = "Option<Vec<String>>", length(min = 1))]
     pub backends: Option<Arc<[String]>>,
+    /// The same, but no other rule can widen it.
+    #[serde(default, deserialize_with = "shared_names")]
+    #[schemars(with = "Option<Vec<String>>", length(min = 1))]
+    pub confine_to: Option<Arc<[String]>>,
+    /// How much the proxy may do to these requests. Ejections and rollouts follow the file's own `mode`.
+    pub mode: Option<Mode>,
+    /// As in `[incidents]`.
+    #[serde(default)]
+    incidents: IncidentOverrides,
     /// As in `[guard]`.
     #[serde(default)]
     guard: GuardOverrides,
@@ -208,6 +181,12 @@ struct ShadowOverrides {
     max_answer_tokens: Option<usize>,
 }
 
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct IncidentOverrides {
+    keep_requests: Option<bool>,
+}
+
 /// How sure it is that a request with an unread body meets a rule.
 enum Certainty {
     Certain,
@@ -215,17 +194,25 @@ enum Certainty {
 }
 
 impl Rule {
-    fn applies_unread(&self, route: &str, headers: &HeaderMap) -> Option<Certainty> {
-        let outcomes = self.when.without_body(route, headers);
+    fn names_backends(&self) -> bool {
+        self.backends.is_some() || self.confine_to.is_some()
+    }
+
+    fn applies_unread(&self, known: &RequestFacts) -> Option<Certainty> {
+        let outcomes = self.when.without_body(known);
         if outcomes.must_hold() {
             return Some(Certainty::Certain);
         }
-        (self.backends.is_some() && outcomes.may_hold()).then_some(Certainty::Possible)
+        (self.names_backends() && outcomes.may_hold()).then_some(Certainty::Possible)
     }
 
-    fn apply(&self, plan: &mut Plan) {
+    fn apply(&self, index: usize, plan: &mut Plan) {
+        plan.rules.push(index);
+        plan.mode = self.mode.unwrap_or(plan.mode);
+        plan.keep_requests = self.incidents.keep_requests.unwrap_or(plan.keep_requests);
         let (guard, set) = (&mut plan.guard, &self.guard);
         guard.on_loop = set.on_loop.unwrap_or(guard.on_loop);
+        plan.on_loop_in_guard = guard.on_loop;
         guard.max_hold = set.max_hold.or(guard.max_hold);
         guard.nudge = set.nudge.unwrap_or(guard.nudge);
         guard.max_call_hold = set.max_call_hold.unwrap_or(guard.max_call_hold);

@@ -11,7 +11,7 @@ use crate::backend::Backend;
 use crate::read::Source;
 use crate::rules::Rule;
 use crate::values::{self, BaseUrl, Fraction, ListenAddress, Secret};
-use crate::{ClientTls, Limits, Rollout, ServerTls, Shutdown};
+use crate::{ClientKey, ClientTls, Limits, Rollout, ServerTls, Shutdown};
 
 /// Everything that `plumbline serve` can be told.
 #[derive(Debug, Deserialize, JsonSchema)]
@@ -25,9 +25,9 @@ pub struct Config {
     pub mode: Mode,
     /// Where clients connect. A change needs a restart.
     pub listen: ListenAddress,
-    /// Where `/metrics`, `/healthz`, `/readyz` and `/status` are served. A change needs a restart.
+    /// Where `/ui`, `/metrics`, `/healthz`, `/readyz` and `/status` are served. A change needs a restart.
     pub admin: ListenAddress,
-    /// The token for the admin routes that change something.
+    /// The token for the admin routes that change something, or show users' text.
     pub admin_token: Option<Secret>,
     /// TLS on the clients' listener.
     pub tls: Option<ServerTls>,
@@ -35,8 +35,9 @@ pub struct Config {
     pub limits: Limits,
     /// What follows SIGTERM.
     pub shutdown: Shutdown,
-    /// If any are listed, a client must present one. Otherwise the backends decide who gets in.
-    pub client_keys: Vec<Secret>,
+    /// If any are listed, a client must present one. Otherwise the backends decide who gets in. With a `name`
+    /// beside `key`, `env` or `file`, rules can test it as `client`, and incidents show it.
+    pub client_keys: Vec<ClientKey>,
     /// The secret by which the members of a [pool](security.md#pools) know each other's requests. It
     /// is sent to the backends that have `pool = true`.
     pub pool_token: Option<Secret>,
@@ -53,8 +54,8 @@ pub struct Config {
     pub shadow: Shadow,
     /// Examining backends before they get traffic.
     pub admission: Admission,
-    /// The folder for incident files and a rollout's state. Without it incidents are only logged. A
-    /// change needs a restart.
+    /// The folder for incidents, orders and a rollout's state, which replicas may share. Without it they
+    /// are lost in a restart. A change needs a restart.
     pub state_dir: Option<PathBuf>,
     /// What is kept of incidents.
     pub incidents: Incidents,
@@ -314,11 +315,11 @@ impl Default for Admission {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Incidents {
-    /// The most that the files take together. The oldest make room.
+    /// The most that they take together. The oldest of the commonest kind make room.
     #[serde(deserialize_with = "values::size")]
     #[schemars(with = "values::Size")]
     pub max_size: u64,
-    /// Whether they hold the user's request, so that `check --request` can replay it.
+    /// Whether they hold the user's request and its answers, so that they can be read and replayed.
     pub keep_requests: bool,
 }
 

@@ -118,6 +118,12 @@ impl Shape {
         self.one().title() == Some(values::SECRET)
     }
 
+    /// Whether it is a secret that may have a name.
+    pub fn takes_name(self) -> bool {
+        let forms = as_slice(&self.0["anyOf"]).unwrap_or_default();
+        forms.iter().any(|form| form["properties"].get("name").is_some())
+    }
+
     pub fn json_type(self) -> Option<&'static str> {
         self.0["type"].as_str()
     }

@@ -1,10 +1,11 @@
 //! The checks that span several values.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::{Config, Error, Role, suggest};
+use crate::values::UNREAD;
+use crate::{ClientKey, Config, Error, Mode, Role, suggest};
 
 /// A value that doesn't go with the others.
 pub(crate) struct Conflict {
@@ -51,6 +52,7 @@ impl Config {
         let mut found = Vec::new();
         self.check_backends(&mut found);
         self.check_rules(&mut found);
+        self.check_client_keys(&mut found);
         found.extend(Conflict::of_section(self.limits.validate()));
         if let Some(tls) = &self.shadow.tls {
             let checked =
@@ -118,6 +120,19 @@ impl Config {
         }
     }
 
+    fn check_client_keys(&self, found: &mut Vec<Conflict>) {
+        let mut names = HashMap::new();
+        // Where keys weren't fetched, they are all alike.
+        let fetched =
+            self.client_keys.iter().enumerate().filter(|(_, it)| it.key.expose() != UNREAD);
+        for (index, ClientKey { name, key }) in fetched {
+            if *names.entry(key.expose()).or_insert(name) != name {
+                let message = "this key is listed before, under another name";
+                found.push(Conflict::new(format!("client_keys.{index}"), message));
+            }
+        }
+    }
+
     fn check_rules(&self, found: &mut Vec<Conflict>) {
         let names = Vec::from_iter(self.backends.iter().map(|backend| backend.name()));
         let known = HashSet::<&str>::from_iter(names.iter().copied());
@@ -128,11 +143,17 @@ impl Config {
                 ..Conflict::new(format!("rules.{index}.when"), &error.message)
             }));
             found.extend(zero_timeouts(&format!("rules.{index}.guard"), rule.timeouts()));
-            let Some(allowed) = &rule.backends else { continue };
-            let key = format!("rules.{index}.backends");
+        }
+        let lists = self.rules.iter().enumerate().flat_map(|(index, rule)| {
+            let lists = [("backends", &rule.backends), ("confine_to", &rule.confine_to)];
+            lists.into_iter().filter_map(move |(key, list)| Some((index, key, list.as_ref()?)))
+        });
+        for (index, key, allowed) in lists {
+            let key = format!("rules.{index}.{key}");
             if allowed.is_empty() {
                 let conflict = Conflict::new(&key, "this rule allows no backend");
-                found.push(conflict.help("to allow all, leave it out").needs(&["rules.backends"]));
+                let needs = &["rules.backends", "rules.confine_to"];
+                found.push(conflict.help("to allow all, leave it out").needs(needs));
             }
             for (place, name) in
                 allowed.iter().enumerate().filter(|(_, it)| !known.contains(it.as_str()))
@@ -155,8 +176,8 @@ impl Config {
     pub fn warnings(&self) -> Vec<&'static str> {
         [
             (
-                self.incidents.keep_requests && self.state_dir.is_none(),
-                "incidents.keep_requests has no effect without a state_dir",
+                self.mode == Mode::Bypass && self.rules.iter().any(|rule| rule.mode.is_some()),
+                "a rule's mode has no effect while the file's own is bypass",
             ),
             (
                 self.shadow.url.is_some() && self.model.is_none(),

@@ -17,6 +17,9 @@ pub(crate) const CONDITION: &str = "condition";
 pub(crate) const SECRET: &str = "key";
 pub(crate) const URL: &str = "URL";
 
+/// Stands for a key that was not fetched.
+pub(crate) const UNREAD: &str = "unread";
+
 /// A server's address. A trailing `/` or `/v1` is dropped, as people copy both from clients.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]

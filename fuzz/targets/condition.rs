@@ -39,13 +39,14 @@ libfuzzer_sys::fuzz_target!(|source: &str| {
         model: "org/m",
         route: "/v1",
         headers: Some(&HeaderMap::from_iter(headers)),
+        client: "",
         stream: true,
         images: 2,
         tools: 0,
         temperature: 0.5,
         prompt_bytes: 100,
     };
-    let is_met = config.rules_met(&request) == [0];
+    let is_met = config.plan(&request).rules == [0];
     match plain_cel(source) {
         Ok(value) => assert_eq!(value, Value::Bool(is_met)),
         Err(ExecutionError::NoSuchKey(_)) if !source.contains("temperature") => assert!(!is_met),

@@ -26,6 +26,17 @@ pub enum Channel {
     ToolArguments,
 }
 
+impl Channel {
+    /// What incidents and `scan` call it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Content => "content",
+            Self::Reasoning => "reasoning",
+            Self::ToolArguments => "tool_arguments",
+        }
+    }
+}
+
 /// Watches one channel of one answer. All positions are in code points.
 pub struct Guard {
     prompt: Prompt,

@@ -4,15 +4,20 @@
 //! Start reading at `stack`, which names the stages of a request's way.
 
 mod admin;
+mod offline;
 mod reload;
 mod server;
 mod stack;
 mod state;
 mod tasks;
 
-pub use plumbline_audit::check::{Options as CheckOptions, check};
+pub use offline::{check, replay};
+pub use plumbline_audit::check::Options as CheckOptions;
+pub use plumbline_audit::{incidents, replay as replayed};
 pub use plumbline_net::error::Error;
 pub use plumbline_net::lifecycle::Stop;
+pub use plumbline_protocol::saved;
+pub use plumbline_request::span::Span;
 pub use reload::Reloader;
 pub use server::Proxy;
 pub use stack::{Explanation, explain};

@@ -1,11 +1,12 @@
 //! Changes a running proxy's configuration. Open requests finish under the one they began with.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use plumbline_config::Config;
 use plumbline_net::error::Error;
 
-use crate::state::{App, model_for_now};
+use crate::state::{App, RefusedReload, model_for_now};
 
 /// Changes the configuration of a running [`Proxy`](crate::Proxy).
 pub struct Reloader(Arc<App>);
@@ -15,13 +16,17 @@ impl Reloader {
         Self(app)
     }
 
-    /// Puts a newly read configuration in force. If it is an error, or can't be served, nothing
-    /// changes but the metrics.
+    /// Puts a newly read configuration in force. If it is an error, or can't be served, the old
+    /// one stays.
     pub async fn apply<E: std::fmt::Display>(&self, read: Result<Config, E>) -> Result<(), Error> {
         let result = match read {
             Ok(config) => self.replace(config).await,
             Err(error) => Err(Error(format!("{error:#}"))),
         };
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let refused =
+            result.as_ref().err().map(|error| RefusedReload { time, error: error.to_string() });
+        self.0.refused_reload.store(refused.map(Arc::new));
         let metrics = &self.0.process.metrics;
         metrics.config_reloads.count([if result.is_ok() { "applied" } else { "refused" }]);
         metrics.config_valid.set([], result.is_ok());

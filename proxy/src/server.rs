@@ -51,6 +51,7 @@ impl Proxy {
             () = listeners.serve(app.clone(), &app.process.lifecycle, clients, admin, stop) => {}
             () = tasks::keep_running(&mut running, &app, program) => {}
         }
+        app.latest().audit.incidents.flush().await;
         running.shutdown().await;
     }
 }

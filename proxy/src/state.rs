@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 use plumbline_audit::auditor::Auditor;
 use plumbline_audit::context::{Audit, LatestAudit};
 use plumbline_config::{Config, Limits, Shutdown};
@@ -21,10 +21,17 @@ pub struct App {
     pub process: Arc<Process>,
     pub auditor: Arc<Auditor>,
     pub orders: Orders,
+    /// While the file holds something that was refused.
+    pub refused_reload: ArcSwapOption<RefusedReload>,
     latest: ArcSwap<Configured>,
     /// Follows `latest`, for tasks that wait for a reload.
     latest_audit: watch::Sender<Arc<Audit>>,
     changing: Mutex<()>,
+}
+
+pub struct RefusedReload {
+    pub time: String,
+    pub error: String,
 }
 
 /// Each layer's part of one generation of the configuration. A request keeps it to its end.
@@ -76,6 +83,7 @@ impl App {
             process,
             auditor,
             orders,
+            refused_reload: ArcSwapOption::empty(),
             latest: ArcSwap::from_pointee(first),
             latest_audit,
             changing: Mutex::new(()),

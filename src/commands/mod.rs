@@ -3,10 +3,13 @@
 mod check;
 mod completions;
 mod config;
+mod connection;
 mod demo;
+mod incidents;
 mod operate;
 mod reference;
 mod render;
+mod replay;
 mod scan;
 mod score;
 mod serve;
@@ -29,8 +32,12 @@ pub enum Command {
     Demo(demo::Args),
     /// Find out whether a server is faithful to its model, and where it first differs
     Check(check::Args),
+    /// Send saved requests to several servers, and find out whether a later one is worse
+    Replay(replay::Args),
     /// Show a running proxy
     Status(status::Args),
+    /// List loops, broken answers, rescues and convictions, or show one
+    Incidents(incidents::Args),
     #[command(flatten)]
     Operate(operate::Args),
     /// Serve the reference model: scoring for the shadow, and plain chat completions
@@ -52,7 +59,7 @@ impl Command {
     /// What is logged unless `PLUMBLINE_LOG` says otherwise.
     pub fn log_filter(&self) -> &'static str {
         // These tell the same story in their own words.
-        if matches!(self, Self::Demo(_) | Self::Check(_)) {
+        if matches!(self, Self::Demo(_) | Self::Check(_) | Self::Replay(_)) {
             "error"
         } else {
             "error,plumbline=info"
@@ -64,6 +71,8 @@ impl Command {
             Self::Serve(args) => serve::run(args),
             Self::Demo(args) => demo::run(args),
             Self::Check(args) => check::run(args),
+            Self::Replay(args) => replay::run(args),
+            Self::Incidents(args) => incidents::run(args),
             Self::Status(args) => status::run(args),
             Self::Operate(args) => operate::run(args),
             Self::Config(args) => config::run(args),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
+use ureq::RequestBuilder;
 
 use super::{Outcome, status};
 use crate::http;
@@ -65,7 +66,7 @@ fn decide(proxy: &status::Args, verb: &str) -> Result<Outcome> {
 
 impl Target {
     fn order(&self, verb: &str, wait: Option<Duration>) -> Result<Outcome> {
-        let encoded: String = self.name.bytes().map(|byte| format!("%{byte:02X}")).collect();
+        let encoded = path_segment(&self.name);
         let mut status = post(&self.proxy.admin, &format!("/backends/{encoded}/{verb}"))?;
         let entry = self.entry(&status)?;
         if !entry["order"].is_null() && entry["weight"] != 0.0 {
@@ -125,14 +126,23 @@ impl Target {
     }
 }
 
+pub fn path_segment(name: &str) -> String {
+    name.bytes().map(|byte| format!("%{byte:02X}")).collect()
+}
+
+/// With the admin token, which no redirect may carry off. A refusal comes as a response.
+pub fn authorized<B>(request: RequestBuilder<B>) -> RequestBuilder<B> {
+    let request = request.config().http_status_as_error(false).max_redirects(0).build();
+    match std::env::var(TOKEN_VARIABLE) {
+        Ok(token) => request.header("authorization", format!("Bearer {}", token.trim())),
+        Err(_) => request,
+    }
+}
+
 /// Gives the proxy's status after the order.
 fn post(admin: &str, path: &str) -> Result<Value> {
     let base = status::base_url(admin);
-    let request = http::agent(status::TIMEOUT).post(format!("{base}{path}"));
-    let mut request = request.config().http_status_as_error(false).max_redirects(0).build();
-    if let Ok(token) = std::env::var(TOKEN_VARIABLE) {
-        request = request.header("authorization", format!("Bearer {}", token.trim()));
-    }
+    let request = authorized(http::agent(status::TIMEOUT).post(format!("{base}{path}")));
     let absent = || format!("no Plumbline admin listener at {base}");
     let response = request.send_empty().with_context(absent)?;
     let code = response.status();

@@ -1,6 +1,7 @@
 //! `plumbline scan`: streams saved answers through the guard, as `serve` would.
 
 mod rows;
+mod saved;
 mod simulation;
 mod view;
 
@@ -12,16 +13,17 @@ use plumbline_guard::Prompt;
 
 use super::Outcome;
 use crate::input;
-use simulation::Simulation;
+use saved::Passage;
 
 #[derive(clap::Args)]
 #[command(
     after_help = "Exits with 0 if nothing was suspected, 1 if something was, and 2 on bad input."
 )]
 pub struct Args {
-    /// The answer as plain text, or `-` for standard input
+    /// An answer as plain text, saved responses or event streams, a batch's output, an incident or a
+    /// folder of them; `-` for standard input
     file: PathBuf,
-    /// Read rows of {id, text, prompt?, channel?, finish_reason?}, and print a row of
+    /// Read rows of {id, text, prompt?, channel?, finish_reason?} or saved answers, and print a row of
     /// {id, suspect_at, certain_at, delivered, held, waits_at, proven_at, action} for each
     #[arg(long)]
     jsonl: bool,
@@ -70,14 +72,43 @@ pub fn run(args: Args) -> Result<Outcome> {
     let is_suspected = if args.jsonl {
         rows::scan(&args.file, args.channel, &prompt, &args.finish_reason)?
     } else {
-        let text = plain_text(&args.file)?;
-        if looks_like_rows(&text) {
-            eprintln!("note: read as one text; to scan each row's text, add --jsonl");
+        let mut is_suspected = false;
+        for file in input::files(&args.file)? {
+            let text = plain_text(&file)?;
+            let is_cut = args.finish_reason == "length";
+            let plain = || {
+                vec![Passage {
+                    title: None,
+                    id: None,
+                    channel: args.channel.into(),
+                    text: text.clone(),
+                    prompt: None,
+                    is_cut,
+                }]
+            };
+            if looks_like_rows(&text) {
+                eprintln!("note: read as one text; to scan each row's text, add --jsonl");
+            }
+            let passages = saved::in_text(&text).unwrap_or_else(plain);
+            ensure!(
+                !passages.is_empty() || args.file.is_dir(),
+                "{} holds no answer's text",
+                file.display()
+            );
+            for passage in passages {
+                let simulation = passage.simulate(&prompt);
+                let title =
+                    passage.title.map(|title| format!("{}: ", crate::table::printable(&title)));
+                write!(
+                    io::stdout(),
+                    "{}{}",
+                    title.unwrap_or_default(),
+                    view::describe(&passage.text, &simulation)
+                )?;
+                is_suspected |= simulation.suspect_at().is_some();
+            }
         }
-        let simulation =
-            Simulation::of(&text, args.channel.into(), prompt, args.finish_reason == "length");
-        io::stdout().write_all(view::describe(&text, &simulation).as_bytes())?;
-        simulation.suspect_at().is_some()
+        is_suspected
     };
     Ok(if is_suspected { Outcome::FaultFound } else { Outcome::Fine })
 }

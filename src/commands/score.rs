@@ -36,7 +36,7 @@ pub struct Args {
     /// Also write every image's vision embeddings to this safetensors file
     #[arg(long, value_name = "FILE")]
     embeddings: Option<PathBuf>,
-    /// JSON lines, each a chat request or {"token_ids": [...]}; - for stdin
+    /// A chat request or {"token_ids": [...]}, or several as lines or a list; - for stdin
     file: PathBuf,
 }
 
@@ -138,7 +138,7 @@ pub fn run(args: Args) -> Result<Outcome> {
 fn read_ahead(file: PathBuf) -> Result<Receiver<Result<Line>>> {
     let (report, opened) = mpsc::channel();
     let (sender, receiver) = mpsc::sync_channel(READ_AHEAD);
-    thread::spawn(move || match input::lines(&file) {
+    thread::spawn(move || match input::json_rows(&file) {
         Ok(mut lines) => report.send(Ok(())).is_ok() && lines.all(|line| sender.send(line).is_ok()),
         Err(error) => report.send(Err(error)).is_ok(),
     });

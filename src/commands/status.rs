@@ -104,6 +104,12 @@ pub fn describe(status: &Value) -> String {
     if let Some(problem) = orders_problem(status) {
         notes += &format!("\n{problem}");
     }
+    if status["reload_refused_at"].is_string() {
+        let time = text(&status["reload_refused_at"]);
+        notes += &format!(
+            "\nA reload was refused at {time}, and the log says why. The old configuration is in force.\n"
+        );
+    }
     if status["reference_problem"].is_string() {
         notes += &format!("\nNo logits are compared: {}.\n", text(&status["reference_problem"]));
     }

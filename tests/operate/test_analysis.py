@@ -1,5 +1,6 @@
 """The canary's gates. Prometheus's own engine answers the queries, on series made up here."""
 
+import math
 import re
 
 import pytest
@@ -61,7 +62,43 @@ def attempts(revision, per_minute, pods=1, namespace="models", backend="engine")
 
 
 def every(word, **but):
-    return {"loop": word, "error": word, "broken": word, "length": word} | but
+    """Without times to compare, those two pass."""
+    shares = {"loop": word, "error": word, "broken": word, "length": word}
+    return shares | {"first-token": "passed", "between-tokens": "passed"} | but
+
+
+def times(revision, histogram, per_minute, median, spread):
+    """Times that lie evenly, on a log scale, within the factor `spread` of `median`."""
+    labels = f'namespace="models", backend="engine", revision="{revision}"'
+    series = {f"plumbline_{histogram}_seconds_count{{{labels}}}": f"0+{per_minute}x10"}
+    for bound in [0.002 * 1.2**step for step in range(64)] + [math.inf]:
+        below = min(max(0.5 + math.log(bound / median) / (2 * math.log(spread)), 0), 1)
+        name = f'plumbline_{histogram}_seconds_bucket{{{labels}, le="{bound}"}}'
+        series[name] = f"0+{below * per_minute:.4f}x10"
+    return series
+
+
+@pytest.mark.parametrize(
+    ("per_minute", "first_token", "between_tokens", "expected"),
+    [
+        (30, 1, 0.03, {}),
+        (30, 1.1, 0.034, {}),
+        (30, 2, 0.03, {"first-token": "failed"}),
+        (30, 1, 0.06, {"between-tokens": "failed"}),
+        (4, 1.5, 0.03, {"first-token": "waits"}),
+        (1, 2, 0.06, {}),
+    ],
+)
+def test_a_canarys_times_are_held_against_the_stable_pods(
+    measure, per_minute, first_token, between_tokens, expected
+):
+    series = attempts("stable", STABLE) | attempts("canary", STABLE)
+    series |= times("stable", "first_turn_latency", 300, 1, 4)
+    series |= times("stable", "time_between_tokens", 300, 0.03, 1.1)
+    series |= times("canary", "first_turn_latency", per_minute, first_token, 4)
+    series |= times("canary", "time_between_tokens", per_minute, between_tokens, 1.1)
+
+    assert measure("llm-answers", series) == every("passed", **expected)
 
 
 @pytest.mark.parametrize(
@@ -130,10 +167,10 @@ def test_a_canary_that_alone_is_found_wrong_fails(measure, canary, stable, expec
 
 
 def test_a_margin_of_null_takes_its_measure_out():
-    rendered = chart(ROLLOUT | {"rollout.margins.broken": None})
+    rendered = chart(ROLLOUT | {"rollout.margins.broken": None, "rollout.slowdown.firstToken": None})
     metrics = rendered.get("AnalysisTemplate", "llm-answers")["spec"]["metrics"]
 
-    assert {metric["name"] for metric in metrics} == {"loop", "error", "length"}
+    assert {metric["name"] for metric in metrics} == {"loop", "error", "length", "between-tokens"}
 
 
 def test_a_step_without_a_verdict_cannot_run_out_as_a_success(rendered):

@@ -12,6 +12,7 @@ mod detector;
 mod first_token;
 mod likelihood;
 mod noise;
+pub mod paired;
 pub mod protocol;
 pub mod report;
 mod retokenized;

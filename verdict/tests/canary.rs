@@ -43,6 +43,14 @@ fn a_canary_at_the_margin_seldom_passes_even_if_its_faults_show_late() {
     }
 }
 
+#[test]
+fn a_slow_canary_is_rolled_back_and_one_within_the_margin_is_not() {
+    let slower = |slowdown| Scenario { slowdown, steps: &[0.2], pace: 20.0, ..EQUAL }.simulate(50);
+    assert_eq!(slower([3.0, 1.0]).rolled_back, 1.0);
+    assert_eq!(slower([1.0, 2.0]).rolled_back, 1.0);
+    assert_eq!(slower([1.25, 1.25]).promoted, 1.0);
+}
+
 fn trial() -> Trial {
     Trial::new(&STEPS, 2, |measure| MARGINS[measure as usize])
 }

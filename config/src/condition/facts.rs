@@ -18,10 +18,11 @@ const MAX_TEXT_BYTES: usize = 8 << 10;
 pub(super) const HEADER: &str = "@header ";
 pub(super) const HAS_HEADER: &str = "@has ";
 
-pub(super) const VARIABLES: [(&str, Type); 8] = [
+pub(super) const VARIABLES: [(&str, Type); 9] = [
     ("model", Type::One(Scalar::Text)),
     ("route", Type::One(Scalar::Text)),
     ("headers", Type::Headers),
+    ("client", Type::One(Scalar::Text)),
     ("stream", Type::One(Scalar::Bool)),
     ("images", Type::One(Scalar::Int)),
     ("tools", Type::One(Scalar::Int)),
@@ -31,7 +32,8 @@ pub(super) const VARIABLES: [(&str, Type); 8] = [
 
 /// Whether a variable is one that only the request's body can give.
 pub(super) fn is_from_body(name: &str) -> bool {
-    !matches!(name, "route" | "headers") && VARIABLES.iter().any(|(known, _)| *known == name)
+    !matches!(name, "route" | "headers" | "client")
+        && VARIABLES.iter().any(|(known, _)| *known == name)
 }
 
 /// What a rule's condition can ask about a request. Each field is a variable of the same name.
@@ -43,6 +45,8 @@ pub struct RequestFacts<'a> {
     pub route: &'a str,
     /// Its headers, by lower-case name.
     pub headers: Option<&'a HeaderMap>,
+    /// The name of its key, which the configuration finds out from the headers.
+    pub client: &'a str,
     /// Whether it streams.
     pub stream: bool,
     /// How many images it has.
@@ -69,6 +73,7 @@ impl VariableResolver for Variables<'_> {
         Some(match name {
             "model" => text(request.model),
             "route" => text(request.route),
+            "client" => text(request.client),
             "stream" => truth(request.stream),
             "images" => count(request.images),
             "tools" => count(request.tools),

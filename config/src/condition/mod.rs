@@ -15,7 +15,6 @@ use std::sync::OnceLock;
 
 use cel::parser::Parser;
 use cel::{ParseError, ParseErrors};
-use http::HeaderMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -52,9 +51,9 @@ impl Condition {
     }
 
     /// What it could come to, for a request of which only the route and the headers are known.
-    pub fn without_body(&self, route: &str, headers: &HeaderMap) -> Outcomes {
+    pub fn without_body(&self, known: &RequestFacts) -> Outcomes {
         let compiled = self.compiled().as_ref();
-        compiled.map_or(Outcomes::ERROR, |prepared| prepared.without_body(route, headers))
+        compiled.map_or(Outcomes::ERROR, |prepared| prepared.without_body(known))
     }
 
     pub fn reads_body(&self) -> bool {

@@ -43,9 +43,8 @@ impl Prepared {
         matches!(context.resolve(&self.expression), Ok(Value::Bool(true)))
     }
 
-    pub fn without_body(&self, route: &str, headers: &HeaderMap) -> Outcomes {
-        let known = RequestFacts { route, headers: Some(headers), ..RequestFacts::default() };
-        let variables = WithoutBody::new(Variables(&known));
+    pub fn without_body(&self, known: &RequestFacts) -> Outcomes {
+        let variables = WithoutBody::new(Variables(known));
         variables.outcomes(&self.expression, &self.context(&variables, known.headers))
     }
 

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use toml::Spanned;
 use toml::de::DeValue;
 
 use super::report::Mistake;
@@ -35,7 +36,7 @@ impl External {
 
     /// Leaves a valid key in `value`, so that the checks across values can go on after a mistake.
     pub fn fetch_secret(&mut self, value: &mut DeValue, span: Range<usize>) -> Result<(), Mistake> {
-        let given = std::mem::replace(value, DeValue::String("unread".into()));
+        let given = std::mem::replace(value, DeValue::String(crate::values::UNREAD.into()));
         let fail = |message, help: Option<&str>| {
             Mistake::at(span.clone(), message, help.map(str::to_owned))
         };
@@ -68,6 +69,23 @@ impl External {
         text.parse::<Secret>().map_err(|why| fail(why, None))?;
         *value = DeValue::String(text.into());
         Ok(())
+    }
+
+    /// The same for a table that may have a `name`, and the text itself as `key`.
+    pub fn fetch_named(&mut self, value: &mut DeValue, span: Range<usize>) -> Result<(), Mistake> {
+        let DeValue::Table(table) = value else { return self.fetch_secret(value, span) };
+        let name = table.remove_entry("name");
+        if table.len() == 1
+            && let Some(text) = table.remove("key")
+        {
+            *value = text.into_inner();
+        }
+        let fetched = self.fetch_secret(value, span.clone());
+        if let Some(name) = name {
+            let key = (Spanned::new(span.clone(), "key".into()), Spanned::new(span, value.clone()));
+            *value = DeValue::Table([name, key].into_iter().collect());
+        }
+        fetched
     }
 
     /// Puts loopback in place of a host's name, if names aren't to be looked up.

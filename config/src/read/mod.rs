@@ -113,9 +113,13 @@ impl<'t> Reader<'t> {
                     all.filter_map(|mut it| self.walk(&mut it, item, path).then_some(it)).collect();
             }
             (value, None) if shape.is_secret() => {
-                if let Err(mistake) = self.external.fetch_secret(value, span) {
-                    self.mistakes.push(mistake);
-                }
+                let fetched = match value {
+                    DeValue::Table(_) if shape.takes_name() => {
+                        self.external.fetch_named(value, span)
+                    }
+                    _ => self.external.fetch_secret(value, span),
+                };
+                self.mistakes.extend(fetched.err());
             }
             (DeValue::String(address), None) if shape.title() == Some(values::ADDRESS) => {
                 self.external.skip_lookup(address);

@@ -71,7 +71,7 @@ fn relative_paths_start_at_the_files_folder() {
     std::fs::write(at("f.toml"), text).unwrap();
 
     let config = Config::load(&at("f.toml")).unwrap_or_else(|error| panic!("{error}"));
-    assert_eq!(config.client_keys[0].expose(), "sesame");
+    assert_eq!(config.client_keys[0].key.expose(), "sesame");
     assert_eq!(config.files(), ["key", "t.jinja", "p.toml"].map(at));
     assert_eq!(config.state_dir, Some(at("state")));
     let (tls, model) = (config.tls.unwrap(), config.model.unwrap());

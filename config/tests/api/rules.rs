@@ -16,6 +16,7 @@ fn holds(condition: &str, headers: &[(&'static str, &[u8])]) -> bool {
         .map(|(name, value)| (HeaderName::from_static(name), (*value).try_into().unwrap()));
     let headers = HeaderMap::from_iter(headers);
     let request = RequestFacts {
+        client: "",
         model: "org/model-8b",
         route: "/v1/chat/completions",
         headers: Some(&headers),
@@ -26,7 +27,7 @@ fn holds(condition: &str, headers: &[(&'static str, &[u8])]) -> bool {
         prompt_bytes: 1000,
     };
     let config = load(&file(condition)).unwrap_or_else(|report| panic!("{report}"));
-    config.rules_met(&request) == [0]
+    config.plan(&request).rules == [0]
 }
 
 #[test]

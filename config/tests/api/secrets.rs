@@ -61,3 +61,26 @@ url = "http://127.0.0.1:1"
         }
     }
 }
+
+#[test]
+fn a_key_with_a_name_is_read_in_every_form_and_hidden_in_every_mistake() {
+    let keys = "[{ name = 'a', key = 'hunter2' }, { name = 'b', env = 'CARGO_PKG_NAME' }, { key = 'c' }, 'd']";
+    let config = load(&format!("client_keys = {keys}\n{BACKEND}")).unwrap();
+    let read =
+        Vec::from_iter(config.client_keys.iter().map(|it| (it.name.as_deref(), it.key.expose())));
+    assert_eq!(
+        read,
+        [(Some("a"), "hunter2"), (Some("b"), "plumbline-config"), (None, "c"), (None, "d")]
+    );
+    for (keys, words) in [
+        ("[{ name = 'hunter2' }]", "a key must be"),
+        ("[{ name = 7, key = 'hunter2' }]", "`name` must be text"),
+        ("[{ name = '', key = 'hunter2' }]", "printable"),
+        ("[{ name = 'a', key = 'hunter2 2' }]", "one word"),
+        ("[{ name = 'a', key = 'hunter2' }, { name = 'b', key = 'hunter2' }]", "another name"),
+    ] {
+        let text = format!("client_keys = {keys}\n{BACKEND}");
+        assert!(load(&text).unwrap_err().contains(words), "{:?}", load(&text));
+        assert_hidden(&text);
+    }
+}

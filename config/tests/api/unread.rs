@@ -69,7 +69,7 @@ fn a_confining_rule_applies_if_some_body_could_meet_it() {
             let headers = headers(tenant);
             let plan = config.plan_unread(ROUTE, &headers);
             assert_eq!(allowed(&plan), if applies { "a" } else { "abc" }, "{when} for {tenant:?}");
-            assert_eq!(config.rules_met_unread(ROUTE, &headers) == [0], applies);
+            assert_eq!(config.plan_unread(ROUTE, &headers).rules == [0], applies);
         }
     }
 }
@@ -132,7 +132,7 @@ fn other_rules_apply_only_if_they_are_certain() {
     let (config, headers) = (load(&text).unwrap(), headers(Some("x")));
     let plan = config.plan_unread(ROUTE, &headers);
     assert_eq!((plan.log_text, plan.max_answer_tokens, plan.sample), (false, 7, 0.0));
-    assert_eq!(config.rules_met_unread(ROUTE, &headers), [1, 2]);
+    assert_eq!(config.plan_unread(ROUTE, &headers).rules, [1, 2]);
 }
 
 #[test]

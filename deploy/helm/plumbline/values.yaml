@@ -102,6 +102,8 @@ rollout:
   maxStepMinutes: 60
   # By how much the canary's share of each outcome may exceed the stable pods'.
   margins: { loop: 0.02, error: 0.02, broken: 0.02, length: 0.1 }
+  # By how much its median times may exceed theirs: 0.25 is a quarter longer.
+  slowdown: { firstToken: 0.25, betweenTokens: 0.25 }
   # `plumbline check` on the first canary. Without `reference`, its Job loads the model on the CPU.
   check:
     enabled: true

@@ -9,7 +9,6 @@ use plumbline_fleet::backend::Backend;
 use plumbline_protocol::defect::DefectKind;
 use plumbline_protocol::request::Medium;
 use plumbline_request::exchange::{Exchange, Placement};
-use plumbline_request::fault::Cause;
 use plumbline_request::observer::{Inspection, Observer, Outcome, Report};
 use tokio::time::Instant;
 
@@ -18,7 +17,7 @@ use crate::incidents::Incident;
 use crate::queue::Queue;
 use crate::rollout::{Assignment, Rollout};
 use crate::sampling::{self, Sample};
-use crate::{ejection, prompts};
+use crate::{ejection, history, prompts};
 
 /// Samples being scored at once, which a reference on a GPU takes as one batch.
 const SAMPLES_AT_ONCE: usize = 8;
@@ -46,7 +45,7 @@ impl Auditor {
         // The canary gets only what another backend could rescue, and so only those are compared.
         let can_move = exchange.pinned_to().is_none() && !exchange.request.info.has_side_effects;
         let assignment = match can_move {
-            true => Assignment::draw(&self.rollout, &audit.generation, &exchange.plan),
+            true => Assignment::draw(&self.rollout, exchange),
             false => Assignment::default(),
         };
         if assignment.is_for_canary() {
@@ -78,6 +77,7 @@ impl Auditor {
         tokio::join!(
             prompts::verify_queued(&self.prompts, &metrics),
             expire_failed_requests(&latest),
+            keep_history(&latest),
             join_all(samplers),
             incidents.write_queued(max_size),
             self.rollout.run(latest.clone()),
@@ -91,6 +91,14 @@ async fn expire_failed_requests(latest: &LatestAudit) {
         let audit = Arc::clone(&latest.borrow());
         let is_configured = |id| audit.fleet().by_id(id).is_some();
         audit.failed_requests.expire(Instant::now(), is_configured);
+    }
+}
+
+async fn keep_history(latest: &LatestAudit) {
+    loop {
+        tokio::time::sleep(history::PERIOD).await;
+        let audit = Arc::clone(&latest.borrow());
+        audit.begin_period();
     }
 }
 
@@ -139,20 +147,20 @@ impl Observer for AnswerAudit {
         audit.counts(origin).answers += 1;
         audit.evidence(origin).earn(audit.config().shadow.probe_share.get());
         assignment.concluded(&report);
-        let cause = report.rescued.or((outcome == Outcome::Ended).then_some(Cause::Loop));
-        if let Some(cause) = cause.filter(|_| !report.events.is_empty()) {
-            let incident =
-                Incident::new(&audit.generation, "rescue", cause.name(), report.first_tried)
-                    .about(exchange)
-                    .with("outcome", outcome.name(report.rescued.is_some()).into())
-                    .with("events", report.events.into());
-            audit.incidents.add(incident);
-        }
+        let incident = report.finding.as_ref().map(|finding| {
+            let incident = Incident::of_answer(&report, finding);
+            let id = incident.id.clone();
+            audit.incidents.add(incident, Some(exchange));
+            id
+        });
         if matches!(outcome, Outcome::Complete | Outcome::Ended) {
             prompts::offer(&auditor.prompts, audit, exchange, assignment, origin, prompt_tokens);
         }
         // Abandoned answers are scored too, or a client could keep the unlikely ones and drop the rest.
-        if outcome != Outcome::Refused && report.parts.iter().any(|part| part.has_begun) {
+        if self.wants_text
+            && outcome != Outcome::Refused
+            && report.parts.iter().any(|part| part.has_begun)
+        {
             sampling::offer(
                 &auditor.samples,
                 audit,
@@ -160,6 +168,7 @@ impl Observer for AnswerAudit {
                 assignment,
                 report.parts,
                 prompt_tokens,
+                incident,
             );
         }
     }

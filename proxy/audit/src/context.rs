@@ -1,11 +1,14 @@
 //! What the audit has at hand under one generation of the configuration.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use plumbline_config::Config;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::generation::Generation;
+use plumbline_fleet::model::Model;
+use plumbline_fleet::probe;
 use plumbline_fleet::ranking::Fleet;
 use plumbline_metrics::Metrics;
 use plumbline_net::error::Error;
@@ -15,8 +18,12 @@ use tokio::sync::watch;
 use crate::baseline::Baseline;
 use crate::evidence::{Counts, Evidence};
 use crate::failed_requests::FailedRequests;
+use crate::history::{self, History, Tallies};
 use crate::incidents::Incidents;
 use crate::reference::Reference;
+
+const WITHOUT_LOGITS: &str = "Prompts, loops and broken answers are still checked; to compare logits \
+    too, give --reference the address of a vLLM that you trust";
 
 /// The latest generation's, for tasks that outlive a reload.
 pub type LatestAudit = watch::Receiver<Arc<Audit>>;
@@ -25,7 +32,7 @@ pub struct Audit {
     pub generation: Arc<Generation>,
     pub metrics: Arc<Metrics>,
     pub reference: Arc<Reference>,
-    pub(crate) incidents: Arc<Incidents>,
+    pub incidents: Arc<Incidents>,
     pub(crate) failed_requests: Arc<FailedRequests<KeptExchange>>,
     /// By each backend's id, which lasts through reloads.
     backends: Vec<(usize, Arc<BackendAudit>)>,
@@ -39,6 +46,7 @@ pub struct Audit {
 struct BackendAudit {
     evidence: Mutex<Evidence>,
     counts: Mutex<Counts>,
+    history: Mutex<History>,
 }
 
 impl Audit {
@@ -81,6 +89,44 @@ impl Audit {
         })
     }
 
+    /// For a command that runs no proxy: checks that the first backend is up, and probes it. It
+    /// shares the model and the reference of `other`.
+    pub(crate) async fn connect(config: Config, other: Option<&Self>) -> Result<Self, Error> {
+        config.validate().map_err(Error::from_cause)?;
+        let model = Model::load(&config, other.and_then(|it| it.generation.model.clone())).await?;
+        let generation = Arc::new(Generation::new(Arc::new(config), model, None)?);
+        let audit =
+            Self::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), other)?;
+        let backend = audit.fleet().primary();
+        if let Err(error) = backend.check().await {
+            return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
+        }
+        tracing::info!("asking what the server at {} can do", backend.config.url);
+        probe::learn(&audit.generation, backend).await;
+        Ok(audit)
+    }
+
+    /// Keeps the reference up for as long as `work` takes. It loads, or refuses, while that begins.
+    pub(crate) async fn with_reference<T>(
+        &self,
+        program: &Path,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let keep_up = async {
+            if self.generation.model.is_some() {
+                self.reference.run_once(self.config(), program).await;
+            }
+            if let Some(problem) = self.reference.problem() {
+                tracing::error!("{problem}. {WITHOUT_LOGITS}");
+            }
+            std::future::pending().await
+        };
+        tokio::select! {
+            done = work => done,
+            never = keep_up => never,
+        }
+    }
+
     pub(crate) fn config(&self) -> &Config {
         &self.generation.config
     }
@@ -95,6 +141,19 @@ impl Audit {
 
     pub fn counts(&self, backend: &Backend) -> MutexGuard<'_, Counts> {
         self.of(backend).counts.lock()
+    }
+
+    /// Its counts in each of the last hours' periods.
+    pub fn history(&self, backend: &Backend) -> Vec<Tallies> {
+        let totals = history::totals(&self.counts(backend), backend.attempts());
+        self.of(backend).history.lock().periods(totals)
+    }
+
+    pub(crate) fn begin_period(&self) {
+        for backend in self.fleet().all() {
+            let totals = history::totals(&self.counts(backend), backend.attempts());
+            self.of(backend).history.lock().begin_period(totals);
+        }
     }
 
     pub(crate) fn baseline(&self, backend: &Backend) -> Option<&Arc<Baseline>> {

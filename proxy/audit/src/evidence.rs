@@ -134,6 +134,10 @@ pub struct Evidence {
     pub(crate) is_exam_requested: bool,
 
     pub grade: Grade,
+    /// What its latest exam found, as an incident shows it.
+    pub(crate) exam: Option<serde_json::Value>,
+    /// The incidents of its convictions that may yet lead to an ejection.
+    pub(crate) open_incidents: Vec<String>,
     pub(crate) examined_at: Option<Instant>,
     /// Whether the reference was up for its latest exam.
     pub(crate) had_reference: bool,
@@ -159,6 +163,8 @@ impl Default for Evidence {
             verdict: ("unverified", SystemTime::now()),
             is_exam_requested: false,
             grade: Grade::Unknown,
+            exam: None,
+            open_incidents: Vec::new(),
             examined_at: None,
             had_reference: false,
             ejection: None,

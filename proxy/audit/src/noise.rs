@@ -63,6 +63,16 @@ pub(crate) fn times_bf16(rounding: Rounding) -> f64 {
     }
 }
 
+/// What is allowed beside a trusted server whose own repeats have this `spread`.
+pub(crate) fn beside_spread(allowance: Allowance, spread: Option<Noise>) -> Noise {
+    match (allowance, spread) {
+        (Allowance::Rounding(rounding), Some(spread)) => {
+            allowance.unmeasured().max(spread.times(times_bf16(rounding)))
+        }
+        _ => allowance.unmeasured(),
+    }
+}
+
 /// The errors that each rounding has made with one model.
 #[derive(Default)]
 pub struct LearnedNoise(parking_lot::Mutex<[ErrorCounts; 4]>);

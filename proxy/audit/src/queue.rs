@@ -48,10 +48,6 @@ impl<T> Queue<T> {
         Instant::now() < deadline && timeout_at(deadline, work(job)).await.is_ok()
     }
 
-    pub async fn next(&self) -> T {
-        self.oldest().await.job
-    }
-
     async fn oldest(&self) -> Waiting<T> {
         loop {
             let first = self.jobs.lock().pop_front();

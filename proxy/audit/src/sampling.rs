@@ -5,20 +5,16 @@ use std::sync::Arc;
 
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::model::Model;
-use plumbline_protocol::dialect::DialectTable;
-use plumbline_protocol::request::Resume;
-use plumbline_request::exchange::{Exchange, KeptExchange, force};
-use plumbline_request::observer::{Generated, Part};
+use plumbline_request::exchange::{Exchange, KeptExchange};
+use plumbline_request::observer::Part;
 use plumbline_verdict::{Observation, Vocabulary};
 
 use crate::context::Audit;
-use crate::ejection;
+use crate::live_answer::{assess_part, skip};
 use crate::queue::Queue;
-use crate::recheck::{assess_plain, prompt_of, request_of};
-use crate::reference::Skip;
 use crate::rollout::Assignment;
-use crate::scoring::probe::{self, Answered, PromptUsed};
-use crate::scoring::{self, Assessment, Case, Comparison};
+use crate::scoring::{Assessment, Comparison};
+use crate::{ejection, incidents};
 
 pub struct Sample {
     audit: Arc<Audit>,
@@ -28,6 +24,8 @@ pub struct Sample {
     /// The first part's prompt, as its `usage` counted it.
     prompt_tokens: Option<u64>,
     trigger: Trigger,
+    /// The id of its incident, which gets the scores.
+    incident: Option<String>,
 }
 
 /// Why an answer is scored.
@@ -50,12 +48,6 @@ impl Trigger {
     }
 }
 
-/// A sample of fewer tokens than this says too little, if an agent's turn is all markup and calls.
-const FEWEST_TOKENS: usize = 4;
-/// How much of such a turn is asked for again, and what that counts as in probes.
-const REPEAT_TOKENS: u64 = 128;
-const REPEAT_COST: f64 = 2.0;
-
 /// Queues an exchange if chance picks it, if its backend is being followed, or if it looped or moved.
 pub fn offer(
     queue: &Queue<Sample>,
@@ -64,6 +56,7 @@ pub fn offer(
     assignment: &Assignment,
     parts: Vec<Part>,
     prompt_tokens: Option<u64>,
+    incident: Option<String>,
 ) {
     let is_followed =
         |part: &Part| exchange.plan.sample > 0.0 && audit.evidence(&part.backend).take_follow_up();
@@ -81,8 +74,11 @@ pub fn offer(
         parts,
         prompt_tokens,
         trigger,
+        incident,
     };
-    if !queue.offer(sample, exchange.request.size()) {
+    let size =
+        exchange.request.size() + sample.parts.iter().map(|it| it.answer.size()).sum::<usize>();
+    if !queue.offer(sample, size) {
         audit.metrics.shadow_skipped.count(["all", "queue_full"]);
     }
 }
@@ -92,141 +88,28 @@ pub async fn assess_sample(sample: Sample) {
     let Some(model) = &audit.generation.model else { return };
     for (number, part) in parts.iter().enumerate() {
         let trigger = if number == 0 { sample.trigger } else { Trigger::Rescue };
-        let assessed = assess_part(model, &sample, part, number == 0).await;
+        let assessed = assess_part(audit, exchange, part, number == 0, sample.prompt_tokens).await;
         match &assessed {
             Ok(assessment) => record(audit, model, exchange, &part.backend, assessment, trigger),
             Err(reason) => skip(exchange, "all", reason),
         }
         let Ok(assessment) = assessed else { continue };
+        if let Some(id) = sample.incident.clone() {
+            let scores = Some(incidents::scores(&assessment));
+            audit.incidents.amend(id, move |it| {
+                it.answers
+                    .get_mut(number)
+                    .into_iter()
+                    .zip([scores])
+                    .for_each(|(it, scores)| it.scores = scores)
+            });
+        }
         let is_wrong =
             ejection::weigh(audit, exchange, part, &assessment, trigger != Trigger::Rescue);
         if trigger == Trigger::Chance {
             assignment.scored(&part.backend, is_wrong);
         }
     }
-}
-
-async fn assess_part(
-    model: &Model,
-    sample: &Sample,
-    part: &Part,
-    is_first: bool,
-) -> Result<Assessment, Skip> {
-    let (audit, exchange, backend) = (&*sample.audit, &sample.exchange, &part.backend);
-    if part.is_out_of_context {
-        return Err("prompt_differs");
-    }
-    let mut request = request_of(exchange, backend).await?;
-    audit.reference.endpoint().await?;
-    if part.is_nudged && backend.profile().sampler.penalties.is_lacking() {
-        return Err("steered");
-    } else if part.is_nudged {
-        backend.dialect().nudge(&mut request);
-    }
-    let count = sample.prompt_tokens.filter(|_| is_first);
-    if exchange.request.info.resume == Resume::ByPrompt {
-        if is_first {
-            skip(exchange, "first_token", "other_api");
-        }
-        return assess_plain(
-            &audit.reference,
-            exchange,
-            backend,
-            &request,
-            count,
-            &part.handed,
-            &part.answer,
-        )
-        .await;
-    }
-    let prompt = &*prompt_of(model, exchange).await?;
-    if !prompt.expanded {
-        return Err("remote_media");
-    }
-
-    let (used, unscored) = (PromptUsed { count, ..PromptUsed::default() }, Generated::default());
-    let mut case = Case::new(backend, &request, prompt, used, &part.answer);
-    case.handed = &part.handed;
-    if is_first {
-        let probed = match ejection::pay_for_probes(audit, backend, 1.0) {
-            true => case.probe_first_token(model).await,
-            false => Err("probe_share"),
-        };
-        match probed {
-            Ok(used) => case.used = used,
-            Err(reason) => skip(exchange, "first_token", reason),
-        }
-    }
-    case.is_forced = force::is_forced(exchange, backend).await;
-    // Such a server's prompt is wrong at the right length, and we can't know its ids.
-    if prompt.media > 0 && backend.dialect().moves_images() && !case.is_forced {
-        return Err("prompt_differs");
-    }
-    // The probe went by the chat route, so the first token is assessed on its own prompt in any case.
-    // A rescue went by it too. Any other answer has the same prompt if the counts say so.
-    let is_exact = exchange.request.original.is_none()
-        || match count.zip(case.used.count) {
-            Some((answered, probed)) => answered == probed,
-            None => {
-                crate::prompts::renders_as_chat(exchange, model)
-                    || !part.handed.0.is_empty()
-                    || !part.handed.1.is_empty()
-            }
-        };
-    if !is_exact {
-        case.first_token.as_ref().ok_or("other_api")?;
-        case.answer = &unscored;
-    }
-    let limit = exchange.plan.max_answer_tokens;
-    if !is_exact {
-        let assessment = scoring::assess(&audit.reference, model, case, limit).await?;
-        return Ok(Assessment { answer: Err("other_api"), ..assessment });
-    }
-
-    // Where a parser has left too little of what the model wrote, the backend writes it again and
-    // names the tokens.
-    let is_parsed = !part.answer.calls.is_empty() || !part.answer.reasoning.is_empty();
-    let may_repeat = is_first
-        && is_parsed
-        && part.answer.ids.is_none()
-        && backend.dialect().names_tokens()
-        && !exchange.request.info.has_side_effects;
-    let repeat = async || {
-        let is_paid = may_repeat && ejection::pay_for_probes(audit, backend, REPEAT_COST);
-        is_paid.then(|| probe::answer(backend, &request, REPEAT_TOKENS))?.await.ok()
-    };
-    let assess_repeat = async |Answered { answer, used, .. }, first_token| {
-        let mut case = Case::new(backend, &request, prompt, used, &answer);
-        case.first_token = first_token;
-        scoring::assess(&audit.reference, model, case, limit).await
-    };
-    let first_token = case.first_token.clone();
-    if may_repeat
-        && !case.is_readable(model).await
-        && let Some(repeated) = repeat().await
-    {
-        return assess_repeat(repeated, first_token).await;
-    }
-    let assessed = scoring::assess(&audit.reference, model, case, limit).await;
-    let says_little = match &assessed {
-        Ok(assessment) => assessment.weighed() < FEWEST_TOKENS && assessment.score() == 0.0,
-        Err(skip) => *skip == "parsed",
-    };
-    match says_little {
-        true if let Some(repeated) = repeat().await => assess_repeat(repeated, first_token).await,
-        _ => assessed,
-    }
-}
-
-fn skip(exchange: &Exchange, check: &str, reason: &str) {
-    exchange.metrics().shadow_skipped.count([check, reason]);
-    tracing::debug!(
-        request_id = exchange.id,
-        trace_id = exchange.trace_id(),
-        check,
-        reason,
-        "the shadow skipped a check"
-    );
 }
 
 fn record(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use plumbline_config::{Config, Mode};
+use plumbline_config::Config;
 use plumbline_net::error::Error;
 
 use crate::backend::Backend;
@@ -42,8 +42,7 @@ impl Generation {
         let profile = first.profile();
         let name_is_unknown = self.config.model.is_none()
             && (first.config.model.is_some() || profile.base_names.is_empty());
-        self.config.mode == Mode::Guard
-            && !profile.adapters.iter().any(|adapter| adapter == name)
+        !profile.adapters.iter().any(|adapter| adapter == name)
             && (name_is_unknown || name.is_empty() || self.is_our_model(name))
     }
 

@@ -5,11 +5,16 @@ use std::sync::atomic::Ordering;
 
 use plumbline_config::{Config, Mode, Plan, Role};
 use plumbline_net::error::Error;
+use plumbline_protocol::conversation::Conversation;
 use plumbline_protocol::routes::Affinity;
 
 use crate::backend::Backend;
 use crate::health::State;
 use crate::phase::Phase;
+
+/// A conversation leaves its backend if that has half as many requests again as the least busy
+/// one, and at least so many more.
+const LEAST_OVERLOAD: usize = 4;
 
 pub struct Fleet {
     backends: Vec<Arc<Backend>>,
@@ -126,8 +131,41 @@ impl Fleet {
     }
 
     /// The one backend for an answer that may not move.
-    pub fn for_observing(&self, plan: &Plan) -> Option<Arc<Backend>> {
-        self.without_failover(self.allowed(plan)).cloned()
+    pub fn for_observing(
+        &self,
+        plan: &Plan,
+        conversation: Option<Conversation>,
+    ) -> Option<Arc<Backend>> {
+        let best = self.without_failover(self.allowed(plan))?;
+        Some(Arc::clone(self.for_conversation(best, plan, conversation)))
+    }
+
+    /// Of the backends that are as fit as `best` and not overloaded, the one that has its prefix cached.
+    fn for_conversation<'a>(
+        &'a self,
+        best: &'a Arc<Backend>,
+        plan: &Plan,
+        conversation: Option<Conversation>,
+    ) -> &'a Arc<Backend> {
+        let Some(conversation) = conversation.filter(|_| self.backends.len() > 1) else {
+            return best;
+        };
+        let Rank { fitness, is_standing_by, load: (least, _), .. } = self.rank(best);
+        let most = least + LEAST_OVERLOAD.max(least / 2);
+        let is_as_good = |backend: &&Arc<Backend>| {
+            let rank = self.rank(backend);
+            !is_standing_by && !rank.is_standing_by && rank.fitness == fitness && rank.load.0 < most
+        };
+        let as_good = self.allowed(plan).filter(is_as_good);
+        as_good.max_by_key(|backend| conversation.preference_for(backend.name())).unwrap_or(best)
+    }
+
+    /// Whether it may get a request that another has answered with 429. A fallback is kept free for
+    /// rescues, and a pool may lead back to the backend that refused.
+    pub fn takes_overflow(&self, backend: &Backend) -> bool {
+        self.role_of(backend) == Role::Serve
+            && backend.state() == State::Healthy
+            && !backend.config.pool
     }
 
     /// A fallback gets such a request only if the operator has taken every serving backend out.
@@ -176,8 +214,16 @@ impl Fleet {
 
     /// The backends to try for a new request, in order. However unfit, the last that can serve
     /// still gets requests.
-    pub fn for_request<'a>(&'a self, plan: &'a Plan, is_for_canary: bool) -> Candidates<'a> {
-        let best = || self.allowed(plan).min_by_key(|backend| self.rank(backend));
+    pub fn for_request<'a>(
+        &'a self,
+        plan: &'a Plan,
+        is_for_canary: bool,
+        conversation: Option<Conversation>,
+    ) -> Candidates<'a> {
+        let best = || {
+            let best = self.allowed(plan).min_by_key(|backend| self.rank(backend))?;
+            Some(self.for_conversation(best, plan, conversation))
+        };
         let first = self.canary().filter(|_| is_for_canary).or_else(best);
         Candidates { fleet: self, plan, first, has_begun: false, others: None }
     }

@@ -1,11 +1,12 @@
-//! A versioned JSON file in the state folder.
+//! A versioned JSON file in the state folder, which replicas share.
 //!
-//! It is written on a task of its own, so that no disk can hold up a decision.
+//! Each replica keeps its own state in memory, so that no disk can hold up a decision. A task of its
+//! own merges that into the file, under a lock, and takes in what the others have put there.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use plumbline_common::text::read_text;
 use plumbline_config::Config;
@@ -14,32 +15,50 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 const MAX_BYTES: u64 = 1 << 20;
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the report of a decision waits for it to reach the disk.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long one attempt waits for another replica's lock.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What one file holds, beside its `version`.
-pub trait Contents: Clone + Serialize + DeserializeOwned + Send + Sync + 'static {
+pub trait Contents: Clone + PartialEq + Serialize + DeserializeOwned + Send + 'static {
     const FILE_NAME: &str;
     const FORMAT_VERSION: u64;
     /// What the log calls it.
     const SUBJECT: &str;
 }
 
-pub struct StateFile<T> {
+/// One replica's state at one moment.
+pub trait Snapshot: Send + 'static {
+    type Contents: Contents;
+
+    /// What the file should hold, given what it does. `None` stands for no file.
+    fn merge(&self, file: Option<Self::Contents>) -> Option<Self::Contents>;
+}
+
+pub struct StateFile {
     /// `None` without a `state_dir`.
     path: Option<PathBuf>,
-    /// The latest contents, and their number.
-    wanted: watch::Sender<(u64, Option<T>)>,
+    /// The number of this replica's latest change.
+    changed: watch::Sender<u64>,
     /// The number last tried, and why it could not be written.
     tried: watch::Sender<(u64, Option<String>)>,
 }
 
-impl<T: Contents> StateFile<T> {
-    pub fn new(config: &Config) -> Self {
+/// What came of one merge.
+pub struct Synced<S: Snapshot> {
+    pub snapshot: S,
+    pub merged: Option<S::Contents>,
+    /// Whether the file holds that.
+    pub is_saved: bool,
+}
+
+impl StateFile {
+    pub fn new<T: Contents>(config: &Config) -> Self {
         Self {
             path: config.state_dir.as_ref().map(|folder| folder.join(T::FILE_NAME)),
-            wanted: watch::Sender::new((0, None)),
+            changed: watch::Sender::new(0),
             tried: watch::Sender::new((0, None)),
         }
     }
@@ -48,24 +67,19 @@ impl<T: Contents> StateFile<T> {
         self.path.is_some()
     }
 
-    pub fn keep(&self, contents: &T) {
-        self.wanted.send_modify(|wanted| *wanted = (wanted.0 + 1, Some(contents.clone())));
+    /// Has the state merged into the file at once.
+    pub fn note_change(&self) {
+        self.changed.send_modify(|number| *number += 1);
     }
 
-    /// What was last kept, by this process or by an earlier one.
-    pub fn recall(&self) -> Result<Option<T>, String> {
-        let kept = self.wanted.borrow().1.clone();
-        match &self.path {
-            Some(path) if kept.is_none() => {
-                read(path).map_err(|error| format!("{} can't be read: {error}", path.display()))
-            }
-            _ => Ok(kept),
-        }
+    pub fn recall<T: Contents>(&self) -> Result<Option<T>, String> {
+        let Some(path) = &self.path else { return Ok(None) };
+        read(path).map_err(|error| format!("{} can't be read: {error}", path.display()))
     }
 
-    /// Whether a restart would find all that was kept.
+    /// Whether a restart would find every change.
     pub fn is_saved(&self) -> bool {
-        let latest = self.wanted.borrow().0;
+        let latest = *self.changed.borrow();
         self.has_folder() && *self.tried.borrow() == (latest, None)
     }
 
@@ -74,36 +88,81 @@ impl<T: Contents> StateFile<T> {
         self.tried.borrow().1.clone()
     }
 
-    /// Waits, but not for long, until all that was kept has been written or has failed to be.
+    /// Waits, but not for long, until every change has been written or has failed to be.
     pub async fn flush(&self) {
-        let (latest, mut tried) = (self.wanted.borrow().0, self.tried.subscribe());
+        let (latest, mut tried) = (*self.changed.borrow(), self.tried.subscribe());
         if self.has_folder() {
             let caught_up = tried.wait_for(|&(number, _)| number >= latest);
             let _ = tokio::time::timeout(WRITE_TIMEOUT, caught_up).await;
         }
     }
 
-    /// Writes what is kept, for ever.
-    pub async fn run(&self) {
+    /// Keeps the file and this replica in step, for ever. While `snapshot` gives none, the file is
+    /// left alone.
+    pub async fn run<S: Snapshot>(
+        &self,
+        snapshot: impl Fn() -> Option<S>,
+        take_in: impl Fn(Synced<S>),
+    ) {
         let Some(path) = &self.path else { return };
-        let mut wanted = self.wanted.subscribe();
+        let mut changed = self.changed.subscribe();
         loop {
-            let (number, contents) = wanted.borrow_and_update().clone();
-            if let Some(contents) = contents.filter(|_| *self.tried.borrow() != (number, None)) {
-                let target = path.clone();
-                let writing = tokio::task::spawn_blocking(move || write(&target, &contents));
-                let error = writing.await.unwrap_or_else(|error| Err(error.into())).err();
-                let error = error.map(|it| format!("{} can't be written: {it}", path.display()));
-                let (_, earlier) = self.tried.send_replace((number, error.clone()));
-                if let (Some(error), None) = (error, earlier) {
-                    let subject = T::SUBJECT;
-                    tracing::warn!(
-                        error,
-                        "cannot save {subject}, so a restart would undo a change"
-                    );
-                }
+            let (number, mut error) = (*changed.borrow_and_update(), None);
+            if let Some(snapshot) = snapshot() {
+                let (target, has_news) = (path.clone(), *self.tried.borrow() != (number, None));
+                let syncing = move || (sync(&target, &snapshot, has_news), snapshot);
+                let Ok(((merged, written), snapshot)) = tokio::task::spawn_blocking(syncing).await
+                else {
+                    return;
+                };
+                error =
+                    written.err().map(|it| format!("{} can't be written: {it}", path.display()));
+                take_in(Synced { snapshot, merged, is_saved: error.is_none() });
             }
-            let _ = tokio::time::timeout(RETRY_INTERVAL, wanted.changed()).await;
+            if let (Some(error), (_, None)) =
+                (&error, self.tried.send_replace((number, error.clone())))
+            {
+                let subject = S::Contents::SUBJECT;
+                tracing::warn!(error, "cannot save {subject}, so a restart would undo a change");
+            }
+            let _ = tokio::time::timeout(SYNC_INTERVAL, changed.changed()).await;
+        }
+    }
+}
+
+/// Most rounds only read. A file that can't be read is replaced only for the sake of news.
+fn sync<S: Snapshot>(
+    path: &Path,
+    snapshot: &S,
+    has_news: bool,
+) -> (Option<S::Contents>, io::Result<()>) {
+    let merged = match read(path) {
+        Ok(held) if snapshot.merge(held.clone()) == held => return (held, Ok(())),
+        Err(_) if !has_news => return (None, Ok(())),
+        held => snapshot.merge(held.ok().flatten()),
+    };
+    let _lock = match lock(path) {
+        Ok(lock) => lock,
+        Err(error) => return (merged, Err(error)),
+    };
+    let merged = snapshot.merge(read(path).ok().flatten());
+    let written = merged.as_ref().map_or(Ok(()), |merged| write(path, merged));
+    (merged, written)
+}
+
+/// The system lets go of it if this process dies.
+fn lock(path: &Path) -> io::Result<File> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let file = File::options().create(true).append(true).open(path.with_extension("lock"))?;
+    let start = Instant::now();
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(file),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(_) if start.elapsed() > LOCK_TIMEOUT => {
+                return Err(io::Error::other("another proxy holds its lock"));
+            }
+            Err(_) => std::thread::sleep(Duration::from_millis(5)),
         }
     }
 }
@@ -136,7 +195,6 @@ fn write<T: Contents>(path: &Path, contents: &T) -> io::Result<()> {
     }
 
     let folder = path.parent().unwrap_or(path);
-    fs::create_dir_all(folder)?;
     let unfinished = path.with_extension("tmp");
     let mut file = File::create(&unfinished)?;
     let versioned = Versioned { version: T::FORMAT_VERSION, contents };

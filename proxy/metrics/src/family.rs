@@ -22,7 +22,7 @@ pub enum Values {
     /// One of these, in too many combinations to show each at zero.
     #[cfg_attr(not(test), expect(dead_code, reason = "only the manual lists them"))]
     Rarely(&'static [&'static str]),
-    /// Text from the configuration, the build or a server. Only for gauges that a scrape sets.
+    /// Text from the configuration, the build or a server. Never a client's.
     Text,
 }
 
@@ -46,6 +46,10 @@ pub type Total<const N: usize> = Labelled<prometheus::CounterVec, N>;
 impl<const N: usize> Counter<N> {
     pub fn count(&self, labels: [&str; N]) {
         self.add(labels, 1);
+    }
+
+    pub fn get(&self, labels: [&str; N]) -> u64 {
+        self.series.with_label_values(&labels).get()
     }
 
     pub fn add(&self, labels: [&str; N], amount: u64) {

@@ -6,6 +6,8 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 /// Names the cause when another backend than the first choice, or a nudge, gave the response.
 pub const RESCUED: HeaderName = HeaderName::from_static("x-plumbline-rescued");
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// The same in a response, where a backend's own can't take its place.
+pub const OUR_REQUEST_ID: HeaderName = HeaderName::from_static("x-plumbline-request-id");
 /// Where Anthropic's clients put their key.
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 

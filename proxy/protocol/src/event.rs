@@ -167,6 +167,17 @@ pub enum Finish {
     Abort,
 }
 
+impl Finish {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::Repetition => "repetition",
+            Self::Abort => "abort",
+        }
+    }
+}
+
 /// What a delta without text shows about the token behind it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Silence {

@@ -85,7 +85,17 @@ impl BodyFacts {
     pub fn with<'a>(&'a self, route: &'a str, headers: &'a HeaderMap) -> RequestFacts<'a> {
         let Self { ref model, stream, images, tools, temperature, prompt_bytes } = *self;
         let headers = Some(headers);
-        RequestFacts { model, route, headers, stream, images, tools, temperature, prompt_bytes }
+        RequestFacts {
+            model,
+            route,
+            headers,
+            client: "",
+            stream,
+            images,
+            tools,
+            temperature,
+            prompt_bytes,
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the proxy needs to know about a request, read once.
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -9,6 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::aliases::Alias;
+use crate::conversation::Conversation;
 use crate::json::RequestJson;
 
 /// Eight times what OpenAI allows. A request for more is relayed without being guarded.
@@ -121,6 +123,8 @@ pub struct RequestInfo {
     pub aliases: Vec<Alias>,
     /// The last message is the assistant's.
     pub ends_with_assistant: bool,
+    /// `None` for audio, and for a prompt of ids.
+    pub conversation: Option<Conversation>,
     pub resume: Resume,
     /// Servers make the same prompt of it as of its chat form, token for token.
     pub renders_as_chat: bool,
@@ -210,9 +214,22 @@ impl RequestInfo {
             ..Self::from_settings(request)
         };
         let mut text = String::new();
-        for message in &messages {
+        let mut conversation =
+            Conversation::new(&info.model, request.raw("tools").map_or(&[], |tools| tools));
+        let first_turn = messages.iter().position(|it| it.role == "user").unwrap_or(messages.len());
+        for (at, message) in messages.iter().enumerate() {
+            let (start, media) = (text.len(), info.media);
             info.read_message(message, &mut text);
+            // Clients move their cache markers from turn to turn, so it is the text that counts.
+            let content = message.content.filter(|_| info.media > media);
+            let content = content.map_or(&text[start..], RawValue::get);
+            match at.cmp(&first_turn) {
+                Ordering::Less => conversation.add_to_preamble(content),
+                Ordering::Equal => conversation.add_to_first_turn(content),
+                Ordering::Greater => conversation.is_first_turn &= message.role != "assistant",
+            }
         }
+        info.conversation = Some(conversation);
         (info.choices <= MAX_CHOICES).then_some((info, text))
     }
 

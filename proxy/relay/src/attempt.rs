@@ -161,6 +161,10 @@ pub async fn recover<A: Attempt>(
     resumed: impl Future<Output = ()>,
 ) -> Recovery<A::Answer> {
     let mut situation = situation(&log.exchange, choice, fault);
+    match log.exchange.plan.mode {
+        Mode::Guard => log.note_decision(fault, decide(fault, &situation)),
+        _ => observe(log, current, fault),
+    }
     let (mut resumed, earlier) = (std::pin::pin!(resumed), log.unpaid_attempts());
     loop {
         let steers = match decide(fault, &situation) {
@@ -218,12 +222,33 @@ pub async fn recover<A: Attempt>(
 /// The same for a response that nothing can take over from any more.
 pub fn without_rescue(log: &mut AnswerLog, fault: Fault) -> Recovery<()> {
     let usual = situation(&log.exchange, &ChoiceState::default(), fault);
-    conclude(log, fault, decide(fault, &Situation { can_move: false, can_steer: false, ..usual }))
+    let action = decide(fault, &Situation { can_move: false, can_steer: false, ..usual });
+    if log.exchange.plan.mode == Mode::Guard {
+        log.note_decision(fault, action);
+    }
+    conclude(log, fault, action)
+}
+
+/// Notes what `mode = "guard"` would do about a fault that is only watched.
+pub fn observe(log: &mut AnswerLog, current: &Backend, fault: Fault) {
+    let (exchange, info) = (&log.exchange, &log.exchange.request.info);
+    let may_draw_again = matches!(fault, Fault::Broken(_)) && exchange.is_sampled(current);
+    let others = candidates(exchange, current, may_draw_again);
+    let is_rigid = info.stream && info.constrained;
+    let choice = ChoiceState { is_whole: !info.stream, is_rigid, ..ChoiceState::default() };
+    let in_guard = Situation {
+        on_loop: exchange.plan.on_loop_in_guard,
+        can_move: others.iter().any(|it| !it.down.is_set()),
+        can_steer: exchange.plan.guard.nudge && exchange.can_be_nudged(),
+        ..situation(exchange, &choice, fault)
+    };
+    let action = if info.is_watched_only { Action::GoOn } else { decide(fault, &in_guard) };
+    log.note_decision(fault, action);
 }
 
 fn situation(exchange: &Exchange, choice: &ChoiceState, fault: Fault) -> Situation {
     let (info, guard) = (&exchange.request.info, &exchange.plan.guard);
-    let retries = exchange.generation.config.mode == Mode::Guard;
+    let retries = exchange.plan.mode == Mode::Guard;
     let has_asked =
         matches!(fault, Fault::Loop(alarm) if choice.asked_about == Some(alarm.stretch));
     let may_ask = !choice.has_moved_for_loop;

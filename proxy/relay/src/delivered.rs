@@ -6,6 +6,7 @@ use plumbline_protocol::defect::{Defect, Place};
 use plumbline_protocol::event::{CallDelta, Delta, ReasoningField};
 use plumbline_protocol::extras::Extras;
 use plumbline_request::exchange::Exchange;
+use plumbline_request::observer::Generated;
 
 /// About two million tokens. A longer answer is still relayed and guarded, but can't be moved.
 const MAX_BYTES: usize = 8 << 20;
@@ -124,6 +125,15 @@ impl Delivered {
         let &Self { reasoning_field, has_role, has_gaps, .. } = self;
         let start = Self { reasoning, content, tokens, bytes, ..Self::default() };
         Self { reasoning_field, has_role, has_gaps, ..start }
+    }
+
+    /// For an incident.
+    pub fn to_generated(&self) -> Generated {
+        let (reasoning, content, calls) =
+            (self.reasoning.clone(), self.content.clone(), self.calls.clone());
+        let mut text = Generated::new(true);
+        text.record(&Delta { reasoning, content, calls, ..Delta::default() });
+        text
     }
 
     pub fn all_text(&self) -> String {

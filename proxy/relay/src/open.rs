@@ -60,9 +60,13 @@ impl Opening {
     async fn send_first(&mut self, log: &mut AnswerLog) -> Option<Sending> {
         let exchange = Arc::clone(&log.exchange);
         let (fleet, plan) = (&exchange.generation.fleet, &exchange.plan);
-        let is_observed = exchange.generation.config.mode == Mode::Observe;
+        let is_observed = exchange.plan.mode == Mode::Observe;
+        let conversation = exchange.request.info.conversation;
         if is_observed || exchange.pinned_to().is_some() {
-            let backend = exchange.pinned_to().cloned().or_else(|| fleet.for_observing(plan))?;
+            let backend = exchange
+                .pinned_to()
+                .cloned()
+                .or_else(|| fleet.for_observing(plan, conversation))?;
             log.meant_for(&backend);
             let restated =
                 if is_observed { None } else { self.request_for(&exchange, &backend).await.ok() };
@@ -74,7 +78,8 @@ impl Opening {
             let admitted = fleet.least_busy().reaches(|state| state != State::Probing);
             let _ = tokio::time::timeout(ADMISSION_WAIT, admitted).await;
         }
-        let candidates = fleet.for_request(plan, matches!(exchange.placement, Placement::Canary));
+        let candidates =
+            fleet.for_request(plan, matches!(exchange.placement, Placement::Canary), conversation);
         let first = candidates.first()?;
         let meant_for = fleet.meant_for(first, plan);
         log.meant_for(meant_for);
@@ -135,6 +140,9 @@ impl Opening {
                 return Err(self.give_up(log, Fault::Unreachable));
             };
             let (fault, mut frozen, failure) = match head {
+                Head::Arrived(upstream) if upstream.is_rate_limit() => {
+                    return self.overflow(log, upstream).await;
+                }
                 Head::Frozen(sending) => (Fault::Frozen, Some(sending), None),
                 Head::Failed(fault) => (fault, None, None),
                 Head::Arrived(upstream) => {
@@ -185,6 +193,37 @@ impl Opening {
         }
     }
 
+    /// A 429 is tried once on another serving backend. If that does no better, the client gets the first.
+    async fn overflow(
+        mut self,
+        log: &mut AnswerLog,
+        refusal: Box<Upstream>,
+    ) -> Result<Upstream, Response> {
+        let (exchange, first) = (Arc::clone(&log.exchange), Arc::clone(refusal.backend()));
+        let (fleet, info) = (&exchange.generation.fleet, &exchange.request.info);
+        self.best_failure = Some(refusal);
+        let may_move = exchange.plan.mode == Mode::Guard && !info.has_side_effects;
+        let other = (self.candidates(&exchange, &first, false).into_iter())
+            .find(|it| may_move && fleet.takes_overflow(it) && log.may_try(it, Fault::Busy));
+        if let Some(other) = other
+            && let Ok(request) = self.request_for(&exchange, &other).await
+        {
+            let head = Sending::new(&exchange, &other, request, FROZEN_AFTER).head().await;
+            let checked = self.check(log, head).await;
+            let result = if checked.is_ok() { "answered" } else { "refused" };
+            exchange.metrics().rate_limit_retries.count([first.name(), result]);
+            if let Ok(upstream) = checked {
+                if fleet.is_on_trial(&first) {
+                    self.left = Some((first, Fault::Refused));
+                } else if self.left.is_none() {
+                    log.meant_for(&other);
+                }
+                return Ok(self.begin(log, upstream));
+            }
+        }
+        Err(self.give_up(log, Fault::Refused))
+    }
+
     fn begin(self, log: &mut AnswerLog, upstream: Upstream) -> Upstream {
         if let Some((canary, Fault::Refused)) = &self.left {
             log.backend_failed(canary, Cause::Error);
@@ -223,7 +262,11 @@ impl Attempt for Opening {
     /// However unfit, the last backend that can serve still gets the requests that arrive.
     fn candidates(&self, exchange: &Exchange, current: &Backend, _: bool) -> Vec<Arc<Backend>> {
         let is_canarys = matches!(exchange.placement, Placement::Canary);
-        let ranked = exchange.generation.fleet.for_request(&exchange.plan, is_canarys);
+        let ranked = exchange.generation.fleet.for_request(
+            &exchange.plan,
+            is_canarys,
+            exchange.request.info.conversation,
+        );
         // A frozen request may wait for long enough that a backend that it left is back. It may
         // also be answered yet, which is better than an ejected backend's answer.
         let has_turn = |backend: &Arc<Backend>| match self.is_frozen {

@@ -35,8 +35,7 @@ impl Relay {
         let (budget, store) = (Arc::clone(&self.budget), Arc::clone(&self.store));
         let mut log = AnswerLog::new(Arc::clone(&exchange), observer, budget, store);
         let info = &exchange.request.info;
-        let is_watched_only =
-            exchange.generation.config.mode == Mode::Observe || info.is_watched_only;
+        let is_watched_only = exchange.plan.mode == Mode::Observe || info.is_watched_only;
         let mut as_stream = !is_watched_only && can_assemble(&exchange);
         loop {
             let upstream = match open::open(&mut log, as_stream).await {

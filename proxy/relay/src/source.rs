@@ -36,7 +36,7 @@ pub struct Source {
     /// Tokens that were read and can't be delivered.
     pub discarded: u64,
     /// Its number in the log.
-    part: usize,
+    pub part: usize,
     /// Choices that it is still to finish.
     open: BTreeSet<usize>,
     /// Choices that were taken from it. Their deltas are dropped.
@@ -93,6 +93,7 @@ impl Source {
             Next::Pending => return Read::Pending,
             Next::Event(mut event) => {
                 let marks = self.watch(log, &mut event);
+                log.note_id_in(&event);
                 return Read::Event(event, marks);
             }
             Next::End => {
@@ -333,11 +334,11 @@ impl Source {
 
 /// False for an answer that is passed on as it comes, whatever happens.
 pub fn may_edit(exchange: &Exchange) -> bool {
-    exchange.generation.config.mode == Mode::Guard && !exchange.request.info.is_watched_only
+    exchange.plan.mode == Mode::Guard && !exchange.request.info.is_watched_only
 }
 
 pub fn acts_on_loops(exchange: &Exchange) -> bool {
-    exchange.generation.config.mode == Mode::Guard
+    exchange.plan.mode == Mode::Guard
         && matches!(exchange.plan.guard.on_loop, OnLoop::Failover | OnLoop::Stop)
 }
 

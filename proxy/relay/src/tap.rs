@@ -82,6 +82,7 @@ impl Tap {
                 }
             };
             while let Some((choice, fault)) = self.source.take_fault() {
+                attempt::observe(&mut self.log, self.source.backend(), fault);
                 if !matches!(fault, Fault::Loop(_) | Fault::EndedAsLoop | Fault::Broken(_)) {
                     attempt::without_rescue(&mut self.log, fault);
                 }
@@ -91,6 +92,7 @@ impl Tap {
                 }
             }
             if is_over {
+                self.log.note_id(|| self.writer.as_mut()?.id());
                 self.log.conclude(self.source.prompt_tokens());
             }
             if self.source.is_spent() {

@@ -10,4 +10,5 @@ pub mod exchange;
 pub mod fault;
 pub mod observer;
 pub mod process;
+pub mod span;
 pub mod upstream;

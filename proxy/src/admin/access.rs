@@ -1,11 +1,12 @@
-//! Who may change something through the admin listener.
+//! Who may change something through the admin listener, or read users' text on it.
 //!
 //! Loopback alone doesn't keep a web page out: the operator's browser is on loopback too. It can be
 //! made to post across sites, or to take this listener for the page's own host by DNS rebinding.
 
 use std::net::IpAddr;
 
-use http::header::{CONTENT_TYPE, HOST, ORIGIN};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, HOST, ORIGIN};
 use http::request::Parts;
 use http::uri::Authority;
 use http::{HeaderMap, StatusCode};
@@ -13,15 +14,42 @@ use plumbline_common::key;
 use plumbline_config::Config;
 use plumbline_net::body::ApiError;
 
-pub fn check(config: &Config, request: &Parts) -> Result<(), ApiError> {
-    let forbid = |code, message| Err(ApiError::new(StatusCode::FORBIDDEN, code, message));
-    let headers = &request.headers;
-    if could_be_from_a_page(headers) {
+pub fn may_order(config: &Config, request: &Parts) -> Result<(), ApiError> {
+    if could_be_from_a_page(&request.headers) {
         let message = "this route takes nothing that a web page could send: no Origin, and no form";
         return forbid("from_a_page", message);
     }
+    is_operator(config, request, key::bearer(&request.headers))
+}
+
+/// The operator's own browser may, and can only give the token as a password. It sends that along
+/// with any site's requests, so no order is taken on it.
+pub fn may_read_text(config: &Config, request: &Parts) -> Result<(), ApiError> {
+    let headers = &request.headers;
+    let is_own_site =
+        headers.get("sec-fetch-site").is_none_or(|it| it == "none" || it == "same-origin");
+    if headers.contains_key(ORIGIN) || !is_own_site {
+        return forbid("from_a_page", "it was asked for by another site");
+    }
+    is_operator(config, request, key::bearer(headers).or(password(headers).as_deref()))
+}
+
+fn password(headers: &HeaderMap) -> Option<Vec<u8>> {
+    let (scheme, encoded) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let pair = BASE64_STANDARD
+        .decode(encoded.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    pair.splitn(2, |&byte| byte == b':').nth(1).map(<[u8]>::to_vec)
+}
+
+fn forbid(code: &'static str, message: &str) -> Result<(), ApiError> {
+    Err(ApiError::new(StatusCode::FORBIDDEN, code, message))
+}
+
+fn is_operator(config: &Config, request: &Parts, presented: Option<&[u8]>) -> Result<(), ApiError> {
     match &config.admin_token {
-        Some(token) if key::is_accepted(key::bearer(headers), [token.expose()]) => Ok(()),
+        Some(token) if key::is_accepted(presented, [token.expose()]) => Ok(()),
         Some(_) => {
             let message = "the admin token is missing or wrong";
             Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_admin_token", message))
@@ -65,8 +93,6 @@ fn is_loopback(address: IpAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use http::header::AUTHORIZATION;
-
     use super::*;
 
     /// The tests through the binary listen on loopback only.
@@ -78,7 +104,7 @@ mod tests {
             config.admin_token = token.map(|token| token.parse().unwrap());
             let request = http::Request::post("/").header(HOST, "[::1]:9090");
             let (head, ()) = request.header(AUTHORIZATION, sent).body(()).unwrap().into_parts();
-            check(&config, &head).err().map(|error| error.code)
+            may_order(&config, &head).err().map(|error| error.code)
         };
         assert_eq!(refusal("[::1]:9090", None, ""), None);
         for admin in ["0.0.0.0:9090", "[::]:9090", "192.0.2.7:9090"] {

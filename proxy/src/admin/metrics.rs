@@ -39,6 +39,8 @@ fn describe_proxy(audit: &Audit) {
     metrics.config_info.clear();
     metrics.config_info.set([mode, config.model.as_ref().map_or("", |model| &model.source)], 1);
 
+    (0..config.rule_names().count())
+        .for_each(|it| metrics.rule_hits.add([&config.rule_label(it)], 0));
     metrics.certificates_valid.set([], tls::unusable() == 0);
     if reference.is_on() {
         metrics.reference_up.set([], reference.is_up());

@@ -1,11 +1,13 @@
-//! The admin listener's routes. Those that only read show no user's text, and are open. Orders
-//! have to get past `access`.
+//! The admin listener's routes. Those that only read are open. Orders, and users' text in an
+//! incident, have to get past `access`.
 
 mod access;
 mod drained;
+mod incidents;
 mod metrics;
 mod orders;
 mod status;
+mod ui;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -39,13 +41,26 @@ async fn route(app: Arc<App>, request: Parts) -> Result<Response, Infallible> {
         "/drained" => drained::wait(&app).await,
         "/metrics" => scrape(app).await,
         "/status" => status(&app).await,
+        path if let Some(rest) = below(path, "/ui") => ui::page(&app, &request, rest).await,
+        path if let Some(rest) = below(path, "/incidents") => {
+            incidents::json(&app, &request, rest).await
+        }
         path => match Command::at(path) {
             Some(command) => obey(&app, &request, command).await,
-            None => {
-                reply(StatusCode::NOT_FOUND, TEXT, "try /status, /metrics, /healthz or /readyz\n")
-            }
+            None => reply(
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "try /ui, /status, /incidents, /metrics, /healthz or /readyz\n",
+            ),
         },
     })
+}
+
+/// What follows `root` in `path`, without the slashes around it.
+fn below<'a>(path: &'a str, root: &str) -> Option<&'a str> {
+    path.strip_prefix(root)
+        .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        .map(|it| it.trim_matches('/'))
 }
 
 /// Off the threads that carry streams: counting the open files takes longer with each connection.
@@ -62,8 +77,10 @@ async fn status(app: &App) -> Response {
 
 async fn obey(app: &App, request: &Parts, command: Command) -> Response {
     let result = if request.method == Method::POST {
-        access::check(&app.latest().generation.config, request)
-            .and_then(|()| command.carry_out(app))
+        match access::may_order(&app.latest().generation.config, request) {
+            Ok(()) => command.carry_out(app).await,
+            refused => refused,
+        }
     } else {
         Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "not_a_post", "an order must be a POST"))
     };

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use percent_encoding::percent_decode_str;
 use plumbline_audit::ejection;
-use plumbline_fleet::health::{Event, Order};
+use plumbline_fleet::health::Order;
 use plumbline_fleet::phase::Phase;
 use plumbline_net::body::ApiError;
 
@@ -33,14 +33,16 @@ impl Command {
         }
     }
 
-    pub fn carry_out(self, app: &App) -> Result<(), ApiError> {
-        let mut orders = app.orders.lock();
-        let configured = app.latest();
+    pub async fn carry_out(self, app: &App) -> Result<(), ApiError> {
         let conflict = |message| ApiError::new(StatusCode::CONFLICT, "not_possible", message);
         let (name, order) = match self {
-            Self::Rollout(phase) => return app.auditor.rollout.order(phase).map_err(conflict),
+            Self::Rollout(phase) => {
+                return app.auditor.rollout.order(phase).await.map_err(conflict);
+            }
             Self::Backend(name, order) => (name, order),
         };
+        let mut orders = app.orders.lock();
+        let configured = app.latest();
         let backends = configured.generation.fleet.all();
         let backend = backends.iter().find(|backend| backend.name() == name).ok_or_else(|| {
             let names: Vec<&str> = backends.iter().map(|backend| backend.name()).collect();
@@ -53,10 +55,12 @@ impl Command {
                     "`{name}` is a pool: drain it, or eject its members"
                 )));
             }
-            Some(order) => _ = backend.apply(Event::Ordered(order)),
-            None => ejection::readmit(&configured.audit, backend),
+            Some(order) => orders.give(backend, order),
+            None => {
+                orders.note_readmission(backend);
+                ejection::readmit(&configured.audit, backend);
+            }
         }
-        orders.save(&configured.generation.fleet);
         let (order, state) = (order.map_or("readmit", Order::name), backend.state().name());
         tracing::info!(backend = name, order, state, "the operator gave an order");
         Ok(())

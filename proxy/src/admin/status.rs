@@ -14,7 +14,7 @@ use crate::state::{App, Configured};
 /// It is also the answer to an order, so it first lets what it reports reach the disk.
 pub async fn status(app: &App) -> Value {
     let configured = &*app.latest();
-    tokio::join!(app.auditor.rollout.catch_up(&configured.audit), app.orders.flush());
+    tokio::join!(app.auditor.rollout.catch_up(&configured.audit), app.orders.file.flush());
     let (rollout, canary_share) = (
         app.auditor.rollout.status(&configured.audit),
         app.auditor.rollout.drawn_share(&configured.audit),
@@ -26,6 +26,11 @@ pub async fn status(app: &App) -> Value {
         .iter()
         .map(|backend| backend_status(configured, backend, canary_share))
         .collect();
+    let config = &configured.generation.config;
+    let rules = config.rule_names().enumerate().map(|(index, name)| {
+        let hits = app.process.metrics.rule_hits.get([&config.rule_label(index)]);
+        json!({"number": index + 1, "name": name, "hits": hits})
+    });
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "mode": configured.generation.config.mode,
@@ -37,6 +42,8 @@ pub async fn status(app: &App) -> Value {
         "backends": backends,
         "orders": {"saved": app.orders.are_saved(), "error": app.orders.error()},
         "rollout": rollout,
+        "rules": Vec::from_iter(rules),
+        "reload_refused_at": app.refused_reload.load().as_ref().map(|refused| &refused.time),
     })
 }
 

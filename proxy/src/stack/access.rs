@@ -1,11 +1,9 @@
 //! Checks the client's key, if the operator listed any. Otherwise the backends decide.
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 use hyper::body::Incoming;
 use plumbline_common::key;
-use plumbline_config::Secret;
 use plumbline_net::body::{ApiError, Response};
-use plumbline_net::headers::API_KEY;
 
 use super::{Arrival, Stage};
 
@@ -21,15 +19,14 @@ impl Stage<Arrival<Incoming>> for Access {
         // The servers leave `/health` open too: the orchestrator that polls it has no key.
         let is_open = keys.is_empty() || request.uri().path() == "/health";
         if is_open
-            || key::is_accepted(presented_key(request.headers()), keys.iter().map(Secret::expose))
+            || key::is_accepted(
+                key::presented(request.headers()),
+                keys.iter().map(|it| it.key.expose()),
+            )
         {
             return Ok(arrival);
         }
         let message = "the API key is missing or wrong";
         Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message).into_response())
     }
-}
-
-fn presented_key(headers: &HeaderMap) -> Option<&[u8]> {
-    key::bearer(headers).or_else(|| Some(headers.get(API_KEY)?.as_bytes()))
 }

@@ -22,7 +22,7 @@ impl Stage<Arrival<Incoming>> for Limits {
     type Out = Arrival<Bytes>;
 
     async fn run(&self, arrival: Arrival<Incoming>) -> Result<Self::Out, Response> {
-        let Arrival { app, configured, request, api, marker, at } = arrival;
+        let Arrival { app, configured, request, api, marker, at, span } = arrival;
         let limits = configured.generation.config.limits;
         let (head, body) = request.into_parts();
         let reading =
@@ -36,6 +36,7 @@ impl Stage<Arrival<Incoming>> for Limits {
                 api,
                 marker,
                 at,
+                span,
             }),
             Err(Unread::Past(limit)) => {
                 app.process.metrics.refusals.count([limit.name()]);

@@ -14,20 +14,23 @@ mod pool;
 mod relayed;
 mod rules;
 mod stage;
+mod traced;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use futures_util::{FutureExt, TryFutureExt};
-use http::Request;
+use http::{HeaderValue, Request};
 use hyper::body::Incoming;
 use plumbline_config::Mode;
 use plumbline_fleet::backend::pool::Marker;
 use plumbline_net::body::{self, Response};
+use plumbline_net::headers;
 use plumbline_protocol::api::{self, Api};
 use plumbline_protocol::routes;
 use plumbline_request::exchange::Exchange;
 use plumbline_request::observer::Observer;
+use plumbline_request::span::Span;
 use tokio::time::Instant;
 use tower::{Service, ServiceBuilder, ServiceExt};
 
@@ -47,12 +50,13 @@ struct Arrival<B> {
     marker: Option<Marker>,
     /// When its head had been read.
     at: Instant,
+    span: Span,
 }
 
 impl<B> Arrival<B> {
     fn map<C>(self, convert: impl FnOnce(B) -> C) -> Arrival<C> {
-        let Self { app, configured, request, api, marker, at } = self;
-        Arrival { app, configured, request: request.map(convert), api, marker, at }
+        let Self { app, configured, request, api, marker, at, span } = self;
+        Arrival { app, configured, request: request.map(convert), api, marker, at, span }
     }
 }
 
@@ -85,7 +89,13 @@ pub fn service(
         .layer(StageLayer(policy::Policy))
         .layer(StageLayer(Canonicalize))
         .service_fn(|Planned { configured, exchange, observer }| async move {
-            Ok(configured.relay.answer(exchange.into(), observer).await)
+            let id = HeaderValue::try_from(&exchange.id);
+            let mut response = configured.relay.answer(exchange.into(), observer).await;
+            if let Ok(id) = id {
+                response.headers_mut().entry(headers::REQUEST_ID).or_insert_with(|| id.clone());
+                response.headers_mut().insert(headers::OUR_REQUEST_ID, id);
+            }
+            Ok(response)
         });
     let route = move |arrival: Arrival<Incoming>| {
         let Arrival { app, configured, api, marker, .. } = &arrival;
@@ -96,7 +106,7 @@ pub fn service(
                 return guarded.clone().oneshot(arrival).left_future();
             }
         }
-        relayed::answer(arrival.map(body::boxed)).map(Ok).boxed().right_future()
+        relayed::answer(arrival.map(body::boxed), None).map(Ok).boxed().right_future()
     };
     let routed = ServiceBuilder::new()
         .layer(StageLayer(access::Access))
@@ -104,6 +114,7 @@ pub fn service(
         .service_fn(route);
     tower::service_fn(move |request: Request<Incoming>| {
         let api = routes::api_of(request.method(), request.uri().path());
+        let span = traced::begin(&request, api.is_some());
         let arrival = Arrival {
             app: Arc::clone(&app),
             configured: app.latest(),
@@ -111,7 +122,11 @@ pub fn service(
             api,
             marker: None,
             at: Instant::now(),
+            span: span.clone(),
         };
-        routed.clone().oneshot(arrival).map_ok(move |response| api::reword(api, response))
+        routed
+            .clone()
+            .oneshot(arrival)
+            .map_ok(move |response| traced::finish(span, api::reword(api, response)))
     })
 }

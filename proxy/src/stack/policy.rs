@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::HeaderMap;
-use plumbline_config::Plan;
+use plumbline_config::{Mode, Plan};
 use plumbline_fleet::generation::Generation;
 use plumbline_net::body::{self, Response};
 use plumbline_net::listener::Limit;
@@ -33,17 +33,26 @@ impl Stage<Arrival<Bytes>> for Policy {
         };
         // The backend is the judge of a body that we can't read.
         let Some((api, Read { parsed, reading, needs })) = read else {
-            return Err(Box::pin(relayed::answer(arrival.map(body::full))).await);
+            return Err(Box::pin(relayed::answer(arrival.map(body::full), None)).await);
         };
-        let Arrival { app, configured, request, marker, .. } = arrival;
-        let (generation, head) = (Arc::clone(&configured.generation), request.into_parts().0);
-        let plan = rules::plan(&generation, head.uri.path(), &head.headers, &reading, marker)
-            .map_err(Forbidden::into_response)?;
+        let (generation, request) = (Arc::clone(&arrival.configured.generation), &arrival.request);
+        let (metrics, path) = (&arrival.app.process.metrics, request.uri().path());
+        let plan =
+            rules::plan(&generation, metrics, path, request.headers(), &reading, arrival.marker)
+                .map_err(Forbidden::into_response)?;
+        if plan.mode == Mode::Bypass {
+            return Err(Box::pin(relayed::answer(arrival.map(body::full), Some(plan))).await);
+        }
+        let Arrival { app, configured, request, span, .. } = arrival;
+        let head = request.into_parts().0;
         let placement = place(&configured, &plan, &needs).map_err(Forbidden::into_response)?;
         let process = Arc::clone(&app.process);
         let mut exchange =
             Box::new(Exchange::new(process, generation, arrived, head, api, parsed, plan));
         exchange.placement = placement;
+        if span.is_on() {
+            exchange.set_span(span);
+        }
         let observer = app.auditor.observe(&configured.audit, &mut exchange);
         Ok(Planned { configured, exchange, observer })
     }

@@ -19,11 +19,12 @@ use plumbline_relay::passthrough::{Failure, Passthrough};
 use super::rules::{self, Forbidden, Reading};
 use super::{Arrival, pool};
 
-pub async fn answer(arrival: Arrival<Body>) -> Response {
+/// It may have its `plan` already.
+pub async fn answer(arrival: Arrival<Body>, plan: Option<Plan>) -> Response {
     let (origin, generation) =
         (arrival.marker.map(|marker| marker.origin), Arc::clone(&arrival.configured.generation));
     let metrics = Arc::clone(&arrival.app.process.metrics);
-    match relay(arrival).await {
+    match relay(arrival, plan).await {
         Ok(response) => response,
         // Nothing was sent, so the pool's next pod can have it.
         Err(Failure::Backend(SendError::Refused(_))) if origin == Some(Origin::OtherInstance) => {
@@ -33,17 +34,26 @@ pub async fn answer(arrival: Arrival<Body>) -> Response {
     }
 }
 
-async fn relay(arrival: Arrival<Body>) -> Result<Response, Failure> {
+async fn relay(arrival: Arrival<Body>, plan: Option<Plan>) -> Result<Response, Failure> {
     let Arrival { app, configured, mut request, marker, .. } = arrival;
     let (generation, store) = (&*configured.generation, &configured.relay.store);
     let route = Route::new(request.method(), request.uri().path());
-    let passthrough = Passthrough { memory: &app.process.memory, generation, route: &route };
+    let (memory, metrics, mode) =
+        (&app.process.memory, &*app.process.metrics, generation.config.mode);
+    let passthrough = Passthrough { memory, metrics, generation, route: &route, mode };
 
-    let reading = read(&passthrough, &mut request).await?;
-    let plan = match rules::plan(generation, route.path(), request.headers(), &reading, marker) {
+    let planned = match plan {
+        Some(plan) => Ok(plan),
+        None => {
+            let reading = read(&passthrough, &mut request).await?;
+            rules::plan(generation, metrics, route.path(), request.headers(), &reading, marker)
+        }
+    };
+    let plan = match planned {
         Ok(plan) => plan,
         Err(forbidden) => return Ok(forbidden.into_response()),
     };
+    let passthrough = Passthrough { mode: plan.mode, ..passthrough };
     let Some((id, rest)) = route.stored_response() else {
         return passthrough.forward(&backends_for(generation, &plan, &route), request).await;
     };
@@ -99,12 +109,12 @@ async fn read(
 /// In the order in which they are tried.
 fn backends_for(generation: &Generation, plan: &Plan, route: &Route) -> Vec<Arc<Backend>> {
     let (fleet, affinity) = (&generation.fleet, route.affinity());
-    if generation.config.mode == Mode::Guard {
+    if plan.mode == Mode::Guard {
         return fleet.for_relaying(plan, affinity);
     }
     // These modes retry nothing, and leave generating to the backend that would have it without us.
     let chosen = match (route.api(), affinity) {
-        (Some(_), Affinity::None) => fleet.for_observing(plan),
+        (Some(_), Affinity::None) => fleet.for_observing(plan, None),
         (Some(_), _) => fleet.state_holder(plan).cloned(),
         (None, _) => fleet.for_relaying(plan, affinity).into_iter().next(),
     };

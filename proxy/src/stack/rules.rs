@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 use http::{HeaderMap, Method, StatusCode};
-use plumbline_config::{CanonicalizeMode, Config, Mode, OnLoop, Plan, Role};
+use plumbline_config::{Config, Mode, Plan, Role};
 use plumbline_fleet::backend::pool::Marker;
 use plumbline_fleet::generation::Generation;
+use plumbline_metrics::Metrics;
 use plumbline_net::body::{ApiError, Response};
 use plumbline_protocol::facts::{self, BodyFacts};
 use plumbline_protocol::request::ParsedRequest;
@@ -33,9 +34,9 @@ impl Reading {
 }
 
 /// Why a request is left with no backend.
-#[derive(Clone, Copy)]
 pub enum Forbidden {
-    Unread,
+    /// With the rules that leave it none, and whether its body was read.
+    ByRules(String, bool),
     OnlyPools,
     StoredElsewhere,
 }
@@ -43,9 +44,10 @@ pub enum Forbidden {
 impl Forbidden {
     pub fn into_response(self) -> Response {
         let cause = match self {
-            Self::Unread => {
-                "its body can't be read, and the rules that it might meet have no backend in common"
-            }
+            Self::ByRules(rules, true) => &format!("the rules {rules} have no backend in common"),
+            Self::ByRules(rules, false) => &format!(
+                "its body can't be read, and the rules that it might meet have no backend in common: {rules}"
+            ),
             Self::OnlyPools => {
                 "it has the header x-plumbline-rescue, so it can't go to a pool, and no other \
                  backend is allowed"
@@ -62,13 +64,19 @@ impl Forbidden {
 /// A plan that allows at least one backend. `route` must be normalized.
 pub fn plan(
     Generation { config, fleet, .. }: &Generation,
+    metrics: &Metrics,
     route: &str,
     headers: &HeaderMap,
     reading: &Reading,
     marker: Option<Marker>,
 ) -> Result<Plan, Forbidden> {
     let mut plan = plan_by_rules(config, route, headers, reading);
-    fleet.allowed(&plan).next().ok_or(Forbidden::Unread)?;
+    plan.rules.iter().for_each(|&rule| metrics.rule_hits.count([&config.rule_label(rule)]));
+    if fleet.allowed(&plan).next().is_none() {
+        let rules: Vec<_> =
+            config.confining_rules(&plan).iter().map(|it| format!("`{it}`")).collect();
+        return Err(Forbidden::ByRules(rules.join(", "), matches!(reading, Reading::Full(_))));
+    }
     let Some(marker) = marker else { return Ok(plan) };
     plan.confine(config, |backend| !backend.pool);
     fleet.allowed(&plan).next().ok_or(Forbidden::OnlyPools)?;
@@ -89,24 +97,21 @@ fn plan_by_rules(config: &Config, route: &str, headers: &HeaderMap, reading: &Re
     if let Reading::Partial(_) = reading {
         let unread = config.plan_unread(route, headers);
         plan.confine(config, |backend| unread.allows(backend.name()));
+        plan.rules.extend(unread.rules);
+        plan.rules.sort_unstable();
+        plan.rules.dedup();
     }
-    if config.mode == Mode::Observe {
-        if plan.guard.on_loop != OnLoop::Off {
-            plan.guard.on_loop = OnLoop::Observe;
-        }
-        (plan.guard.first_token_timeout, plan.guard.stall_timeout) = (None, None);
-        if plan.canonicalize != CanonicalizeMode::Off {
-            plan.canonicalize = CanonicalizeMode::Verify;
-        }
+    match (config.mode, plan.mode) {
+        (Mode::Bypass, _) => plan.mode = Mode::Bypass,
+        (_, Mode::Observe) => plan.only_observe(),
+        _ => {}
     }
     plan
 }
 
 /// What the proxy would make of one request.
 pub struct Explanation {
-    /// The rules that apply, by their places in the file.
-    pub rules: Vec<usize>,
-    /// The settings that it gets.
+    /// The rules that apply, and the settings that it gets.
     pub plan: Plan,
     /// If not, every rule with `backends` that its body might meet applies.
     pub is_fully_read: bool,
@@ -124,15 +129,6 @@ pub fn explain(config: &Config, path: &str, headers: &HeaderMap, body: &[u8]) ->
         None => Reading::of_relayed(&route, headers, body),
     };
     let is_fully_read = matches!(reading, Reading::Full(_));
-    let mut rules = Vec::new();
-    if let Reading::Full(facts) | Reading::Partial(facts) = &reading {
-        rules.extend(config.rules_met(&facts.with(route.path(), headers)));
-    }
-    if !is_fully_read {
-        rules.extend(config.rules_met_unread(route.path(), headers));
-    }
-    rules.sort_unstable();
-    rules.dedup();
     let plan = plan_by_rules(config, route.path(), headers, &reading);
-    Explanation { rules, plan, is_fully_read, is_guarded: parsed.is_some() }
+    Explanation { is_guarded: parsed.is_some() && plan.mode != Mode::Bypass, plan, is_fully_read }
 }

@@ -20,8 +20,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 pub async fn keep_running(tasks: &mut JoinSet<()>, app: &Arc<App>, program: PathBuf) {
     let (auditor, latest) = (Arc::clone(&app.auditor), app.latest_audit());
     tasks.spawn(async move { auditor.run(latest).await });
-    let own = Arc::clone(app);
-    tasks.spawn(async move { own.orders.run().await });
+    tasks.spawn(share_orders(Arc::clone(app)));
     tasks.spawn(deferred::run(Arc::clone(app)));
     let mut watched = HashSet::new();
     let mut running: Option<(Arc<Reference>, AbortHandle)> = None;
@@ -51,6 +50,16 @@ pub async fn keep_running(tasks: &mut JoinSet<()>, app: &Arc<App>, program: Path
         app.replaced(&configured).await;
         while tasks.try_join_next().is_some() {}
     }
+}
+
+/// The fleet is read under the orders' lock, so that no reload comes between.
+async fn share_orders(app: Arc<App>) {
+    let snapshot = || app.orders.lock().snapshot(&app.latest().generation.fleet);
+    let take_in = |synced| {
+        let (mut orders, latest) = (app.orders.lock(), app.latest());
+        orders.take_in(synced, &latest.generation.fleet, |it| ejection::readmit(&latest.audit, it));
+    };
+    app.orders.file.run(snapshot, take_in).await;
 }
 
 /// A server claims its share of the GPU as it starts, and would find the reference's memory missing.

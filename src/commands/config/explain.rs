@@ -42,11 +42,11 @@ impl Args {
         let body = body.as_deref().unwrap_or(ONE_WORD);
         let route = self.route.as_deref().and_then(|route| route.split('?').next()).unwrap_or(CHAT);
         ensure!(route.starts_with('/'), "--route takes a path, like {CHAT}");
-        let Explanation { rules: met, plan, is_fully_read, is_guarded } =
+        let Explanation { plan, is_fully_read, is_guarded } =
             plumbline_proxy::explain(config, route, &self.headers()?, body.as_bytes());
         if !is_fully_read {
             eprintln!(
-                "warning: this body can't be read in full on {route}, so each rule with `backends` \
+                "warning: this body can't be read in full on {route}, so each rule with `backends` or `confine_to` \
                  that it might meet applies"
             );
         }
@@ -59,7 +59,7 @@ impl Args {
         }
 
         let rules = config.rule_names().enumerate();
-        let rules = rules.map(|(index, name)| (index + 1, name, met.contains(&index)));
+        let rules = rules.map(|(index, name)| (index + 1, name, plan.rules.contains(&index)));
         if self.json {
             let rules = rules
                 .map(|(number, name, met)| json!({"number": number, "name": name, "met": met}));

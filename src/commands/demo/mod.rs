@@ -92,6 +92,7 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
             "  curl -N {proxy_url}/v1/chat/completions -H 'content-type: application/json' -d '{body}'"
         )?;
         writeln!(out, "  plumbline status --admin {admin}")?;
+        writeln!(out, "\nThe incident, with both answers side by side, is at http://{admin}/ui")?;
         runtime.block_on(async {
             serve::interrupted()?.await;
             anyhow::Ok(())
@@ -115,6 +116,7 @@ fn config(model: &str, faulty: &str, healthy: &str) -> Result<Config> {
     // The demo is about what happens once a faulty server has been let in.
     config.admission.enabled = false;
     config.shadow.eject = false;
+    config.incidents.keep_requests = true;
     config.shadow.url = Some(healthy.parse().map_err(anyhow::Error::msg)?);
     config.shadow.sample = 1.0.try_into().map_err(anyhow::Error::msg)?;
     Ok(config)

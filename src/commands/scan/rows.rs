@@ -1,4 +1,4 @@
-//! `scan --jsonl`: one row out for each row in, so that a bad row costs only itself.
+//! `scan --jsonl`: a row out for each row in, or for each text of a saved answer. A bad row costs only itself.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -6,16 +6,21 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use plumbline_guard::Prompt;
-use serde_json::value::RawValue;
+use plumbline_proxy::saved::{answers_in, answers_in_stream};
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 
 use super::Channel;
+use super::saved::passages;
 use super::simulation::{Action, Simulation};
 use crate::input::{self, Line};
 
 #[derive(serde::Serialize)]
 struct Output {
     id: Option<Box<RawValue>>,
+    /// For a saved answer, which may have several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    channel: Option<&'static str>,
     #[serde(flatten)]
     result: Scanned,
 }
@@ -42,39 +47,73 @@ enum Scanned {
 pub fn scan(path: &Path, channel: Channel, prompt: &Prompt, finish: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     let (mut rows, mut refused, mut is_suspected) = (0, 0, false);
-    for line in input::lines(path)? {
-        let id = line.as_ref().ok().and_then(id_of);
-        let simulation = match line {
-            Ok(line) => simulate(&line.text, channel, prompt, finish)
-                .with_context(|| format!("{}, line {}", path.display(), line.number)),
-            Err(error) if error.is::<io::Error>() => return Err(error),
-            Err(error) => Err(error),
-        };
+    let mut print = |id, channel, simulation: Result<Simulation>| {
         rows += 1;
-        let result = match simulation {
-            Ok(simulation) => {
-                let (suspect_at, certain_at) = (simulation.suspect_at(), simulation.certain_at());
-                is_suspected |= suspect_at.is_some();
-                Scanned::Read {
-                    suspect_at,
-                    certain_at,
-                    delivered: simulation.delivered,
-                    held: simulation.held,
-                    waits_at: simulation.waits_at,
-                    proven_at: simulation.proven_at(),
-                    action: simulation.action(),
+        is_suspected |= simulation.as_ref().is_ok_and(|it| it.suspect_at().is_some());
+        refused += usize::from(simulation.is_err());
+        let output = Output { id, channel, result: Scanned::of(simulation) };
+        anyhow::Ok(writeln!(stdout, "{}", serde_json::to_string(&output)?)?)
+    };
+    let mut stream = String::new();
+    for file in input::files(path)? {
+        for line in input::json_rows(&file)? {
+            let line = match line {
+                Ok(line)
+                    if !stream.is_empty()
+                        || line.text.starts_with("data:")
+                        || line.text.starts_with("event:") =>
+                {
+                    stream.extend([&line.text, "\n"]);
+                    continue;
                 }
+                Ok(line) => line,
+                Err(error) if error.is::<io::Error>() => return Err(error),
+                Err(error) => {
+                    print(None, None, Err(error))?;
+                    continue;
+                }
+            };
+            let simulation = simulate(&line.text, channel, prompt, finish);
+            let Some(answers) = simulation.is_err().then(|| answers_in(&line.text)).flatten()
+            else {
+                let place = || format!("{}, line {}", file.display(), line.number);
+                print(id_of(&line), None, simulation.with_context(place))?;
+                continue;
+            };
+            for it in passages(answers) {
+                print(to_raw_value(&it.id).ok(), Some(it.channel.name()), Ok(it.simulate(prompt)))?;
             }
-            Err(error) => {
-                refused += 1;
-                eprintln!("error: {error:#}");
-                Scanned::Refused { error: format!("{error:#}") }
-            }
-        };
-        writeln!(stdout, "{}", serde_json::to_string(&Output { id, result })?)?;
+        }
+    }
+    if !stream.is_empty() {
+        let answers = answers_in_stream(&stream)
+            .with_context(|| format!("{} holds no answer", path.display()))?;
+        for it in passages(answers) {
+            print(None, Some(it.channel.name()), Ok(it.simulate(prompt)))?;
+        }
     }
     ensure!(refused == 0, "{refused} of {rows} rows could not be scanned");
     Ok(is_suspected)
+}
+
+impl Scanned {
+    fn of(simulation: Result<Simulation>) -> Self {
+        match simulation {
+            Ok(simulation) => Self::Read {
+                suspect_at: simulation.suspect_at(),
+                certain_at: simulation.certain_at(),
+                delivered: simulation.delivered,
+                held: simulation.held,
+                waits_at: simulation.waits_at,
+                proven_at: simulation.proven_at(),
+                action: simulation.action(),
+            },
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                Self::Refused { error: format!("{error:#}") }
+            }
+        }
+    }
 }
 
 /// The id as it was written, so that a long number keeps all its digits.

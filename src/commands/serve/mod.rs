@@ -1,5 +1,6 @@
 //! `plumbline serve`: the proxy, from a file, from flags, or from both.
 
+mod traces;
 mod watch;
 
 use std::io;
@@ -27,7 +28,7 @@ pub struct Args {
     /// Where clients connect [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<ListenAddress>,
-    /// Where /metrics, /healthz, /readyz and /status are served [default: 127.0.0.1:9090]
+    /// Where /ui, /metrics, /healthz, /readyz and /status are served [default: 127.0.0.1:9090]
     #[arg(long, value_name = "ADDRESS")]
     admin: Option<ListenAddress>,
     /// The model that the backends serve, as a Hugging Face id or a folder; without it, prompts
@@ -50,6 +51,7 @@ pub fn run(args: Args) -> Result<Outcome> {
         let hangups = signal(SignalKind::hangup())?;
         let warnings = config.warnings();
         let scheme = if config.tls.is_some() { "https" } else { "http" };
+        let exporter = traces::Exporter::start()?;
         let proxy = Proxy::bind(config, program).await?;
         let stopping = interrupted()?;
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -69,6 +71,7 @@ pub fn run(args: Args) -> Result<Outcome> {
             stop
         };
         proxy.run(first).await;
+        tokio::task::spawn_blocking(|| drop(exporter)).await?;
         Ok(Outcome::Fine)
     });
     // Dropping it would wait for a model's download.

@@ -1,7 +1,6 @@
 //! `plumbline check`.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Output};
 
 use plumbline_test_support::*;
@@ -112,20 +111,7 @@ fn an_incident_replays_and_markup_in_an_answer_stays_text() {
 fn browser_shows_the_page_and_makes_no_element_of_an_answer() {
     let healthy = Reference::healthy();
     let page = page_with_markup(&healthy);
-    let mut chromium = Command::new("chromium");
-    chromium.args([
-        "--headless",
-        "--disable-gpu",
-        "--no-first-run",
-        "--disable-background-networking",
-    ]);
-    chromium.args(["--disable-quic", "--disable-component-update", "--disable-sync", "--dump-dom"]);
-    // Its sandbox doesn't start for root.
-    if fs::metadata(&page).unwrap().uid() == 0 {
-        chromium.arg("--no-sandbox");
-    }
-    chromium.arg(format!("--user-data-dir={page}.profile")).arg(format!("file://{page}"));
-    let dom = String::from_utf8(chromium.output().unwrap().stdout).unwrap();
+    let dom = dom_in_browser(&format!("file://{page}"));
     assert!(
         dom.contains("<title>FAIL") && !dom.contains("<script") && !dom.contains("<img"),
         "{dom}"
@@ -142,9 +128,9 @@ fn what_cannot_be_checked_says_why_and_exits_with_2() {
     let (healthy, down) = (Reference::healthy(), MockBackend::new(Vllm).down());
     let file = healthy.folder.path().join("request.json").display().to_string();
     for (backend, request, message) in [
-        (&down.url(), r#"{"messages": []}"#, "is not up"),
+        (&down.url(), r#"{"messages": [{"role": "user", "content": "Hi"}]}"#, "is not up"),
         (&healthy.url, r#"{"version": 1, "kind": "rescue"}"#, "keep_requests"),
-        (&healthy.url, r#"{"version": 2, "kind": "rescue"}"#, "format version 2"),
+        (&healthy.url, r#"{"version": 3, "kind": "rescue"}"#, "format version 3"),
         (&healthy.url, "{", "not JSON"),
     ] {
         fs::write(&file, request).unwrap();

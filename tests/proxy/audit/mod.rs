@@ -1,4 +1,4 @@
-//! Exams, the shadow's verdicts, rollouts and `check`.
+//! Exams, the shadow's verdicts, rollouts, incidents, `check` and `replay`.
 
 mod admission;
 mod agent_text;
@@ -7,6 +7,9 @@ mod baseline;
 mod broken;
 mod check;
 mod field_failures;
+mod incidents;
+mod pages;
+mod replay;
 mod rollout;
 mod shadow;
 mod unsupported;

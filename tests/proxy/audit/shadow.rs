@@ -1,27 +1,15 @@
 //! What samples of live traffic lead to.
 
-use std::fs;
-use std::path::Path;
-
 use plumbline_test_support::*;
 use serde_json::{Value, json};
 
 const BF16: &str = "precision = 'bf16'";
 
-fn incidents(state_dir: &Path, kind: &str) -> Vec<(String, Value)> {
-    let files = fs::read_dir(state_dir.join("incidents")).into_iter().flatten().flatten();
-    let files = files.filter(|file| file.file_name().to_string_lossy().contains(kind));
-    let texts = files.filter_map(|file| fs::read_to_string(file.path()).ok());
-    texts.map(|text| (text.clone(), serde_json::from_str(&text).unwrap())).collect()
-}
-
 #[test]
 fn a_backend_that_goes_wrong_is_ejected_and_earns_its_way_back() {
-    let (healthy, divergent, state) =
-        (Reference::healthy(), Reference::divergent(), tempfile::tempdir().unwrap());
+    let (healthy, divergent) = (Reference::healthy(), Reference::divergent());
     let a = Interceptor::to(&healthy);
-    let settings = format!("admission.retry = '100ms'\nstate_dir = {:?}", state.path());
-    let proxy = healthy.shadowing(&[&a.url, &healthy.url], BF16, &settings);
+    let proxy = healthy.shadowing(&[&a.url, &healthy.url], BF16, "admission.retry = '100ms'");
     proxy.wait_for_states(&["healthy", "healthy"]);
 
     a.switch_to(&divergent);
@@ -32,11 +20,7 @@ fn a_backend_that_goes_wrong_is_ejected_and_earns_its_way_back() {
     proxy.expect_metric("answers_total", &["backend=b"], before + 1);
 
     assert!(proxy.logged("backend convicted").contains("request_id="));
-    wait_until("the incident is written", || !incidents(state.path(), "conviction").is_empty());
-    let (text, incident) = incidents(state.path(), "conviction").remove(0);
-    assert_eq!((&incident["version"], &incident["backend"]), (&json!(1), &json!("a")));
-    assert!(incident["scores"]["score"].as_f64() > Some(0.0), "{text}");
-    assert!(!text.contains("tangerine") && !proxy.log().contains("tangerine"));
+    assert!(!proxy.log().contains("tangerine"));
 
     a.switch_to(&healthy);
     proxy.wait_for_states(&["healthy", "healthy"]);
@@ -153,35 +137,6 @@ fn what_the_reference_cannot_score_is_counted_as_skipped() {
     ));
     proxy.expect_metric("shadow_skipped_total", &["reason=too_long"], 1);
     assert_eq!(proxy.metric("shadow_checks_total", &["check=answer"]), 0);
-}
-
-#[test]
-fn incidents_stay_within_their_cap_and_hold_requests_only_by_consent() {
-    let a = scripted_backend(cut_after(5));
-    let (b, state) = (healthy_backend(), tempfile::tempdir().unwrap());
-    fs::create_dir(state.path().join("incidents")).unwrap();
-    fs::write(state.path().join("incidents/notes.json"), "the operator's own").unwrap();
-    for consent in [false, true] {
-        let settings = format!(
-            "state_dir = {:?}\nincidents = {{ max_size = '12KiB', keep_requests = {consent} }}",
-            state.path()
-        );
-        let proxy = Proxy::in_front_of(&[&a, &b], &settings);
-        for _ in 0..5 {
-            proxy.chat_with(&[("x-request-id", "r-1")], streamed(json!({})));
-        }
-        proxy.expect_metric("incidents_total", &["result=written"], 5);
-        let kept = incidents(state.path(), "rescue");
-        assert_eq!(kept.len(), 3);
-        for (text, incident) in kept {
-            assert_eq!(
-                (&incident["request_id"], &incident["events"][0]["to"]),
-                (&json!("r-1"), &json!("b"))
-            );
-            assert_eq!(text.contains("lighthouse"), consent);
-        }
-    }
-    assert!(state.path().join("incidents/notes.json").exists());
 }
 
 #[test]

@@ -11,8 +11,11 @@ fn pair(a: &RunningBackend, b: &RunningBackend) -> String {
 fn a_drained_backend_finishes_its_streams_and_gets_nothing_new() {
     let (a, b) = (scripted_backend(stalling()), healthy_backend());
     let proxy = Proxy::probed(&pair(&a, &b));
+    proxy.command(&["drain", "b"]).unwrap();
     let mut open = proxy.begin(streamed(json!({})));
     open.until("The");
+    proxy.command(&["readmit", "b"]).unwrap();
+    proxy.wait_for_states(&["healthy", "healthy"]);
     let refusal = proxy.command(&["drain", "a", "--wait", "--timeout=0"]).unwrap_err();
     assert!(refusal.contains("still has 1 in flight"), "{refusal}");
     assert_eq!(proxy.states(), ["draining", "healthy"]);

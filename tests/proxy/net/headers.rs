@@ -35,7 +35,9 @@ fn headers_of_one_hop_stop_at_the_proxy_both_ways() {
                 Reply::read(client.begin(path, &sent, &whole(json!({})).to_string()).unwrap());
             let seen = reply.json();
             let mut names: Vec<_> = seen["headers"].as_object().unwrap().keys().collect();
-            names.retain(|name| !["host", "content-length"].contains(&name.as_str()));
+            names.retain(|name| {
+                !["host", "content-length", "x-request-id"].contains(&name.as_str())
+            });
             assert_eq!(names, ["x-reply"], "{path} {back:?}");
             for name in ["connection", "x-theirs", "keep-alive", "proxy-authenticate"] {
                 assert_eq!(reply.header(name), None, "{path} {back:?}");

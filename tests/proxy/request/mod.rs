@@ -5,6 +5,7 @@ mod credentials;
 mod deferred_model;
 mod makers_formats;
 mod reordered_images;
+mod spans;
 mod take_back;
 mod traces;
 mod translation;

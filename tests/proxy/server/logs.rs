@@ -140,7 +140,8 @@ fn a_flood_of_one_line_is_counted_and_hides_no_other() {
 fn a_full_or_closed_stderr_stops_neither_requests_nor_the_exit() {
     let (a, b) = (fails_on_request().start(), healthy_backend());
     for is_closed in [false, true] {
-        let launch = Launch { log_filter: "plumbline=debug", leaves_log_unread: true, flags: &[] };
+        let launch =
+            Launch { log_filter: "plumbline=debug", leaves_log_unread: true, ..Launch::default() };
         let mut proxy = Proxy::launch(&config_for(&[&a, &b], ""), launch).once_probed();
         let (reader, mut writer) = proxy.log_pipe.take().unwrap();
         let _unread = (!is_closed).then_some(reader);

@@ -7,6 +7,7 @@ mod logs;
 mod pool;
 mod released;
 mod reload;
+mod rules;
 mod secrets;
 mod shutdown;
 mod soak;

@@ -20,6 +20,7 @@
 mod answer;
 pub mod audio;
 mod backend;
+mod browser;
 mod canned;
 mod client;
 mod echo;
@@ -40,6 +41,7 @@ pub use backend::presets::*;
 pub use backend::{
     Call, Fault, Framing, Health, MockBackend, Penalties, Release, RunningBackend, Script,
 };
+pub use browser::dom_in_browser;
 pub use canned::{Canned, EVENT_STREAM, JSON, Then};
 pub use client::{Connection, Http, OpenReply, RawConnection, Reply, address, send, try_send};
 pub use echo::{EchoBackend, FLOOD_EVENT_BYTES};

@@ -19,9 +19,11 @@
 
 mod bets;
 mod cohorts;
+mod latency;
 
 pub use bets::Direction;
 pub use cohorts::Enrolment;
+pub use latency::{Latency, SLOW_SHARE_MARGIN};
 
 use bets::BetParameters;
 use cohorts::{Cohorts, LogWealth};
@@ -33,6 +35,8 @@ const FALSE_ROLLBACKS: f64 = 0.01;
 const FALSE_PASSES: f64 = 0.05;
 /// A comparison needs both groups.
 const LARGEST_SHARE: f64 = 0.9;
+/// With so many of the canary's times in one step, a timed measure needs proof.
+const ENOUGH_TIMES: u64 = 30;
 /// Keeps every payoff finite.
 const SMALLEST_FRACTION: f64 = 1e-6;
 
@@ -51,12 +55,24 @@ pub enum Measure {
     Scores,
     /// Its answer was broken, as by a bad tool call.
     Broken,
+    /// Its first token was slow, by [`Latency`].
+    FirstToken,
+    /// Its later tokens were.
+    BetweenTokens,
 }
 
 impl Measure {
     /// In the order of their discriminants.
-    pub const ALL: [Self; 6] =
-        [Self::Loops, Self::Errors, Self::Length, Self::Prompts, Self::Scores, Self::Broken];
+    pub const ALL: [Self; 8] = [
+        Self::Loops,
+        Self::Errors,
+        Self::Length,
+        Self::Prompts,
+        Self::Scores,
+        Self::Broken,
+        Self::FirstToken,
+        Self::BetweenTokens,
+    ];
 
     /// What settings, metrics and logs call it.
     pub fn name(self) -> &'static str {
@@ -67,12 +83,19 @@ impl Measure {
             Self::Prompts => "prompts",
             Self::Scores => "scores",
             Self::Broken => "broken",
+            Self::FirstToken => "first_token",
+            Self::BetweenTokens => "between_tokens",
         }
     }
 
     /// Whether only some requests are checked for it.
     pub fn is_sampled(self) -> bool {
-        matches!(self, Self::Prompts | Self::Scores)
+        matches!(self, Self::Prompts | Self::Scores) || self.is_timed()
+    }
+
+    /// Whether it is about speed.
+    pub fn is_timed(self) -> bool {
+        matches!(self, Self::FirstToken | Self::BetweenTokens)
     }
 }
 
@@ -220,6 +243,8 @@ impl Trial {
     pub fn is_cleared(&self, measure: Measure, is_vouched: bool) -> bool {
         let [canary, stable] = Group::ALL.map(|group| self.rate(measure, group));
         let excess = canary.unwrap_or(0.0) - stable.unwrap_or(0.0);
+        let can_prove = measure.is_timed() && self.samples(measure, Group::Canary) >= ENOUGH_TIMES;
+        let is_vouched = is_vouched && !can_prove;
         (canary.is_some() && self.evidence(measure, Direction::Promotion) >= 1.0)
             || (measure.is_sampled() && is_vouched && excess < self.margins[measure as usize])
     }

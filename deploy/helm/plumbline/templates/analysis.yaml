@@ -57,6 +57,41 @@ spec:
               )
             )
     {{- end }}
+    {{- /* These bound how much longer the canary's median time is. Under 30 times prove nothing, and pass. */}}
+    {{- $times := dict "firstToken" (list "first_turn_latency" 0.05) "betweenTokens" (list "time_between_tokens" 0.002) }}
+    {{- range $measure, $margin := $rollout.slowdown }}
+    {{- $histogram := printf "plumbline_%s_seconds" (index $times $measure 0) }}
+    {{- $ours := dict "pods" $canary "histogram" $histogram "window" $window }}
+    {{- $theirs := dict "pods" $stable "histogram" $histogram "window" $window }}
+    - name: {{ kebabcase $measure }}
+      initialDelay: {{ $rollout.minStepMinutes }}m
+      interval: 1m
+      count: {{ $looks }}
+      successCondition: result[0] < {{ $margin }}
+      failureCondition: result[0] >= {{ $margin }} && result[1] >= {{ $margin }}
+      consecutiveSuccessLimit: 1
+      failureLimit: 0
+      inconclusiveLimit: {{ sub $looks 1 }}
+      consecutiveErrorLimit: {{ $errors }}
+      provider:
+        prometheus:
+          address: {{ $prometheus | quote }}
+          query: |
+            sort_desc(
+              {{- range $bound, $ranks := dict "lower" (list "0.5 -" "0.5 +") "upper" (list "0.4 +" "0.5 -") }}
+              {{- if eq $bound "upper" }} or{{ end }}
+              label_replace(
+                (
+                  ({{ include "plumbline.quantile" (list $ours (first $ranks)) }} - {{ index $times $measure 1 }})
+                  / {{ include "plumbline.quantile" (list $theirs (last $ranks)) }} - 1
+                  and {{ include "plumbline.times" $ours }} >= 30
+                  and {{ include "plumbline.times" $theirs }} >= 30
+                ) or vector(-1),
+                "bound", "{{ $bound }}", "", ""
+              )
+              {{- end }}
+            )
+    {{- end }}
 ---
 # Runs for the whole rollout. If stable pods are found wrong too, the canary isn't to blame.
 apiVersion: argoproj.io/v1alpha1
@@ -110,4 +145,14 @@ spec:
 
 {{- define "plumbline.attempts" -}}
 (sum(increase(plumbline_first_attempts_total{ {{- .pods -}} }[{{ .window }}])) + 2)
+{{- end }}
+
+{{/* The quantile that lies three standard errors from a rank such as "0.5 +". */}}
+{{- define "plumbline.quantile" -}}
+{{- $of := first . -}}
+histogram_quantile({{ last . }} 1.5 / scalar(sqrt({{ include "plumbline.times" $of }})), sum by (le) (increase({{ $of.histogram }}_bucket{ {{- $of.pods -}} }[{{ $of.window }}])))
+{{- end }}
+
+{{- define "plumbline.times" -}}
+sum(increase({{ .histogram }}_count{ {{- .pods -}} }[{{ .window }}]))
 {{- end }}

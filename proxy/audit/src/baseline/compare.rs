@@ -9,7 +9,8 @@ use plumbline_verdict::report::{Checked, Finding, Report, SideBySide, Stage, Ver
 use plumbline_verdict::{Noise, excess_score, typical_error};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Answer, Baseline, NoAnswer, Recorded, ask, listing, prompt};
+use super::asking::{Answer, NoAnswer, ask, listing};
+use super::{Baseline, Recorded, prompt};
 use crate::check::curl;
 use crate::context::Audit;
 use crate::exam::{FAILING_SCORE, long};
@@ -79,13 +80,7 @@ impl<'a> Comparison<'a> {
         let mut results = join_all(first.into_iter().map(compare)).await;
         results.extend(join_all(later.into_iter().map(compare)).await);
 
-        let allowance = Allowance::of(&backend.config);
-        let noise = match (allowance, baseline.noise()) {
-            (Allowance::Rounding(rounding), Some(spread)) => {
-                allowance.unmeasured().max(spread.times(noise::times_bf16(rounding)))
-            }
-            _ => allowance.unmeasured(),
-        };
+        let noise = noise::beside_spread(Allowance::of(&backend.config), baseline.noise());
         let mut comparison =
             Self { baseline, noise, answered: Vec::new(), nan: None, notes: Vec::new() };
         for result in results.into_iter().flatten() {

@@ -3,10 +3,10 @@
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::tokenize;
 
-use super::Prompt;
+use super::asking::Prompt;
 
 /// By so many tokens may one day's date be longer than another's.
-const DATE_TOKENS: u64 = 2;
+pub const DATE_TOKENS: u64 = 2;
 const DATE_WORDS: &str = "January February March April May June July August September October \
     November December Monday Tuesday Wednesday Thursday Friday Saturday Sunday";
 

@@ -6,6 +6,7 @@ mod checked;
 mod findings;
 mod logits;
 mod prompt;
+mod saved;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,30 +16,25 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use plumbline_config::Config;
 use plumbline_fleet::backend::Backend;
-use plumbline_fleet::generation::Generation;
 use plumbline_fleet::model::Model;
-use plumbline_fleet::{probe, protection};
-use plumbline_metrics::Metrics;
+use plumbline_fleet::protection;
 use plumbline_net::error::Error;
 use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::report::{Report, Stage, Verdict};
 use plumbline_verdict::{ErrorCounts, typical_error};
-use serde_json::value::RawValue;
 
 use crate::baseline::{Baseline, Comparison};
 use crate::context::Audit;
-use crate::exam::{Question, long};
+use crate::exam::{self, Question, long};
 use crate::noise::Allowance;
-use crate::{exam, incidents};
+use crate::replay::Relaying;
+use crate::replay::server::Server;
 use checked::CheckedRequest;
 
 /// Enough to see a slow drift begin, and few enough for a server on a CPU.
 const ANSWER_TOKENS: u64 = 64;
 /// For a user's request that sets no limit.
 const REPLAY_TOKENS: u64 = 1024;
-
-const WITHOUT_LOGITS: &str = "Prompts, loops and broken answers are still checked; to compare logits \
-    too, give --reference the address of a vLLM that you trust";
 
 pub(crate) const NAN_CAUSE: &str = "A weight is corrupt or an activation overflows: suspect the checkpoint, or a quantized kernel.";
 /// For all of a baseline's questions.
@@ -47,7 +43,7 @@ const BASELINE_TIMEOUT: Duration = Duration::from_secs(1800);
 /// What a check does, beyond what its configuration says.
 #[derive(Default)]
 pub struct Options<'a> {
-    /// The JSON of a chat request or of an incident file, in place of the fixed requests.
+    /// The JSON of a request or of an incident file, in place of the fixed requests.
     pub request: Option<&'a str>,
     /// Where to save the backend's answers as a baseline.
     pub record: Option<&'a Path>,
@@ -69,13 +65,26 @@ struct CheckContext<'a> {
 /// broken answers.
 ///
 /// `program` is the `plumbline` binary, which is run for the reference unless `shadow.url` names one.
-pub async fn check(config: Config, program: &Path, options: Options<'_>) -> Result<Report, Error> {
-    let mut request = options.request.map(read_request).transpose().map_err(Error)?;
-    let audit = &connect(config).await?;
+pub async fn check(
+    config: Config,
+    (program, relay): (&Path, Relaying),
+    options: Options<'_>,
+) -> Result<Report, Error> {
+    let saved = options.request.map(saved::read).transpose().map_err(Error)?.flatten();
+    let audit = Audit::connect(config, None).await?;
+    let (audit, mut request) = match saved {
+        Some(saved) => match saved::as_chat(&saved).filter(|_| audit.generation.model.is_some()) {
+            Some(chat) => (&audit, Some(chat)),
+            None => {
+                return saved::check_as_it_came(Server::new(audit, relay)?, saved, program).await;
+            }
+        },
+        None => (&audit, None),
+    };
     let backend = audit.fleet().primary();
     let mut baseline = audit.baseline(backend).cloned();
     if let Some(trusted) = options.trusted {
-        let trusted = connect(trusted).await?;
+        let trusted = Audit::connect(trusted, None).await?;
         baseline = Some(Arc::new(
             Baseline::record(&trusted, trusted.fleet().primary()).await.map_err(Error)?,
         ));
@@ -85,16 +94,6 @@ pub async fn check(config: Config, program: &Path, options: Options<'_>) -> Resu
         request.set("model", audit.generation.name_at(backend));
     }
 
-    // The reference loads, or refuses, while the backend answers the first questions.
-    let keep_reference_up = async {
-        if audit.generation.model.is_some() {
-            audit.reference.run_once(audit.config(), program).await;
-        }
-        if let Some(problem) = audit.reference.problem() {
-            tracing::error!("{problem}. {WITHOUT_LOGITS}");
-        }
-        std::future::pending().await
-    };
     let stages = async {
         let inspected = broken::run(audit, backend, request.as_ref()).await;
         let mut reports = Vec::new();
@@ -110,10 +109,7 @@ pub async fn check(config: Config, program: &Path, options: Options<'_>) -> Resu
         }
         (inspected, reports.into_iter().reduce(merge))
     };
-    let (inspected, compared) = tokio::select! {
-        done = stages => done,
-        never = keep_reference_up => never,
-    };
+    let (inspected, compared) = audit.with_reference(program, stages).await;
     let is_wrong = compared.as_ref().is_some_and(|report| report.verdict == Verdict::Fail);
     let mut report = compared.unwrap_or_else(|| {
         let mut report = Report::default();
@@ -157,20 +153,6 @@ pub async fn check(config: Config, program: &Path, options: Options<'_>) -> Resu
     report.protections = protection::all(&audit.generation, backend, audit.reference.problem());
     report.engine = backend.profile().engine.clone();
     Ok(report)
-}
-
-async fn connect(config: Config) -> Result<Audit, Error> {
-    config.validate().map_err(Error::from_cause)?;
-    let model = Model::load(&config, None).await?;
-    let generation = Arc::new(Generation::new(Arc::new(config), model, None)?);
-    let audit = Audit::new(generation, Arc::new(Metrics::new().map_err(Error::from_cause)?), None)?;
-    let backend = audit.fleet().primary();
-    if let Err(error) = backend.check().await {
-        return Err(Error(format!("the backend at {} is not up: {error}", backend.config.url)));
-    }
-    tracing::info!("asking what the server at {} can do", backend.config.url);
-    probe::learn(&audit.generation, backend).await;
-    Ok(audit)
 }
 
 /// The reference's report with the baseline's. Where the reference could say nothing, the latter leads.
@@ -277,30 +259,6 @@ async fn run(context: CheckContext<'_>, request: Option<RequestJson>, calibrate:
     report
 }
 
-fn read_request(json: &str) -> Result<RequestJson, String> {
-    serde_json::from_str::<&RawValue>(json)
-        .map_err(|error| format!("the request is not JSON: {error}"))?;
-    let file =
-        RequestJson::parse(json.to_owned().into()).ok_or("the request is not a JSON object")?;
-    let is_incident = file.raw("messages").is_none() && file.raw("kind").is_some();
-    let request = match file.get::<u32>("version").filter(|_| is_incident) {
-        None => file,
-        Some(version) if version > incidents::FORMAT_VERSION => {
-            return Err(format!(
-                "the incident has format version {version}, which is newer than this Plumbline"
-            ));
-        }
-        Some(_) => (file.raw("request").cloned().and_then(RequestJson::parse)).ok_or(
-            "the incident holds no request: set incidents.keep_requests = true to keep them",
-        )?,
-    };
-    if request.raw("messages").is_some() {
-        Ok(request)
-    } else {
-        Err("the request has no `messages`".into())
-    }
-}
-
 impl CheckContext<'_> {
     /// A token as it would be written in code.
     fn spell(&self, id: u32) -> String {
@@ -315,8 +273,12 @@ impl CheckContext<'_> {
 }
 
 pub(crate) fn curl(backend: &Backend, request: &RequestJson) -> String {
+    curl_to(backend, plumbline_protocol::chat::PATH, request)
+}
+
+fn curl_to(backend: &Backend, route: &str, request: &RequestJson) -> String {
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    let url = quote(&format!("{}{}", backend.config.url, plumbline_protocol::chat::PATH));
+    let url = quote(&format!("{}{route}", backend.config.url));
     let key = if backend.config.probe_key.is_some() {
         " -H \"authorization: Bearer $PLUMBLINE_API_KEY\""
     } else {

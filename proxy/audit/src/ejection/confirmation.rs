@@ -4,8 +4,11 @@ use futures_util::future::join_all;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::Event;
 use plumbline_request::exchange::Exchange;
+use plumbline_request::observer::Decision;
 
-use super::decision::{doubts_reference, eject, fails, is_divergence_proof, peers};
+use super::decision::{
+    NO_PROOF, doubts_reference, eject, fails, is_divergence_proof, note_decision, peers,
+};
 use super::schedule::{EXAM_TIMEOUT, run_exam};
 use crate::context::Audit;
 use crate::evidence::{Credit, Grade, Reason};
@@ -30,6 +33,12 @@ pub(super) async fn confirm(audit: &Audit, backend: &Backend, reason: Reason) {
         None => {
             audit.evidence(backend).awaits_peer =
                 (grade == Grade::Diverges).then(tokio::time::Instant::now);
+            let why = if grade == Grade::Diverges {
+                NO_PROOF
+            } else {
+                "Neither an exam nor a peer confirmed it."
+            };
+            note_decision(audit, backend, Decision::new("keep", why, true));
             tracing::info!(
                 backend = backend.name(),
                 grade = grade.name(),
@@ -53,7 +62,9 @@ pub(super) async fn is_pool_sound(audit: &Audit, backend: &Backend) -> bool {
         peers(audit, backend).filter(|peer| peer.config.pool && !audit.fleet().is_on_trial(peer))
     {
         let is_paid = audit.evidence(pool).spend(exam::COST, Credit::Full);
-        if is_paid && exam::examine(audit, pool, Length::Full, EXAM_TIMEOUT).await == Grade::Sound {
+        if is_paid
+            && exam::examine(audit, pool, Length::Full, EXAM_TIMEOUT).await.grade == Grade::Sound
+        {
             return true;
         }
     }

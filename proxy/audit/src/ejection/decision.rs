@@ -6,13 +6,18 @@ use plumbline_config::Mode;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::{Condition, Event, Order, State};
 use plumbline_request::exchange::Exchange;
+use plumbline_request::observer::{Decision, Part};
 use tokio::time::Instant;
 
 use crate::context::Audit;
 use crate::evidence::{Grade, Reason};
-use crate::incidents::Incident;
+use crate::incidents::{self, Incident};
 use crate::noise::Allowance;
 use crate::scoring::Assessment;
+
+pub(super) const NO_PROOF: &str = "It diverges, but no peer is sound and it has no `precision`, so the reference may be at fault.";
+/// Of a backend's convictions, so many of the latest are told what comes of them.
+const OPEN_INCIDENTS: usize = 16;
 
 /// Why a grade keeps a backend out, if it does. A bad grade is reported either way.
 pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Reason> {
@@ -33,6 +38,9 @@ pub(super) fn fails(audit: &Audit, backend: &Backend, grade: Grade) -> Option<Re
     }
     let stands = reason.is_garbage() || is_divergence_proof(audit, backend);
     audit.evidence(backend).awaits_peer = (!stands).then(Instant::now);
+    if !stands {
+        note_decision(audit, backend, Decision::new("keep", NO_PROOF, true));
+    }
     stands.then_some(reason)
 }
 
@@ -117,7 +125,7 @@ pub(super) fn convict(
     audit: &Audit,
     backend: &Backend,
     reason: Reason,
-    sample: Option<(&Exchange, &Assessment)>,
+    sample: Option<(&Exchange, &Part, &Assessment)>,
 ) {
     audit.metrics.convictions.count([backend.name(), reason.name()]);
     audit.evidence(backend).convictions += 1;
@@ -126,19 +134,36 @@ pub(super) fn convict(
         false => "",
     };
     tracing::warn!(
-        request_id = sample.map(|(exchange, _)| &exchange.id),
-        trace_id = sample.and_then(|(exchange, _)| exchange.trace_id()),
+        request_id = sample.map(|(exchange, ..)| &exchange.id),
+        trace_id = sample.and_then(|(exchange, ..)| exchange.trace_id()),
         backend = backend.name(),
         reason = reason.name(),
         engine = backend.profile().engine,
         model_revision = audit.generation.model_revision(),
         "backend convicted{hint}"
     );
-    let incident = Incident::new(&audit.generation, "conviction", reason.name(), backend);
-    audit.incidents.add(match sample {
-        Some((exchange, assessment)) => incident.about(exchange).with_scores(assessment),
-        None => incident,
-    });
+    let mut incident = Incident::new(&audit.generation, "conviction", reason.name(), backend);
+    let why = "Clients write the requests, so an exam or a peer has to confirm it first.";
+    incident.decision = Some(Decision::new("examine", why, true));
+    if let Some((exchange, part, assessment)) = sample {
+        incident = incident.about(exchange, std::slice::from_ref(part));
+        incident.scores = Some(incidents::scores(assessment));
+    }
+    let mut evidence = audit.evidence(backend);
+    evidence.open_incidents.insert(0, incident.id.clone());
+    evidence.open_incidents.truncate(OPEN_INCIDENTS);
+    audit.incidents.add(incident, sample.map(|(exchange, ..)| exchange));
+}
+
+/// Enters it, with the latest exam, in the incidents that wait for it.
+pub(super) fn note_decision(audit: &Audit, backend: &Backend, decision: Decision) {
+    let mut evidence = audit.evidence(backend);
+    for id in &evidence.open_incidents {
+        let (decision, exam) = (Some(decision.clone()), evidence.exam.clone());
+        audit.incidents.amend(id.clone(), |it| (it.decision, it.exam) = (decision, exam));
+    }
+    let may_change = decision.action == "keep" && evidence.awaits_peer.is_some();
+    evidence.open_incidents.truncate(usize::from(may_change));
 }
 
 /// In `observe` it is carried out too, but routing and the backend's state take no notice of it
@@ -148,6 +173,8 @@ pub(super) fn eject(audit: &Audit, backend: &Backend, reason: Reason, event: Eve
     let takes_effect = may_eject && audit.config().mode == Mode::Guard;
     let action = if takes_effect { "ejected" } else { "observed" };
     audit.metrics.ejections.count([backend.name(), reason.name(), action]);
+    let why = format!("It is confirmed: {}.", super::verdict::explain(reason));
+    note_decision(audit, backend, Decision::new("eject", why, takes_effect));
     // Held, so that whoever sees the ejection finds its reason.
     let mut evidence = audit.evidence(backend);
     if !may_eject || !backend.apply(event) {

@@ -66,7 +66,7 @@ pub(crate) fn weigh(
         (evidence.pending, evidence.conviction) =
             (Some(reason), Some((reason, tokio::time::Instant::now())));
         drop(evidence);
-        decision::convict(audit, &part.backend, reason, Some((exchange, assessment)));
+        decision::convict(audit, &part.backend, reason, Some((exchange, part, assessment)));
     }
     is_wrong
 }

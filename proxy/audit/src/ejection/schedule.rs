@@ -14,7 +14,7 @@ use super::verdict::verdict;
 use crate::baseline::Baseline;
 use crate::context::{Audit, LatestAudit};
 use crate::evidence::{Credit, Grade, Reason, SUSPICION_INTERVAL};
-use crate::exam::{self, Length};
+use crate::exam::{self, Exam, Length};
 use crate::noise::Allowance;
 use crate::reference::Reference;
 
@@ -197,8 +197,9 @@ pub(super) async fn run_exam(
     timeout: Duration,
 ) -> Grade {
     let had_reference = audit.reference.is_up();
-    let grade = exam::examine(audit, backend, length, timeout).await;
+    let Exam { grade, results } = exam::examine(audit, backend, length, timeout).await;
     let mut evidence = audit.evidence(backend);
+    evidence.exam = Some(results);
     (evidence.grade, evidence.had_reference, evidence.examined_at) =
         (grade, had_reference, Some(Instant::now()));
     evidence.awaits_peer = None;

@@ -51,7 +51,7 @@ pub fn verdict(audit: &Audit, backend: &Backend) -> Verdict {
     Verdict { word, reason, explanation, since: evidence.verdict.1 }
 }
 
-fn explain(reason: Reason) -> &'static str {
+pub(super) fn explain(reason: Reason) -> &'static str {
     match reason {
         Reason::Divergence => {
             "its logits differ from the reference's, or its baseline's, by more than rounding explains"

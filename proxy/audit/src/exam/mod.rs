@@ -18,6 +18,8 @@ use plumbline_protocol::event::Finish;
 use plumbline_protocol::json::RequestJson;
 use plumbline_request::observer::Generated;
 use plumbline_verdict::report::Verdict;
+use plumbline_verdict::typical_error;
+use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
 pub use questions::{Question, captioned_images, questions};
@@ -25,6 +27,7 @@ pub use questions::{Question, captioned_images, questions};
 use crate::baseline::Comparison;
 use crate::context::Audit;
 use crate::evidence::Grade;
+use crate::incidents;
 use crate::noise::Allowance;
 use crate::scoring::{self, Assessment, Case, Flaw, probe};
 
@@ -44,13 +47,20 @@ pub enum Length {
     Full,
 }
 
+pub struct Exam {
+    pub grade: Grade,
+    /// For an incident.
+    pub results: Value,
+}
+
 struct GradedAnswer {
+    name: &'static str,
     is_degenerate: bool,
     assessment: Option<Assessment>,
 }
 
 /// What takes longer than `timeout`, at the backend or at the reference, is left out of the grade.
-pub async fn examine(audit: &Audit, backend: &Backend, length: Length, timeout: Duration) -> Grade {
+pub async fn examine(audit: &Audit, backend: &Backend, length: Length, timeout: Duration) -> Exam {
     let (name, deadline) = (audit.generation.name_at(backend), Instant::now() + timeout);
     let grading = |question| grade_one(audit, backend, question, deadline);
     let (short, long, is_broken, compared) = tokio::join!(
@@ -64,7 +74,9 @@ pub async fn examine(audit: &Audit, backend: &Backend, length: Length, timeout: 
         timeout_at(deadline, defects::fails_beside_peers(audit, backend)),
         async {
             Some(
-                Comparison::run(audit, backend, audit.baseline(backend)?, deadline).await.verdict(),
+                Comparison::run(audit, backend, audit.baseline(backend)?, deadline)
+                    .await
+                    .to_report(),
             )
         },
     );
@@ -89,7 +101,7 @@ pub async fn examine(audit: &Audit, backend: &Backend, length: Length, timeout: 
         Grade::Plausible
     };
     // The operator trusts a baseline, with its loops and its precision.
-    let grade = match (compared, grade) {
+    let grade = match (compared.as_ref().map(|report| report.verdict), grade) {
         _ if has_nan || is_broken == Ok(true) => grade,
         (Some(Verdict::Pass), Grade::Diverges) if Allowance::of(&backend.config).is_declared() => {
             grade
@@ -111,7 +123,19 @@ pub async fn examine(audit: &Audit, backend: &Backend, length: Length, timeout: 
         _ => grade,
     };
     audit.metrics.exams.count([backend.name(), grade.name()]);
-    grade
+    let question = |it: &GradedAnswer| {
+        let scores = it.assessment.as_ref().map(incidents::scores);
+        let error = it.assessment.as_ref().and_then(|it| typical_error(&it.logprobs.backend));
+        json!({"name": it.name, "degenerate": it.is_degenerate, "typical_error": error, "scores": scores})
+    };
+    let by_baseline = compared.iter().flat_map(|report| &report.findings);
+    let results = json!({
+        "grade": grade.name(),
+        "questions": Vec::from_iter(graded.iter().map(question)),
+        "breaks_answers": is_broken == Ok(true),
+        "baseline": Vec::from_iter(by_baseline.map(|finding| &finding.summary)),
+    });
+    Exam { grade, results }
 }
 
 /// Whether answers to our questions are wrong, one by one or on the whole.
@@ -130,7 +154,7 @@ async fn grade_one(
     deadline: Instant,
 ) -> Result<GradedAnswer, ()> {
     let needs_images = question.needs_images();
-    let mut request = question.request;
+    let Question { name, mut request } = question;
     let prompt = match &audit.generation.model {
         Some(model) => scoring::prompt_of(model, &request).await.ok(),
         None => None,
@@ -163,7 +187,7 @@ async fn grade_one(
             .ok()
     };
     let assessment = timeout_at(deadline, assessing).await.ok().flatten();
-    Ok(GradedAnswer { is_degenerate: is_degenerate(&answered.answer, ""), assessment })
+    Ok(GradedAnswer { name, is_degenerate: is_degenerate(&answered.answer, ""), assessment })
 }
 
 /// Mends what the proxy mends in live requests, which is no reason to refuse a backend.

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use plumbline_config::{Mode, Plan, Role};
+use plumbline_config::{Mode, Role};
 use plumbline_fleet::backend::Backend;
-use plumbline_fleet::generation::Generation;
 use plumbline_fleet::health::State;
 use plumbline_fleet::phase::Phase;
+use plumbline_request::exchange::Exchange;
 use plumbline_request::observer::{FirstAttempt, Outcome, Report};
 use plumbline_verdict::canary::{Enrolment, Group, Measure, Trial};
 
 use super::Rollout;
+use super::timing::{Limits, Timing};
 
 /// Each check that a request waits for holds a copy.
 #[derive(Clone, Default)]
@@ -25,22 +26,26 @@ pub struct Assignment {
 struct Participant {
     trial: Arc<Mutex<Trial>>,
     enrolment: Enrolment,
+    timing: Arc<Mutex<Timing>>,
+    limits: Limits,
     canary_id: usize,
     is_recorded: [AtomicBool; Measure::ALL.len()],
 }
 
 impl Assignment {
-    pub fn draw(rollout: &Rollout, generation: &Generation, plan: &Plan) -> Self {
+    pub fn draw(rollout: &Rollout, exchange: &Exchange) -> Self {
+        let Exchange { generation, plan, .. } = exchange;
         let is_open = |canary: &&Arc<Backend>| {
             canary.phase.get() == Phase::Running
                 && canary.state() == State::Healthy
                 && generation.config.mode == Mode::Guard
+                && plan.mode == Mode::Guard
                 && plan.allows(canary.name())
         };
         let Some(canary) = generation.fleet.canary().filter(is_open) else {
             return Self::default();
         };
-        let Some(trial) = rollout.trial_of(canary) else { return Self::default() };
+        let Some((trial, timing)) = rollout.trial_of(canary) else { return Self::default() };
         let mut stable = generation.fleet.serving().filter(|it| plan.allows(it.name())).peekable();
         let is_pinned = stable.peek().is_none();
         if !stable.any(|backend| backend.state() == State::Healthy) {
@@ -48,12 +53,21 @@ impl Assignment {
         }
         let mut locked = trial.lock();
         let is_for_canary = fastrand::f64() < locked.share();
-        let enrolment = locked.enrol(if is_for_canary { Group::Canary } else { Group::Stable });
+        let group = if is_for_canary { Group::Canary } else { Group::Stable };
+        let enrolment = locked.enrol(group);
         drop(locked);
+        let limits = timing.lock().enrol(&exchange.request.info, group);
         let (canary_id, is_recorded) = (canary.id, Default::default());
         Self {
             is_for_canary,
-            participant: Some(Arc::new(Participant { trial, enrolment, canary_id, is_recorded })),
+            participant: Some(Arc::new(Participant {
+                trial,
+                enrolment,
+                timing,
+                limits,
+                canary_id,
+                is_recorded,
+            })),
         }
     }
 
@@ -72,7 +86,19 @@ impl Assignment {
             participant.first_attempt(None);
         } else if report.first_attempt.is_some() {
             participant.first_attempt(report.first_attempt);
+            let (limits, times) = (participant.limits, report.times);
+            let is_slow = |seconds: Option<f64>, limit: Option<f64>| Some(seconds? > limit?);
+            participant.record(Measure::FirstToken, is_slow(times.first_token, limits.first_token));
+            participant.record(
+                Measure::BetweenTokens,
+                is_slow(times.between_tokens, limits.between_tokens),
+            );
+            if !self.is_for_canary {
+                participant.timing.lock().learn(limits, times.first_token, times.between_tokens);
+            }
         }
+        participant.record(Measure::FirstToken, None);
+        participant.record(Measure::BetweenTokens, None);
     }
 
     pub fn prompt_checked(&self, backend: &Backend, agrees: bool) {
@@ -119,7 +145,6 @@ impl Drop for Participant {
     /// and a canary that refuses or ignores requests must not pass on the few that it answers.
     fn drop(&mut self) {
         self.first_attempt(Some(FirstAttempt { failed: true, ..FirstAttempt::default() }));
-        self.record(Measure::Prompts, None);
-        self.record(Measure::Scores, None);
+        Measure::ALL.into_iter().for_each(|measure| self.record(measure, None));
     }
 }

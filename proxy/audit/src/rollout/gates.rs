@@ -37,6 +37,8 @@ fn needs_no_proof(audit: &Audit, canary: &Backend, measure: Measure) -> bool {
     let config = audit.config();
     match measure {
         Measure::Loops | Measure::Errors | Measure::Length | Measure::Broken => false,
+        // Traffic may have no streams, or no first turns. With enough of them the trial wants proof.
+        Measure::FirstToken | Measure::BetweenTokens => true,
         Measure::Prompts => {
             config.canonicalize.mode == CanonicalizeMode::Off
                 || canary.profile().template_agrees

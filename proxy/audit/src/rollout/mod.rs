@@ -14,6 +14,7 @@ mod assignment;
 mod gates;
 mod progress;
 mod report;
+mod timing;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,14 +24,15 @@ use plumbline_config::{Config, Mode};
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::State;
 use plumbline_fleet::phase::Phase;
-use plumbline_fleet::state_file::StateFile;
-use plumbline_verdict::canary::{Decision, Group, Measure, Trial};
+use plumbline_fleet::state_file::{StateFile, Synced};
+use plumbline_verdict::canary::{Decision, Group, Measure, SLOW_SHARE_MARGIN, Trial};
 
 pub(crate) use assignment::Assignment;
 
 use crate::context::{Audit, LatestAudit};
 use crate::ejection;
-use progress::{Progress, now};
+use progress::{Progress, Saved, View, now};
+use timing::Timing;
 
 const TICK: Duration = Duration::from_millis(100);
 const BY_OPERATOR: &str = "the operator said so";
@@ -39,7 +41,9 @@ const BY_OPERATOR: &str = "the operator said so";
 pub struct Rollout {
     /// `None` without a canary.
     run: Mutex<Option<Run>>,
-    file: StateFile<Progress>,
+    /// That of a canary that has left the configuration, and may come back.
+    shelved: Mutex<Option<Progress>>,
+    file: StateFile,
 }
 
 /// One canary's rollout.
@@ -47,8 +51,11 @@ struct Run {
     canary: Arc<Backend>,
     settings: plumbline_config::Rollout,
     progress: Progress,
+    /// What the file was last known to say of it.
+    seen: Option<Progress>,
     /// Open requests keep the trial that they were drawn for.
     trial: Arc<Mutex<Trial>>,
+    timing: Arc<Mutex<Timing>>,
     /// How long this step has been comparing requests.
     lasted: Duration,
     /// What is wrong with the state file. It may hold a rollback, so the canary gets no share.
@@ -57,7 +64,11 @@ struct Run {
 
 impl Rollout {
     pub(crate) fn new(config: &Config) -> Self {
-        Self { run: Mutex::default(), file: StateFile::new(config) }
+        Self {
+            run: Mutex::default(),
+            shelved: Mutex::default(),
+            file: StateFile::new::<Saved>(config),
+        }
     }
 
     /// Moves the rollout along, for ever.
@@ -71,14 +82,44 @@ impl Rollout {
                 self.if_running(&audit, |run| self.review(&audit, run, start.elapsed()));
             }
         };
-        tokio::join!(ticking, self.file.run());
+        let view = || {
+            let slot = self.run.lock();
+            let run = slot.as_ref().filter(|run| run.unread.is_none())?;
+            Some(View { own: run.progress.clone(), seen: run.seen.clone() })
+        };
+        tokio::join!(ticking, self.file.run(view, |synced| self.take_in(synced)));
+    }
+
+    /// Follows another replica's decision. Steps aren't shared: each replica tests its own requests.
+    fn take_in(&self, Synced { snapshot: View { own, .. }, merged, is_saved }: Synced<View>) {
+        let mut slot = self.run.lock();
+        let Some(run) = slot.as_mut().filter(|run| run.progress.canary == own.canary) else {
+            return;
+        };
+        let Some(merged) = merged.as_ref().and_then(|saved| saved.of(&own.canary)) else { return };
+        let is_news = merged.state != Phase::Running && *merged != own;
+        if is_news && run.progress == own {
+            (run.progress, run.seen) = (merged.clone(), Some(merged.clone()));
+            run.canary.phase.set(merged.state);
+            let (backend, state, reason) = (run.canary.name(), merged.state.name(), &merged.reason);
+            tracing::warn!(backend, state, reason, "another replica has decided the rollout");
+        } else if is_saved {
+            run.seen = Some(own);
+        }
     }
 
     /// Takes in a configuration, before any request sees it.
     pub fn adopt(&self, audit: &Audit) {
         let (mut slot, settings) = (self.run.lock(), &audit.config().rollout);
         let before = slot.take();
-        let Some(canary) = audit.fleet().canary() else { return };
+        let Some(canary) = audit.fleet().canary() else {
+            let mut shelved = self.shelved.lock();
+            *shelved = before
+                .filter(|run| run.unread.is_none())
+                .map(|run| run.progress)
+                .or(shelved.take());
+            return;
+        };
         let run = match before {
             Some(old) if old.canary.id != canary.id => {
                 if old.progress.state == Phase::Promoted {
@@ -87,30 +128,32 @@ impl Rollout {
                         "the promoted canary is replaced, so the backends with role \"serve\" serve"
                     );
                 }
-                self.begin(canary, settings, Ok(None))
+                self.begin(canary, settings)
             }
             Some(old) if old.unread.is_none() => {
                 let is_same_test = (&old.settings.steps, old.settings.margins)
                     == (&settings.steps, settings.margins);
-                let new = Run::new(canary, settings, old.progress);
-                if is_same_test { Run { trial: old.trial, lasted: old.lasted, ..new } } else { new }
+                let new = Run { seen: old.seen, ..Run::new(canary, settings, old.progress) };
+                match is_same_test {
+                    true => Run { trial: old.trial, timing: old.timing, lasted: old.lasted, ..new },
+                    false => new,
+                }
             }
-            _ => self.begin(canary, settings, self.file.recall()),
+            _ => self.begin(canary, settings),
         };
         canary.phase.set(run.progress.state);
         *slot = Some(run);
     }
 
-    /// Goes on from what was `recalled`, if that is about this canary.
-    fn begin(
-        &self,
-        canary: &Arc<Backend>,
-        settings: &plumbline_config::Rollout,
-        recalled: Result<Option<Progress>, String>,
-    ) -> Run {
-        let (backend, identity) = (canary.name(), canary.identity());
-        let known = recalled.clone().ok().flatten().filter(|progress| progress.canary == identity);
-        let run = Run::new(canary, settings, known.unwrap_or_else(|| Progress::new(identity)));
+    /// Goes on from what is remembered of this canary, if anything is.
+    fn begin(&self, canary: &Arc<Backend>, settings: &plumbline_config::Rollout) -> Run {
+        let (backend, identity, recalled) =
+            (canary.name(), canary.identity(), self.file.recall::<Saved>());
+        let seen = recalled.iter().flatten().find_map(|saved| saved.of(&identity)).cloned();
+        let shelved = self.shelved.lock().take().filter(|progress| progress.canary == identity);
+        let view = View { own: shelved.unwrap_or_else(|| Progress::new(identity)), seen: None };
+        let progress = seen.as_ref().map_or(&view.own, |theirs| view.prevailing(theirs)).clone();
+        let run = Run { seen, ..Run::new(canary, settings, progress) };
         if let Err(error) = recalled {
             let unread =
                 format!("{error}. Promote it, roll it back, or remove the file and reload");
@@ -122,18 +165,30 @@ impl Rollout {
         if !self.file.has_folder() {
             tracing::warn!("without a state_dir, a restart begins the rollout again");
         }
-        self.file.keep(&run.progress);
+        self.file.note_change();
         run
     }
 
-    fn trial_of(&self, canary: &Backend) -> Option<Arc<Mutex<Trial>>> {
+    fn trial_of(&self, canary: &Backend) -> Option<(Arc<Mutex<Trial>>, Arc<Mutex<Timing>>)> {
         let slot = self.run.lock();
         let run = slot.as_ref().filter(|run| run.canary.id == canary.id && run.unread.is_none())?;
-        Some(Arc::clone(&run.trial))
+        Some((Arc::clone(&run.trial), Arc::clone(&run.timing)))
     }
 
     /// Carries out the operator's decision. The error says why it can't be.
-    pub fn order(&self, phase: Phase) -> Result<(), String> {
+    pub async fn order(&self, phase: Phase) -> Result<(), String> {
+        self.give_order(phase)?;
+        self.file.flush().await;
+        match self.run.lock().as_ref().filter(|run| run.progress.state != phase) {
+            Some(run) => Err(format!(
+                "another replica has just decided otherwise: {}",
+                run.progress.reason.as_deref().unwrap_or_default()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn give_order(&self, phase: Phase) -> Result<(), String> {
         let mut slot = self.run.lock();
         let run = slot.as_mut().ok_or("no backend has role = \"canary\"")?;
         if run.progress.state == phase {
@@ -186,7 +241,9 @@ impl Rollout {
                 let [canary, stable] =
                     Group::ALL.map(|group| 100.0 * trial.rate(measure, group).unwrap_or(0.0));
                 let (name, samples) = (measure.name(), trial.samples(measure, Group::Canary));
-                let reason = format!("{name}: {canary:.1}% of {samples}, against {stable:.1}%");
+                let what = if measure.is_timed() { " were slow" } else { "" };
+                let reason =
+                    format!("{name}: {canary:.1}% of {samples}{what}, against {stable:.1}%");
                 self.decide(run, Phase::RolledBack, reason);
             }
             Some(Decision::Promote) => {
@@ -196,7 +253,7 @@ impl Rollout {
                 let (step, share) = (trial.step() + 1, trial.share());
                 (run.progress.step, run.progress.since) = (step, now());
                 run.lasted = Duration::ZERO;
-                self.file.keep(&run.progress);
+                self.file.note_change();
                 tracing::info!(
                     backend = run.canary.name(),
                     step,
@@ -226,7 +283,7 @@ impl Rollout {
         let progress = &mut run.progress;
         (progress.state, progress.reason, progress.since) = (phase, Some(reason), now());
         run.unread = None;
-        self.file.keep(progress);
+        self.file.note_change();
     }
 }
 
@@ -245,13 +302,16 @@ impl Run {
             Measure::Prompts => margins.prompts.get(),
             Measure::Scores => margins.scores.get(),
             Measure::Broken => margins.broken.get(),
+            Measure::FirstToken | Measure::BetweenTokens => SLOW_SHARE_MARGIN,
         });
         progress.step = trial.step() + 1;
         Self {
             canary: Arc::clone(canary),
             settings: settings.clone(),
             progress,
+            seen: None,
             trial: Arc::new(Mutex::new(trial)),
+            timing: Arc::new(Mutex::new(Timing::new(margins))),
             lasted: Duration::ZERO,
             unread: None,
         }

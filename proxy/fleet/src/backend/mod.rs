@@ -149,13 +149,18 @@ impl Backend {
         Identity { name: self.name().to_owned(), url, revision }
     }
 
-    /// Takes on an order from before a reload or restart, if it applies. An order is given to a
-    /// name, often so that the server behind it can be replaced. But a new canary starts afresh.
-    pub(crate) fn inherit(&self, order: Order, given_to: &Identity) -> bool {
-        let applies = match self.config.role {
+    /// An order is given to a name, often so that the server behind it can be replaced. But a new
+    /// canary starts afresh.
+    pub(crate) fn is_meant_by(&self, given_to: &Identity) -> bool {
+        match self.config.role {
             Role::Canary => *given_to == self.identity(),
             _ => given_to.name == self.name(),
-        };
+        }
+    }
+
+    /// Takes on an order from before a reload or restart, if it applies.
+    pub(crate) fn inherit(&self, order: Order, given_to: &Identity) -> bool {
+        let applies = self.is_meant_by(given_to);
         if applies {
             self.apply(Event::Ordered(order));
         }

@@ -58,13 +58,27 @@ macro_rules! catalog {
 
 const FIRST_TOKEN: &[f64] = &[0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 120.0];
 const WHOLE_ANSWER: &[f64] = &[0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 180.0, 600.0];
+/// Argo compares quantiles of these two, so a bucket is narrower than its margin.
+const FIRST_TURN: &[f64] = &geometric::<48>(0.04);
+const BETWEEN_TOKENS: &[f64] = &geometric::<32>(0.002);
 const DELAY: &[f64] = &[5e-5, 2e-4, 0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0];
 const SCORE: &[f64] = &[0.0, 0.25, 0.5, 0.75, 0.99];
 const NATS: &[f64] = &[1e-4, 1e-3, 0.005, 0.01, 0.05, 0.1, 0.5, 1.0, 5.0];
 
+/// Each is a fifth more than the last, in whole microseconds.
+const fn geometric<const N: usize>(first: f64) -> [f64; N] {
+    let (mut bounds, mut at) = ([first; N], 1);
+    while at < N {
+        bounds[at] = (bounds[at - 1] * 1.2e6).round() / 1e6;
+        at += 1;
+    }
+    bounds
+}
+
 const CHARGES: &[&str] =
     &["divergence", "garbage", "nan_logprobs", "impossible_token", "ignored_stop", "broken"];
-const MEASURES: &[&str] = &["loops", "errors", "length", "prompts", "scores", "broken"];
+const MEASURES: &[&str] =
+    &["loops", "errors", "length", "prompts", "scores", "broken", "first_token", "between_tokens"];
 const GROUPS: &[&str] = &["canary", "stable"];
 
 catalog! {
@@ -89,6 +103,18 @@ catalog! {
         time_to_first_token: Histogram "time_to_first_token_seconds" [backend: Backend] FIRST_TOKEN;
         /// From a request's arrival to its answer's end, if it ran to its end.
         answer_duration: Histogram "answer_duration_seconds" [backend: Backend] WHOLE_ANSWER;
+        /// The same as `time_to_first_token_seconds`, for a conversation's first turn, which no server has
+        /// cached beyond its system prompt. An answer that isn't streamed counts whole.
+        first_turn_latency: Histogram "first_turn_latency_seconds" [backend: Backend] FIRST_TURN;
+        /// A stream's mean time for a token after its first, at four bytes of text to a token.
+        time_between_tokens: Histogram "time_between_tokens_seconds" [backend: Backend] BETWEEN_TOKENS;
+        /// Requests that a backend answered with 429, by what a second serving backend made of them.
+        rate_limit_retries: Counter "rate_limit_retries_total" [
+            backend: Backend,
+            result: OneOf(&["answered", "refused"])
+        ];
+        /// Requests that met a rule, by its name or else its number.
+        rule_hits: Counter "rule_hits_total" [rule: Text];
         /// Time that Plumbline kept a request or its text waiting.
         added_delay: Histogram "added_delay_seconds" [
             stage: OneOf(&["request", "hold", "rescue"])
@@ -284,7 +310,7 @@ catalog! {
         config_valid: Gauge "config_valid" [];
         /// 0 while changed TLS files can't be used, and the old ones stay in use.
         certificates_valid: Gauge "certificates_valid" [];
-        /// Incident files.
+        /// Incidents that were kept, or could not be.
         incidents: Counter "incidents_total" [result: OneOf(&["written", "dropped", "failed"])];
         /// User and system time, without a supervised reference's. Linux only.
         cpu_seconds: Total "process_cpu_seconds_total" [];

@@ -27,6 +27,8 @@ pub struct OfBackend {
     pub first_attempts: Row,
     pub time_to_first_token: Histogram,
     pub answer_duration: Histogram,
+    pub first_turn_latency: Histogram,
+    pub time_between_tokens: Histogram,
 }
 
 /// A counter's series for each value of its last label.
@@ -72,6 +74,8 @@ impl Metrics {
             answers: Row::new(&self.answers, Some(name)),
             first_attempts: Row::new(&self.first_attempts, Some(name)),
             time_to_first_token: self.time_to_first_token.series.with_label_values(&[name]),
+            first_turn_latency: self.first_turn_latency.series.with_label_values(&[name]),
+            time_between_tokens: self.time_between_tokens.series.with_label_values(&[name]),
             answer_duration: self.answer_duration.series.with_label_values(&[name]),
         });
         self.resolved.change(|backends| drop(backends.insert(name.into(), Arc::clone(&series))));

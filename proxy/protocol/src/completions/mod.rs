@@ -11,6 +11,7 @@ use crate::api::{Api, Choice};
 use crate::bulk;
 use crate::chat::Completion;
 use crate::chunks::{self, Choices, Chunks};
+use crate::conversation::Conversation;
 use crate::dialect::DialectTable;
 use crate::event::Reader;
 use crate::format::{AnswerContext, Format, Whole, Writer};
@@ -82,6 +83,7 @@ impl Api for Completions {
         let suffix: Option<String> = request.get("suffix");
         let texts: Vec<&str> =
             prompts.iter().filter_map(Prompt::text).chain(suffix.as_deref()).collect();
+        info.conversation = Conversation::of_prompt(&info.model, texts.first().unwrap_or(&""));
         Some(ParsedRequest { info, text: texts.join("\n"), chat: request, original: None })
     }
 

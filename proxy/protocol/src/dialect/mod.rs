@@ -134,6 +134,9 @@ pub trait DialectTable: Copy {
     /// Asks for the ids of the prompt and the answer, where the server gives them.
     fn ask_ids(self, request: &mut RequestJson);
 
+    /// Whether it can be sent an `x-request-id` that the client didn't. Others make the answer's id of it.
+    fn takes_request_id(self) -> bool;
+
     /// Penalises repetition. False if the server has no such setting.
     fn nudge(self, request: &mut RequestJson) -> bool;
 }
@@ -343,6 +346,10 @@ impl DialectTable for Dialect {
         if self.names_tokens() {
             request.set("return_token_ids", true);
         }
+    }
+
+    fn takes_request_id(self) -> bool {
+        !matches!(self, Self::Vllm | Self::Sglang)
     }
 
     fn nudge(self, request: &mut RequestJson) -> bool {

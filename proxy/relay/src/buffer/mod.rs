@@ -147,6 +147,7 @@ impl Buffer {
             }
             Recovery::TakenOver(Rescued::Steered(rest, backend)) => {
                 log.took_over(&from, &backend, fault.cause(), "nudge", self.id().await.as_deref());
+                alarm.iter().for_each(|it| log.note_seam(it.choice, it.channel, it.onset));
                 Some(rest)
             }
             Recovery::End => None,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use plumbline_guard::Channel;
 use plumbline_net::body::{self, Response};
 use plumbline_net::offload::{is_large, offload};
 use plumbline_protocol::event::{Payload, Reader, Usage};
@@ -14,12 +15,12 @@ use plumbline_protocol::responses::Outline;
 use plumbline_protocol::sse;
 use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::Fault;
-use plumbline_request::observer::Outcome;
+use plumbline_request::observer::{Generated, Outcome};
 use serde_json::Value;
 
 use super::{Body, Buffer};
 use crate::log::AnswerLog;
-use crate::usage;
+use crate::{onset, usage};
 
 impl Buffer {
     /// The answer as it came, or up to where each loop that is to be ended began.
@@ -52,9 +53,27 @@ impl Buffer {
                 }
             }
         };
+        log.note_delivered(|log| self.delivered(log));
         log.conclude(self.source.prompt_tokens());
         log.mark(&mut head.headers);
         Response::from_parts(head, body::full(bytes))
+    }
+
+    /// The first choice as it goes out.
+    fn delivered(&self, log: &AnswerLog) -> Option<Generated> {
+        let Some((alarm, rest)) = self.cuts.iter().find(|(alarm, _)| alarm.choice == 0) else {
+            return log.text_of(self.source.part);
+        };
+        let whole = self.texts.get(&0)?;
+        let mut kept = match alarm.channel {
+            Channel::ToolArguments => whole.clone(),
+            channel => whole.up_to(channel, onset::byte_of(whole.prose(channel), alarm.onset)),
+        };
+        if let Some(call) = kept.calls.last_mut() {
+            call.arguments.truncate(onset::byte_of(&call.arguments, alarm.onset));
+        }
+        rest.iter().for_each(|rest| kept.record(rest));
+        Some(kept.to_generated())
     }
 
     /// Tells the client that it broke, in the backend's own words if there are any.

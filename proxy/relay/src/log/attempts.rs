@@ -120,7 +120,8 @@ impl AnswerLog {
     }
 
     /// Records a rescue that wasn't made or didn't work.
-    pub fn missed(&self, reason: &'static str) {
+    pub fn missed(&mut self, reason: &'static str) {
+        self.notes.iter_mut().for_each(|notes| notes.miss = Some(reason));
         self.exchange.metrics().failed_rescues.count([reason]);
         let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
         tracing::debug!(request_id, trace_id, reason, "a rescue was not possible");

@@ -25,12 +25,25 @@ impl AnswerLog {
                 "not rescued"
             );
         }
+        let (finding, times) = (self.take_finding(), self.stopwatch.times);
         let Self { exchange, origin, first_tried, .. } = self;
+        exchange.span.set("plumbline.outcome", label);
+        if let Some(finding) = &finding {
+            exchange.span.set("plumbline.incident.kind", finding.kind);
+            exchange.span.set("plumbline.incident.reason", finding.reason);
+        }
         let metrics = exchange.metrics();
         let series = metrics.of_backend(origin.name());
         series.answers.count(label);
         if outcome == Outcome::Complete {
             series.answer_duration.observe(exchange.arrived.elapsed().as_secs_f64());
+        }
+        if origin.id == first_tried.id {
+            let is_first_turn =
+                exchange.request.info.conversation.is_some_and(|it| it.is_first_turn);
+            let first_turn = times.first_token.filter(|_| is_first_turn);
+            first_turn.into_iter().for_each(|it| series.first_turn_latency.observe(it));
+            times.between_tokens.into_iter().for_each(|it| series.time_between_tokens.observe(it));
         }
         if exchange.request.info.stream {
             metrics.of_process().hold_delay.observe(self.longest_hold.as_secs_f64());
@@ -52,6 +65,8 @@ impl AnswerLog {
             events: std::mem::take(&mut self.events),
             parts: std::mem::take(&mut self.parts),
             prompt_tokens: prompt_tokens.filter(|_| !self.handed_over),
+            times,
+            finding,
         });
     }
 

@@ -2,13 +2,15 @@
 
 mod attempts;
 mod conclusion;
+mod finding;
+mod times;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use plumbline_fleet::backend::Backend;
-use plumbline_guard::Level;
-use plumbline_protocol::defect::{Defect, DefectKind};
+use plumbline_guard::{Channel, Level};
+use plumbline_protocol::defect::{Defect, DefectKind, Place};
 use plumbline_protocol::event::{Delta, Finish};
 use plumbline_request::exchange::Exchange;
 use plumbline_request::fault::{Cause, Fault, LoopAlarm};
@@ -18,6 +20,8 @@ use serde_json::{Value, json};
 use crate::retry_budget::RetryBudget;
 use crate::stored::ResponseStore;
 use attempts::Attempts;
+use finding::Notes;
+use times::Stopwatch;
 
 const MAX_EVENTS: usize = 64;
 
@@ -39,6 +43,9 @@ pub struct AnswerLog {
     first_attempt: Option<FirstAttempt>,
     /// The alarms and the hand-overs, for the incident file.
     events: Vec<Value>,
+    /// `None` while nothing has gone wrong.
+    notes: Option<Box<Notes>>,
+    stopwatch: Stopwatch,
     rescued: Option<Cause>,
     /// Whether the client is left with a loop at the answer's end, or with a broken answer.
     pub is_flawed: bool,
@@ -72,6 +79,8 @@ impl AnswerLog {
             origin,
             first_attempt: None,
             events: Vec::new(),
+            notes: None,
+            stopwatch: Stopwatch::default(),
             rescued: None,
             is_flawed: false,
             was_busy: false,
@@ -108,7 +117,9 @@ impl AnswerLog {
     pub fn began_on(&mut self, backend: &Arc<Backend>) {
         self.origin = Arc::clone(backend);
         (self.outcome, self.handed_over) = (Outcome::Complete, false);
-        self.parts = self.observer.wants_text().then(|| Part::new(backend)).into_iter().collect();
+        let is_kept = self.exchange.plan.keep_requests;
+        let is_wanted = is_kept || self.observer.wants_text();
+        self.parts = Vec::from_iter(is_wanted.then(|| Part::new(backend, is_kept)));
     }
 
     /// Holds a fault against its backend, once, if it shows that the backend failed.
@@ -125,6 +136,9 @@ impl AnswerLog {
             self.mark_first(backend.id, |attempt| attempt.failed = true);
             self.exchange.metrics().backend_failures.count([backend.name(), cause.name()]);
             self.observer.backend_failed(backend);
+            if cause != Cause::Down {
+                self.went_wrong("failure", cause.name());
+            }
         }
     }
 
@@ -144,7 +158,9 @@ impl AnswerLog {
             self.observer.backend_looped(backend);
         }
         let onset = alarm.onset;
-        self.note(json!({"loop": kind, "level": level, "backend": name, "choice": alarm.choice, "onset": onset}));
+        self.went_wrong("loop", kind);
+        let (choice, channel) = (alarm.choice, alarm.channel.name());
+        self.note(json!({"loop": kind, "level": level, "backend": name, "choice": choice, "onset": onset, "channel": channel}));
         let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
         tracing::info!(request_id, trace_id, backend = name, kind, level, onset, "loop");
     }
@@ -152,13 +168,19 @@ impl AnswerLog {
     /// Records what the checks made of an answer of `backend`.
     pub fn inspected(&mut self, backend: &Backend, inspection: Inspection, defect: Option<Defect>) {
         self.observer.inspected(backend, inspection);
-        let Some(Defect { kind, detail, .. }) = defect else { return };
+        let Some(Defect { kind, detail, from, .. }) = defect else { return };
         // Polling is healthy, and is no server's doing.
         let is_broken = kind != DefectKind::RepeatedTurns;
         let (name, kind) = (backend.name(), kind.name());
         self.exchange.metrics().broken_answers.count([name, kind]);
         self.mark_first(backend.id, |attempt| attempt.is_broken |= is_broken);
-        self.note(json!({"broken": kind, "detail": detail, "backend": name}));
+        self.went_wrong("broken", kind);
+        let (channel, from) = match from {
+            Some(Place::Reasoning(byte)) => (Some(Channel::Reasoning.name()), Some(byte)),
+            Some(Place::Content(byte)) => (Some(Channel::Content.name()), Some(byte)),
+            None => (None, None),
+        };
+        self.note(json!({"broken": kind, "detail": detail, "backend": name, "channel": channel, "from_byte": from}));
         let (request_id, trace_id) = (&self.exchange.id, self.exchange.trace_id());
         tracing::info!(request_id, trace_id, backend = name, kind, detail, "broken answer");
     }
@@ -194,9 +216,21 @@ impl AnswerLog {
         );
         // While a backend is down every request moves, and none of them is news.
         if cause != Cause::Down {
+            self.went_wrong("failure", cause_name).was_steered = method == "nudge";
+            self.note_id(|| completion_id.map(str::to_owned));
             self.note(
                 json!({"from": from, "to": to.name(), "cause": cause_name, "method": method}),
             );
+        }
+    }
+
+    /// Says of the latest hand-over how many code points of `channel` the client had before it.
+    pub fn note_seam(&mut self, choice: usize, channel: Channel, seam: usize) {
+        if let Some(event) =
+            self.events.last_mut().filter(|it| it["to"].is_string() && it["seam"].is_null())
+        {
+            (event["choice"], event["channel"], event["seam"]) =
+                (choice.into(), channel.name().into(), seam.into());
         }
     }
 
@@ -210,7 +244,11 @@ impl AnswerLog {
         handed: (String, String),
     ) -> usize {
         if !self.parts.is_empty() {
-            self.parts.push(Part { handed, is_nudged, ..Part::new(backend) });
+            self.parts.push(Part {
+                handed,
+                is_nudged,
+                ..Part::new(backend, self.exchange.plan.keep_requests)
+            });
         }
         self.parts.len().saturating_sub(1)
     }
@@ -221,6 +259,9 @@ impl AnswerLog {
             self.awaits_text = false;
             let series = self.exchange.metrics().of_backend(self.origin.name());
             series.time_to_first_token.observe(self.exchange.arrived.elapsed().as_secs_f64());
+        }
+        if backend.id == self.first_tried.id && self.rescued.is_none() {
+            self.stopwatch.record(&self.exchange, delta);
         }
         if self.first_attempt.is_none() && delta.has_text() {
             self.mark_first(backend.id, |_| {});
@@ -261,8 +302,9 @@ impl AnswerLog {
         }
     }
 
-    fn note(&mut self, event: Value) {
+    fn note(&mut self, mut event: Value) {
         if self.events.len() < MAX_EVENTS {
+            event["after_ms"] = json!(self.exchange.arrived.elapsed().as_millis() as u64);
             self.events.push(event);
         }
     }

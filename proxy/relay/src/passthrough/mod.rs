@@ -24,7 +24,7 @@ use plumbline_net::listener::Limit;
 use plumbline_net::memory::MemoryBudget;
 use plumbline_net::offload::offload;
 use plumbline_protocol::json::RequestJson;
-use plumbline_protocol::routes::Route;
+use plumbline_protocol::routes::{Affinity, Route};
 use tower::BoxError;
 
 use held::Held;
@@ -62,7 +62,9 @@ impl Failure {
 pub struct Passthrough<'a> {
     pub memory: &'a Arc<MemoryBudget>,
     pub generation: &'a Generation,
+    pub metrics: &'a Metrics,
     pub route: &'a Route,
+    pub mode: Mode,
 }
 
 impl Passthrough<'_> {
@@ -100,7 +102,7 @@ impl Passthrough<'_> {
         let (mut unsent, mut refusal) = (Some(body), String::new());
         for backend in backends {
             let Some(body) = unsent.take() else { break };
-            let lease = Lease::new(Arc::clone(backend));
+            let (lease, copy) = (Lease::new(Arc::clone(backend)), body.try_clone());
             let mut response = match self.send(backend, head.clone(), body, &mut unsent).await {
                 Err(Failure::Backend(SendError::Refused(why))) => {
                     refusal = why;
@@ -108,6 +110,11 @@ impl Passthrough<'_> {
                 }
                 sent => sent?,
             };
+            if response.status() == StatusCode::TOO_MANY_REQUESTS
+                && let Some(second) = self.after_rate_limit(backend, backends, &head, copy).await
+            {
+                return Ok(second);
+            }
             return Ok(match client_upgrade {
                 Some(client) if response.status() == StatusCode::SWITCHING_PROTOCOLS => {
                     tokio::spawn(tunnel(client, hyper::upgrade::on(&mut response), lease));
@@ -120,6 +127,25 @@ impl Passthrough<'_> {
         Err(Failure::Backend(SendError::Refused(refusal)))
     }
 
+    /// Another serving backend's response to a request that `first` has answered with 429, if it is a success.
+    async fn after_rate_limit(
+        &self,
+        first: &Backend,
+        backends: &[Arc<Backend>],
+        head: &Parts,
+        body: Option<Body>,
+    ) -> Option<Response> {
+        let may_move = self.route.is_repeatable() && self.route.affinity() == Affinity::None;
+        let fleet = &self.generation.fleet;
+        let other = backends.iter().find(|it| it.id != first.id && fleet.takes_overflow(it))?;
+        let (body, lease) = (body.filter(|_| may_move)?, Lease::new(Arc::clone(other)));
+        let sent = self.send(other, head.clone(), body, &mut None).await;
+        let response = sent.ok().filter(|response| response.status().is_success());
+        let result = if response.is_some() { "answered" } else { "refused" };
+        self.metrics.rate_limit_retries.count([first.name(), result]);
+        Some(relay(response?, lease))
+    }
+
     /// Leaves the body in `unsent` if another backend can still have all of it.
     async fn send(
         &self,
@@ -130,7 +156,7 @@ impl Passthrough<'_> {
     ) -> Result<http::Response<Received>, Failure> {
         let Generation { config, fleet, .. } = self.generation;
         let alias = (backend.config.model.as_ref())
-            .filter(|_| config.mode == Mode::Guard && self.route.has_known_body());
+            .filter(|_| self.mode == Mode::Guard && self.route.has_known_body());
         // A pool that stands by may lead back here, and must then be asked again.
         if alias.is_some() || (backend.config.pool && fleet.role_of(backend) != Role::Serve) {
             self.hold(&mut body).await?;

@@ -187,7 +187,11 @@ impl Seam {
     }
 
     /// `written` is shown the delta as the backend wrote it, before it is fitted to the client's text.
-    pub fn join(&mut self, delta: &mut Delta, written: impl FnOnce(&Delta)) -> Result<(), Diverged> {
+    pub fn join(
+        &mut self,
+        delta: &mut Delta,
+        written: impl FnOnce(&Delta),
+    ) -> Result<(), Diverged> {
         delta.choice = self.choice;
         let drops_reasoning = matches!(self.labels, Labels::DropReasoning);
         let had_text = delta.has_text() && drops_reasoning;

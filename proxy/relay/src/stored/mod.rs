@@ -89,8 +89,7 @@ impl ResponseStore {
         }
         // A pool's next request may reach another of its servers. Keeping the response alters that
         // request, which observing must not.
-        let may_alter = exchange.generation.config.mode == Mode::Guard
-            && !exchange.request.info.is_watched_only;
+        let may_alter = exchange.plan.mode == Mode::Guard && !exchange.request.info.is_watched_only;
         let is_clients = !upstream.overrides.as_chat && upstream.overrides.choice.is_none();
         if !(backend.config.pool && may_alter && is_clients) {
             return;

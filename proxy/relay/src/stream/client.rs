@@ -13,6 +13,7 @@ use plumbline_request::fault::{Cause, Fault};
 use serde_json::Value;
 
 use crate::delivered::Delivered;
+use crate::log::AnswerLog;
 
 pub struct ClientStream {
     exchange: Arc<Exchange>,
@@ -87,6 +88,12 @@ impl ClientStream {
 
     pub fn completion_id(&mut self) -> Option<String> {
         self.writer.id()
+    }
+
+    /// Tells the log what the client has.
+    pub fn tell(&mut self, log: &mut AnswerLog) {
+        log.note_id(|| self.writer.id());
+        log.note_delivered(|_| self.choices.get(&0).map(Delivered::to_generated));
     }
 
     pub fn deliver(&mut self, event: Event) {

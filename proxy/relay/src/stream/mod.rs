@@ -30,6 +30,7 @@ use plumbline_fleet::backend::Backend;
 use plumbline_net::body::{self, Response};
 use plumbline_protocol::event::Usage;
 use plumbline_request::fault::Fault;
+use plumbline_request::span::Span;
 use plumbline_request::upstream::Upstream;
 use tokio::time::Instant;
 
@@ -60,6 +61,7 @@ pub fn answer(log: AnswerLog, mut upstream: Upstream) -> Response {
         choices: BTreeMap::new(),
         prompt_tokens: None,
         last_sent: None,
+        hold_span: Span::default(),
     };
     let frame = |bytes| Ok::<_, Infallible>(Frame::data(bytes));
     // Runs only while hyper polls it: a slow client slows the backend, and one that leaves drops it.
@@ -105,6 +107,15 @@ struct Stream {
     prompt_tokens: Option<u64>,
     /// When the client last got an event. `None` if that was just now.
     last_sent: Option<Instant>,
+    /// Open while any text waits.
+    hold_span: Span,
+}
+
+impl Drop for Stream {
+    /// The client may have left before the end.
+    fn drop(&mut self) {
+        self.client.tell(&mut self.log);
+    }
 }
 
 enum Step {
@@ -121,17 +132,20 @@ impl Stream {
         while let Some(leg) = self.legs.last_mut() {
             // A fault comes first: the event that raised it must not get out.
             if let Some((_, fault)) = leg.source.fault() {
+                trace_hold(&mut self.hold_span, &self.log, leg.hold.since());
                 return self.client.take().map_or(Step::Recover(fault), Step::Send);
             }
             while let Some(event) = leg.release(&self.log, now) {
                 self.client.deliver(event);
             }
+            trace_hold(&mut self.hold_span, &self.log, leg.hold.since());
             if self.client.cannot_go_on() {
                 self.fail(Fault::Error);
                 break;
             }
             // Clients hang up on the last event, often before the backend has closed its stream.
             if self.client.is_done() {
+                self.client.tell(&mut self.log);
                 self.log.conclude(leg.source.prompt_tokens());
             }
             if leg.is_spent() {
@@ -180,6 +194,7 @@ impl Stream {
 
     /// Writes the ending that no backend wrote.
     async fn finish(&mut self) {
+        self.client.tell(&mut self.log);
         self.log.conclude(self.prompt_tokens);
         let exchange = &self.log.exchange;
         let mut counted = None;
@@ -201,5 +216,13 @@ impl Stream {
         if let Some(response) = self.client.end(counted) {
             self.log.store.keep(exchange, &response);
         }
+    }
+}
+
+/// `since` is when the oldest event came that still waits.
+fn trace_hold(span: &mut Span, log: &AnswerLog, since: Option<Instant>) {
+    let request = &log.exchange.span;
+    if request.is_on() && span.is_on() != since.is_some() {
+        *span = since.map(|since| request.hold(since.elapsed())).unwrap_or_default();
     }
 }

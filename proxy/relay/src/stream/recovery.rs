@@ -87,7 +87,7 @@ impl Stream {
         let handed = shortened.as_ref().unwrap_or(delivered);
         let point =
             ResumePoint { left_out: &text[end..], ..ResumePoint::new(choice, handed, &ahead) };
-        let log = &mut self.log;
+        let (log, seam) = (&mut self.log, text.chars().count());
         let recovery = match alarm {
             Some(alarm) => {
                 let mut join = ExactJoin::new(fault, point, Some(Race::new(leg, alarm)));
@@ -103,6 +103,7 @@ impl Stream {
             self.latest = Arc::clone(next.source.backend());
             let id = self.client.completion_id();
             self.log.took_over(&from, &self.latest, fault.cause(), method, id.as_deref());
+            self.log.note_seam(choice, channel, seam);
             self.give_up_choice(choice);
             self.legs.push(*next);
         })

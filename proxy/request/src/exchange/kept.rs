@@ -31,6 +31,7 @@ impl Exchange {
             generation: Arc::clone(&self.generation),
             id: self.id.clone(),
             trace_id: self.trace_id.clone(),
+            span: Default::default(),
             arrived: self.arrived,
             api: self.api,
             request: Arc::clone(&self.request),

@@ -31,6 +31,7 @@ pub use outgoing::{Outgoing, Overrides};
 pub use translate::CannotMove;
 
 use crate::process::Process;
+use crate::span::Span;
 use canonical::Canonical;
 
 /// A longer `x-request-id` is not taken into the logs.
@@ -42,6 +43,7 @@ pub struct Exchange {
     /// The client's `x-request-id`, or one made up for the logs.
     pub id: String,
     trace_id: Option<String>,
+    pub span: Span,
     /// When the whole request had been read.
     pub arrived: Instant,
     pub api: &'static dyn Api,
@@ -88,13 +90,14 @@ impl Exchange {
             headers.remove(name);
         }
         let given = headers.get(headers::REQUEST_ID).and_then(|id| id.to_str().ok());
-        let id = (given.filter(|id| id.len() <= MAX_ID_BYTES))
+        let id = (given.filter(|id| (1..=MAX_ID_BYTES).contains(&id.len())))
             .map_or_else(|| format!("{:016x}", fastrand::u64(..)), str::to_owned);
         Self {
             process,
             generation,
             id,
             trace_id: trace::id_in(&headers).map(str::to_owned),
+            span: Span::default(),
             arrived,
             api,
             prompt_text: plumbline_guard::Prompt::new(std::mem::take(&mut request.text)),
@@ -107,6 +110,30 @@ impl Exchange {
             headers,
             sent_to: Mutex::default(),
         }
+    }
+
+    /// Makes `span` this request's, and says in it what the request is.
+    pub fn set_span(&mut self, span: Span) {
+        self.trace_id = span.trace_id().or(self.trace_id.take());
+        span.set("gen_ai.operation.name", self.operation());
+        span.set_name("gen_ai.request.model", &self.request.info.model);
+        span.set_name("plumbline.request_id", &self.id);
+        self.plan.client.iter().for_each(|name| span.set_name("plumbline.client", name));
+        self.span = span;
+    }
+
+    /// What OpenTelemetry's GenAI conventions call it, where they have a word.
+    pub(crate) fn operation(&self) -> &'static str {
+        match self.api.label() {
+            "responses" | "messages" => "chat",
+            "completions" => "text_completion",
+            label => label,
+        }
+    }
+
+    /// Its route, without any query.
+    pub fn path(&self) -> &str {
+        self.uri.path()
     }
 
     pub fn metrics(&self) -> &Metrics {

@@ -19,6 +19,7 @@ use plumbline_protocol::responses::alias_reader::AliasReader;
 use serde_json::json;
 
 use super::{CannotMove, Exchange, force};
+use crate::span::Span;
 
 /// How a request is to differ from the client's.
 #[derive(Clone, Copy, Default)]
@@ -255,9 +256,16 @@ impl Exchange {
         &self,
         backend: &Backend,
         outgoing: &Outgoing,
+        span: &Span,
     ) -> Result<http::Response<Received>, SendError> {
         let (mut content, mut headers) = (outgoing.content.clone(), self.headers.clone());
         let earlier = self.note_sending(backend);
+        span.pass_on(&mut headers);
+        if backend.profile().dialect.is_some_and(DialectTable::takes_request_id)
+            && let Ok(id) = self.id.as_str().try_into()
+        {
+            headers.entry(headers::REQUEST_ID).or_insert(id);
+        }
         // The earlier request may still be running, and a server may refuse an id that is in use.
         if earlier > 0 {
             if let Content::Json(request) = &mut content {

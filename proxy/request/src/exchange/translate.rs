@@ -1,6 +1,6 @@
 //! Puts a request into the words of another server than it was written for.
 
-use plumbline_config::Role;
+use plumbline_config::{Mode, Role};
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::profile::Profile;
 use plumbline_protocol::dialect::{self, DialectTable};
@@ -57,6 +57,7 @@ impl Exchange {
         }
         if let Some(alias) = backend.config.model.as_ref().filter(|&alias| alias != name)
             && !is_adapter
+            && self.plan.mode == Mode::Guard
             && self.generation.may_use_alias(name)
         {
             request.set("model", alias);

@@ -6,7 +6,9 @@ use plumbline_fleet::backend::Backend;
 use plumbline_protocol::event::{CallDelta, Delta, Finish};
 
 /// More than the tokens that are ever scored.
-const MAX_BYTES: usize = 64 << 10;
+const SCORED_BYTES: usize = 64 << 10;
+/// For an incident.
+const KEPT_BYTES: usize = 1 << 20;
 const MAX_CALLS: usize = 64;
 
 /// The first choice of one response, whether or not the client got it.
@@ -22,11 +24,30 @@ pub struct Generated {
     pub finish: Option<Finish>,
     /// It has a text field, if only an empty one.
     names_text: bool,
-    /// Past [`MAX_BYTES`], nothing more is recorded.
+    is_kept: bool,
+    /// Past its limit, nothing more is recorded.
     bytes: usize,
 }
 
 impl Generated {
+    /// It takes more text if it `is_kept` for an incident.
+    pub fn new(is_kept: bool) -> Self {
+        Self { is_kept, ..Self::default() }
+    }
+
+    fn limit(&self) -> usize {
+        if self.is_kept { KEPT_BYTES } else { SCORED_BYTES }
+    }
+
+    /// Whether the answer may have gone on beyond what is recorded.
+    pub fn is_shortened(&self) -> bool {
+        self.bytes > self.limit()
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes
+    }
+
     /// Whether its tokens have no text, as against a parser keeping their text to itself.
     pub fn is_mute(&self) -> bool {
         let is_one_token = |ids: &Vec<u32>| ids.windows(2).all(|pair| pair[0] == pair[1]);
@@ -37,7 +58,8 @@ impl Generated {
     }
 
     pub fn record(&mut self, delta: &Delta) {
-        if self.bytes > MAX_BYTES || delta.choice != 0 {
+        let limit = self.limit();
+        if self.bytes > limit || delta.choice != 0 {
             return;
         }
         let is_first = self.bytes == 0;
@@ -46,12 +68,10 @@ impl Generated {
         self.bytes += delta.reasoning.len() + delta.content.len() + delta.ids.len() + calls;
         // Where text after a call stood among the calls is not known.
         if self.calls.is_empty() {
-            self.reasoning
-                .push_str(&delta.reasoning[..delta.reasoning.floor_char_boundary(MAX_BYTES)]);
-            self.content.push_str(&delta.content[..delta.content.floor_char_boundary(MAX_BYTES)]);
+            self.reasoning.push_str(&delta.reasoning[..delta.reasoning.floor_char_boundary(limit)]);
+            self.content.push_str(&delta.content[..delta.content.floor_char_boundary(limit)]);
         }
-        for call in delta.calls.iter().filter(|it| it.index < MAX_CALLS && self.bytes <= MAX_BYTES)
-        {
+        for call in delta.calls.iter().filter(|it| it.index < MAX_CALLS && self.bytes <= limit) {
             CallDelta { extras: Default::default(), ..call.clone() }.add_to(&mut self.calls);
         }
         self.names_text |= delta.names_text;
@@ -68,7 +88,7 @@ impl Generated {
             Some(ids) => ids.extend(&delta.ids),
             None => {}
         }
-        self.finish = delta.finish.filter(|_| self.calls.is_empty() && self.bytes <= MAX_BYTES);
+        self.finish = delta.finish.filter(|_| self.calls.is_empty() && self.bytes <= limit);
     }
 }
 
@@ -88,7 +108,7 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn new(backend: &Arc<Backend>) -> Self {
+    pub fn new(backend: &Arc<Backend>, is_kept: bool) -> Self {
         Self {
             backend: Arc::clone(backend),
             handed: Default::default(),
@@ -96,7 +116,7 @@ impl Part {
             is_nudged: false,
             looped: false,
             has_begun: false,
-            answer: Generated::default(),
+            answer: Generated::new(is_kept),
         }
     }
 }

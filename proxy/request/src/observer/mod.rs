@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use plumbline_fleet::backend::Backend;
 use plumbline_protocol::defect::DefectKind;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use generated::{Generated, Part};
@@ -64,6 +65,47 @@ pub struct Report<'a> {
     pub parts: Vec<Part>,
     /// As the origin counted them.
     pub prompt_tokens: Option<u64>,
+    /// Of the backend that was tried first.
+    pub times: Times,
+    /// `None` if nothing went wrong, or only a backend was down.
+    pub finding: Option<Finding>,
+}
+
+/// In seconds.
+#[derive(Clone, Copy, Default)]
+pub struct Times {
+    /// Until the first text of a stream, or the end of any other answer.
+    pub first_token: Option<f64>,
+    /// The mean for each later token of a stream.
+    pub between_tokens: Option<f64>,
+}
+
+/// What went wrong with an answer, and what came of it.
+pub struct Finding {
+    /// `rescue` if it was moved, steered or ended, and else `loop`, `broken` or `failure`.
+    pub kind: &'static str,
+    /// A rescue's cause, or which kind of loop, defect or failure it was.
+    pub reason: &'static str,
+    pub decision: Decision,
+    /// The id that the backend gave the answer.
+    pub completion_id: Option<String>,
+    /// What the client got, if the plan keeps requests.
+    pub delivered: Option<Generated>,
+}
+
+/// What was done, or what `mode = "guard"` would have done.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Decision {
+    pub action: String,
+    pub reason: String,
+    /// False if it was only observed.
+    pub taken: bool,
+}
+
+impl Decision {
+    pub fn new(action: &str, reason: impl Into<String>, taken: bool) -> Self {
+        Self { action: action.to_owned(), reason: reason.into(), taken }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -33,7 +33,7 @@ impl Upstream {
             Some(_) => exchange.api.refers_to_stored_responses() && !self.overrides.as_chat,
             None => !self.progress.has_events(),
         };
-        let may_ask = exchange.generation.config.mode == Mode::Guard
+        let may_ask = exchange.plan.mode == Mode::Guard
             && exchange.request.info.medium == Medium::Text
             && self.is_event_stream
             && !backend.down.is_set();

@@ -7,6 +7,7 @@
 //! A response that isn't streamed reads as a single event, and bare audio as one for each piece. So
 //! every sink, in every mode, meets the same faults in the same way.
 
+mod attempt_span;
 pub mod blame;
 mod classify;
 mod inquiry;
@@ -42,6 +43,7 @@ pub use whole::{MAX_RESPONSE_BYTES, WholeBody};
 
 use crate::exchange::{Exchange, Outgoing, Overrides};
 use crate::fault::Fault;
+use attempt_span::AttemptSpan;
 use inquiry::Inquiry;
 use plumbline_net::body::{self, Response};
 use progress::Progress;
@@ -72,6 +74,7 @@ pub struct Upstream {
     true_fault: Option<Fault>,
     /// It has failed before any output, and the server is being asked why.
     inquiry: Option<Box<Inquiry>>,
+    span: Option<Box<AttemptSpan>>,
 }
 
 enum Framing {
@@ -140,6 +143,7 @@ impl Upstream {
             is_event_stream,
             true_fault: None,
             inquiry: None,
+            span: None,
         }
     }
 
@@ -156,6 +160,10 @@ impl Upstream {
             status if status.is_success() && encoding.is_none_or(|it| it == "identity") => None,
             _ => Some(Fault::Refused),
         }
+    }
+
+    pub fn is_rate_limit(&self) -> bool {
+        self.head.status == http::StatusCode::TOO_MANY_REQUESTS && self.true_fault.is_none()
     }
 
     /// For relaying unread. The backend counts as busy for as long as the lease lives.
@@ -184,7 +192,11 @@ impl Upstream {
     }
 
     pub fn take_next(&mut self) -> Next {
-        self.ahead.pop_front().unwrap_or_else(|| self.read())
+        let next = self.ahead.pop_front().unwrap_or_else(|| self.read());
+        if let Some(span) = &mut self.span {
+            span.note(&next);
+        }
+        next
     }
 
     /// Returns when more has arrived, and at `wake` at the latest. Gives the new bytes as they came.

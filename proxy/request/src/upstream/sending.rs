@@ -10,10 +10,12 @@ use plumbline_fleet::backend::{Backend, Lease};
 use plumbline_net::client::{Received, SendError};
 use tokio::time::Instant;
 
+use super::attempt_span::AttemptSpan;
 use super::silence::SilenceWatch;
 use super::{Upstream, blame, flags, timeouts};
 use crate::exchange::{Exchange, Outgoing, Overrides};
 use crate::fault::Fault;
+use crate::span::Span;
 
 /// With the fault of the response, if its status doesn't tell it.
 type Sent = Result<(http::Response<Received>, Outgoing, Option<Fault>), SendError>;
@@ -25,6 +27,7 @@ pub struct Sending {
     sent_at: Instant,
     silence: SilenceWatch,
     response: MaybeDone<BoxFuture<'static, Sent>>,
+    span: Option<Box<AttemptSpan>>,
 }
 
 /// How waiting for a head ended.
@@ -49,12 +52,17 @@ impl Sending {
         if request.overrides.as_stream || exchange.request.info.stream {
             silence.limit(timeouts(exchange), Duration::ZERO);
         }
+        let span = AttemptSpan::new(exchange, backend);
+        let parent = span.as_ref().map(|it| it.span.clone()).unwrap_or_default();
         Self {
+            span,
             exchange: Arc::clone(exchange),
             lease: Lease::new(Arc::clone(backend)),
             sent_at: Instant::now(),
             silence,
-            response: maybe_done(send(Arc::clone(exchange), Arc::clone(backend), request).boxed()),
+            response: maybe_done(
+                send(Arc::clone(exchange), Arc::clone(backend), request, parent).boxed(),
+            ),
         }
     }
 
@@ -74,24 +82,33 @@ impl Sending {
                     self.silence.limit(timeouts(&self.exchange), self.sent_at.elapsed());
                 }
                 Err(Fault::Frozen) => return Head::Frozen(Box::new(self)),
-                Err(fault) => return Head::Failed(fault),
+                Err(fault) => return self.failed(fault),
                 Ok(_) => {}
             }
             if let Some(sent) = Pin::new(&mut self.response).take_output() {
                 break sent;
             }
         };
-        let Self { exchange, lease, sent_at, silence, .. } = self;
-        match sent {
-            Ok((response, sent, true_fault)) => {
-                let upstream = Upstream::new(exchange, lease, sent_at, silence, response, &sent);
-                Head::Arrived(Box::new(Upstream { true_fault, ..upstream }))
-            }
-            Err(SendError::Refused(_)) => Head::Failed(Fault::Unreachable),
-            Err(SendError::Cut(_)) => Head::Failed(Fault::Cut),
-            Err(SendError::TimedOut) => Head::Failed(Fault::Stall),
-            Err(SendError::Exhausted(shortage)) => Head::Failed(Fault::Exhausted(shortage)),
+        let (response, sent, true_fault) = match sent {
+            Ok(sent) => sent,
+            Err(SendError::Refused(_)) => return self.failed(Fault::Unreachable),
+            Err(SendError::Cut(_)) => return self.failed(Fault::Cut),
+            Err(SendError::TimedOut) => return self.failed(Fault::Stall),
+            Err(SendError::Exhausted(shortage)) => return self.failed(Fault::Exhausted(shortage)),
+        };
+        let Self { exchange, lease, sent_at, silence, mut span, .. } = self;
+        let upstream = Upstream::new(exchange, lease, sent_at, silence, response, &sent);
+        let upstream = Upstream { true_fault, ..upstream };
+        if let Some(attempt) = &mut span {
+            attempt.span.set_status(upstream.head.status);
+            attempt.fault = upstream.status_fault();
         }
+        Head::Arrived(Box::new(Upstream { span, ..upstream }))
+    }
+
+    fn failed(self, fault: Fault) -> Head {
+        self.span.into_iter().for_each(|mut span| span.fault = Some(fault));
+        Head::Failed(fault)
     }
 
     /// Completes if the server answers after all. [`Sending::head`] then has that answer.
@@ -104,10 +121,15 @@ impl Sending {
     }
 }
 
-async fn send(exchange: Arc<Exchange>, backend: Arc<Backend>, mut request: Outgoing) -> Sent {
+async fn send(
+    exchange: Arc<Exchange>,
+    backend: Arc<Backend>,
+    mut request: Outgoing,
+    span: Span,
+) -> Sent {
     let mut taken_back = Vec::new();
     loop {
-        let mut response = exchange.send(&backend, &request).await?;
+        let mut response = exchange.send(&backend, &request, &span).await?;
         let status = response.status();
         if status.is_success() {
             taken_back.into_iter().for_each(|it| exchange.note_refusal(&backend, it));

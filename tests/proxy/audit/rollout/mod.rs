@@ -2,6 +2,8 @@
 
 mod bad_upgrade;
 mod canary;
+mod latency;
 mod promotion;
+mod replicas;
 mod saved_state;
 mod with_a_model;

@@ -88,6 +88,10 @@ impl Delivery<'_, '_> {
                     _ => {}
                 }
             }
+            if !self.script.pause.is_zero() {
+                self.out.flush()?;
+                std::thread::sleep(self.script.pause);
+            }
             self.write(event.as_bytes())?;
         }
         self.out.end()

@@ -1,6 +1,8 @@
 //! The mock backend's model. It goes on with a script from whatever prefix it is handed, so text that
 //! a rescue loses or doubles shows in the answer.
 
+use std::time::Duration;
+
 use super::{Call, MockBackend};
 use crate::model::chatml::END_OF_TURN;
 
@@ -18,6 +20,8 @@ pub struct Script {
     pub stride: usize,
     /// The most bytes that are sent in one piece.
     pub piece: usize,
+    /// The time that each event of a stream takes.
+    pub pause: Duration,
     /// The fault waits for `resume`, so that many answers can meet it at once.
     pub fault_waits: bool,
     pub framing: Framing,
@@ -91,6 +95,7 @@ impl Script {
             fault: None,
             stride: 1,
             piece: usize::MAX,
+            pause: Duration::ZERO,
             fault_waits: false,
             framing: Framing::Plain,
             runs_out: false,

@@ -63,6 +63,18 @@ impl Proxy {
         self.rollout()
     }
 
+    /// Waits until there are so many incidents, and gives them whole, the oldest first.
+    #[track_caller]
+    pub fn incidents(&self, count: usize) -> Vec<Value> {
+        let listed = || self.admin("/incidents").json()["incidents"].as_array().unwrap().clone();
+        comes_true(|| listed().len() >= count);
+        let whole =
+            |it: &Value| self.admin(&format!("/incidents/{}", it["id"].as_str().unwrap())).json();
+        let incidents: Vec<Value> = listed().iter().rev().map(whole).collect();
+        assert_eq!(incidents.len(), count, "{incidents:#?}");
+        incidents
+    }
+
     pub fn metrics(&self) -> Metrics {
         Metrics(self.admin("/metrics").text())
     }

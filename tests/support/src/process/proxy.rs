@@ -31,6 +31,7 @@ pub struct Launch<'a> {
     pub flags: &'a [&'a str],
     /// `PLUMBLINE_LOG`.
     pub log_filter: &'a str,
+    pub variables: &'a [(&'a str, &'a str)],
     /// Nothing reads its stderr once it listens.
     pub leaves_log_unread: bool,
 }
@@ -62,7 +63,10 @@ impl Proxy {
         std::fs::write(&file, config).unwrap();
         let mut command = plumbline();
         command.args(["serve", "--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
-        command.args(launch.flags).env("PLUMBLINE_LOG", launch.log_filter);
+        command
+            .args(launch.flags)
+            .env("PLUMBLINE_LOG", launch.log_filter)
+            .envs(launch.variables.iter().copied());
         if !config.is_empty() {
             command.arg("--config").arg(file);
         }
