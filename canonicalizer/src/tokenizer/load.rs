@@ -3,7 +3,12 @@
 use std::str::FromStr;
 use std::sync::OnceLock;
 
+use serde::Deserialize;
 use serde_json::Value;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 use super::{ByteLevel, Cache, SpecialTokens, Splitter, Tekken, Tokenizer};
 use super::{guarded, tekken, vocabulary};
@@ -22,6 +27,30 @@ pub fn is_kimi(config: &Value) -> bool {
     }
 }
 
+/// To find a model's type, the library makes three copies of the whole file as JSON values.
+fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    #[derive(Deserialize)]
+    struct File {
+        model: Model,
+    }
+    #[derive(Deserialize)]
+    struct Model {
+        r#type: Option<String>,
+    }
+    type OfBpe = TokenizerImpl<
+        BPE,
+        NormalizerWrapper,
+        PreTokenizerWrapper,
+        PostProcessorWrapper,
+        DecoderWrapper,
+    >;
+
+    match serde_json::from_str::<File>(json)?.model.r#type.as_deref() {
+        Some("BPE") => Ok(OfBpe::from_str(json)?.into()),
+        _ => tokenizers::Tokenizer::from_str(json),
+    }
+}
+
 impl Tokenizer {
     pub(crate) fn load(
         files: &ModelFiles,
@@ -37,7 +66,7 @@ impl Tokenizer {
             return Ok(kimi);
         }
         if let Some(json) = files.text(FILE)? {
-            return Self::build(files, FILE, || tokenizers::Tokenizer::from_str(&json));
+            return Self::build(files, FILE, || parse(&json));
         }
         if let Some(tekken) = Tekken::read(files)? {
             return Self::of_tekken(files, &tekken);
