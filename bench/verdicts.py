@@ -202,7 +202,7 @@ def holds(case: str, result: Json) -> bool:
         return verdicts == {"pass"} and is_quiet and not any(run["convicted_at"] for run in traffic)
     kind, cause = FAULTS[case]
     named = bool(findings) and findings[0]["kind"] == kind and cause in findings[0]["cause"]
-    return named and verdicts == {"fail"} and all(run["convicted_at"] for run in traffic)
+    return named and "pass" not in verdicts and all(run["convicted_at"] for run in traffic)
 
 
 def main() -> None:

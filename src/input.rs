@@ -61,7 +61,7 @@ pub fn json_rows(path: &Path) -> Result<impl Iterator<Item = Result<Line>> + use
                 Ok(line) if is_first && is_unfinished(&line.text) => {
                     rest_as_values(line, &mut lines, &name)
                 }
-                Ok(line) if line.text.trim_start().starts_with('[') => {
+                Ok(line) if is_first && line.text.trim_start().starts_with('[') => {
                     values_in(&line).unwrap_or([Ok(line)].into())
                 }
                 line => [line].into(),

@@ -167,7 +167,9 @@ def test_a_canary_that_alone_is_found_wrong_fails(measure, canary, stable, expec
 
 
 def test_a_margin_of_null_takes_its_measure_out():
-    rendered = chart(ROLLOUT | {"rollout.margins.broken": None, "rollout.slowdown.firstToken": None})
+    rendered = chart(
+        ROLLOUT | {"rollout.margins.broken": None, "rollout.slowdown.firstToken": None}
+    )
     metrics = rendered.get("AnalysisTemplate", "llm-answers")["spec"]["metrics"]
 
     assert {metric["name"] for metric in metrics} == {"loop", "error", "length", "between-tokens"}

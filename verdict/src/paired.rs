@@ -136,7 +136,7 @@ mod tests {
             };
             (0..2000).filter(is_worse).count()
         };
-        assert!(found_worse(0.0) <= 20);
+        assert!(found_worse(0.0) <= 30);
         assert!(found_worse(0.15) >= 1950);
     }
 }

@@ -146,6 +146,7 @@ fn a_rule_sets_each_of_its_keys_and_later_ones_win() {
         [[rules]]
         when = 'images > 1'
         guard = {{ first_token_timeout = '3s', stall_timeout = '4s', max_call_hold = '5s', checks.empty = 'off' }}
+        incidents.keep_requests = true
         shadow.sample = 1"
     );
     let config = load(&text).unwrap();
@@ -154,6 +155,8 @@ fn a_rule_sets_each_of_its_keys_and_later_ones_win() {
     assert_eq!([0, 1, 2].map(|images| plan(images).allows("b")), [true, false, false]);
     let expected = json!({
         "backends": ["a"],
+        "mode": "guard",
+        "incidents": { "keep_requests": true },
         "guard": {
             "on_loop": "stop", "max_hold": "1s", "nudge": false, "max_call_hold": "5s",
             "checks": {
@@ -170,7 +173,7 @@ fn a_rule_sets_each_of_its_keys_and_later_ones_win() {
 
     // A key that is added to rules has to be added above.
     let rule = &Config::json_schema()["properties"]["rules"]["items"]["properties"];
-    for section in ["guard", "canonicalize", "shadow"] {
+    for section in ["guard", "canonicalize", "shadow", "incidents"] {
         let names =
             |table: &serde_json::Value| Vec::from_iter(table.as_object().unwrap().keys().cloned());
         assert_eq!(names(&rule[section]["properties"]), names(&expected[section]));

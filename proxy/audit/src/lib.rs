@@ -13,6 +13,7 @@ pub mod auditor;
 mod baseline;
 pub mod check;
 pub mod context;
+mod curl;
 mod defect_rates;
 pub mod ejection;
 pub mod evidence;

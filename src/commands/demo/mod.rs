@@ -92,7 +92,10 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
             "  curl -N {proxy_url}/v1/chat/completions -H 'content-type: application/json' -d '{body}'"
         )?;
         writeln!(out, "  plumbline status --admin {admin}")?;
-        writeln!(out, "\nThe incident, with both answers side by side, is at http://{admin}/ui")?;
+        writeln!(
+            out,
+            "\nThe incident, with both answers side by side, is at http://{admin}/ui/incidents"
+        )?;
         runtime.block_on(async {
             serve::interrupted()?.await;
             anyhow::Ok(())

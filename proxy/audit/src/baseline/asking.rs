@@ -19,7 +19,7 @@ pub struct Prompt {
     pub prompt_tokens: Option<u64>,
 }
 
-#[derive(PartialEq, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Serialize, Deserialize)]
 pub struct Answer {
     pub text: String,
     /// It ended its turn within the limit.

@@ -2,7 +2,6 @@
 //! weights, GPU or canonical prompt.
 
 pub mod asking;
-mod compare;
 pub mod prompt;
 
 use std::fs;
@@ -10,25 +9,18 @@ use std::io::Write;
 use std::path::Path;
 use std::time::SystemTime;
 
-use futures_util::future::join_all;
 use plumbline_common::text;
-use plumbline_fleet::backend::Backend;
-use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::ErrorCounts;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use compare::Comparison;
-
-use crate::context::Audit;
-use crate::exam::{self, Question, long};
-use asking::{Answer, NoAnswer, Prompt, ask};
+use asking::{Answer, Prompt};
 
 const FORMAT_VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_QUESTIONS: usize = 64;
 /// Fewer would say too little of a server.
-const FEWEST_QUESTIONS: usize = 4;
+pub const FEWEST_QUESTIONS: usize = 4;
 
 #[derive(PartialEq, Serialize, Deserialize)]
 pub struct Baseline {
@@ -38,17 +30,17 @@ pub struct Baseline {
     model: String,
     /// The errors between its own repeats, where they differed.
     spread: Vec<f64>,
-    questions: Vec<Recorded>,
+    pub questions: Vec<Recorded>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
-struct Recorded {
-    name: String,
-    request: Value,
+pub struct Recorded {
+    pub name: String,
+    pub request: Value,
     /// One for each repeat.
-    answers: Vec<Answer>,
+    pub answers: Vec<Answer>,
     #[serde(flatten)]
-    prompt: Prompt,
+    pub prompt: Prompt,
 }
 
 impl Baseline {
@@ -88,57 +80,18 @@ impl Baseline {
         })
     }
 
-    /// Asks each question three times: twice in company and once alone, which a server computes in other ways.
-    pub async fn record(audit: &Audit, backend: &Backend) -> Result<Self, String> {
-        let model = audit.generation.name_at(backend);
-        let first = async |Question { name, request }| {
-            let (answer, prompt) = ask(backend, &request).await.map_err(|why| (name, why))?;
-            let request = serde_json::from_slice(&request.to_bytes()).unwrap_or_default();
-            Ok(Recorded { name: name.to_owned(), request, answers: vec![answer], prompt })
-        };
-        tracing::info!("recording: round 1 of 3");
-        let (short, long) = tokio::join!(
-            join_all(exam::questions(&model).into_iter().map(first)),
-            long::ask(audit, &model, first)
-        );
-        let (mut questions, mut refusal) = (Vec::new(), String::new());
-        for asked in short.into_iter().chain(long) {
-            match asked {
-                Ok(recorded) => questions.push(recorded),
-                Err((_, NoAnswer::Nan)) => {
-                    return Err("the server's logprobs are NaN, so it makes no baseline".into());
-                }
-                Err((name, NoAnswer::Refused(why))) if refusal.is_empty() => {
-                    refusal = format!("`{name}` got {why}")
-                }
-                Err(_) => {}
-            }
-        }
-        if questions.len() < FEWEST_QUESTIONS {
-            return Err(format!("the server answered too few questions for a baseline: {refusal}"));
-        }
-        let repeat = async |recorded: &mut Recorded| {
-            let again = ask(backend, &RequestJson::from_value(&recorded.request)).await;
-            recorded.answers.extend(again.ok().map(|(answer, _)| answer));
-        };
-        tracing::info!("recording: round 2 of 3");
-        for recorded in &mut questions {
-            repeat(recorded).await;
-        }
-        tracing::info!("recording: round 3 of 3");
-        join_all(questions.iter_mut().rev().map(repeat)).await;
-
+    pub fn new(engine: String, model: String, questions: Vec<Recorded>) -> Self {
         let pairs = questions.iter().flat_map(|it| it.answers.windows(2));
         let spread =
             pairs.flat_map(|pair| pair[1].errors_beside(&pair[0])).filter(|&error| error > 0.0);
-        Ok(Self {
+        Self {
             version: FORMAT_VERSION,
             recorded: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
-            engine: backend.profile().engine.clone(),
+            engine,
             model,
             spread: spread.map(|error| (error * 1e3).round() / 1e3).collect(),
             questions,
-        })
+        }
     }
 
     pub fn describe(&self) -> String {
@@ -149,7 +102,7 @@ impl Baseline {
         self.questions.iter().flat_map(|it| &it.answers).any(|answer| !answer.tokens.is_empty())
     }
 
-    fn noise(&self) -> Option<plumbline_verdict::Noise> {
+    pub fn noise(&self) -> Option<plumbline_verdict::Noise> {
         const FEWEST_ERRORS: usize = 30;
         self.spread
             .iter()

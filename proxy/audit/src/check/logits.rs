@@ -4,7 +4,8 @@ use plumbline_verdict::report::{Finding, SideBySide, Stage};
 use plumbline_verdict::{Divergence, typical_error};
 
 use super::checked::CheckedRequest;
-use super::{CheckContext, NAN_CAUSE, cause, prompt};
+use super::{CheckContext, cause, prompt};
+use crate::exam::NAN_CAUSE;
 use crate::exam::Question;
 use crate::scoring::probe;
 

@@ -23,8 +23,9 @@ use plumbline_protocol::json::RequestJson;
 use plumbline_verdict::report::{Report, Stage, Verdict};
 use plumbline_verdict::{ErrorCounts, typical_error};
 
-use crate::baseline::{Baseline, Comparison};
 use crate::context::Audit;
+use crate::curl::curl;
+use crate::exam::Comparison;
 use crate::exam::{self, Question, long};
 use crate::noise::Allowance;
 use crate::replay::Relaying;
@@ -36,7 +37,6 @@ const ANSWER_TOKENS: u64 = 64;
 /// For a user's request that sets no limit.
 const REPLAY_TOKENS: u64 = 1024;
 
-pub(crate) const NAN_CAUSE: &str = "A weight is corrupt or an activation overflows: suspect the checkpoint, or a quantized kernel.";
 /// For all of a baseline's questions.
 const BASELINE_TIMEOUT: Duration = Duration::from_secs(1800);
 
@@ -85,9 +85,8 @@ pub async fn check(
     let mut baseline = audit.baseline(backend).cloned();
     if let Some(trusted) = options.trusted {
         let trusted = Audit::connect(trusted, None).await?;
-        baseline = Some(Arc::new(
-            Baseline::record(&trusted, trusted.fleet().primary()).await.map_err(Error)?,
-        ));
+        baseline =
+            Some(Arc::new(exam::record(&trusted, trusted.fleet().primary()).await.map_err(Error)?));
     }
 
     if let Some(request) = request.as_mut().filter(|request| !request.uses("model")) {
@@ -128,7 +127,7 @@ pub async fn check(
             report.notes.push("No baseline was saved, since the backend is not faithful.".into())
         }
         Some(path) => {
-            let recorded = Baseline::record(audit, backend).await.map_err(Error)?;
+            let recorded = exam::record(audit, backend).await.map_err(Error)?;
             recorded.write(path).map_err(Error)?;
             let lack = if recorded.has_logprobs() {
                 ""
@@ -270,21 +269,4 @@ impl CheckContext<'_> {
     fn curl(&self, request: &RequestJson) -> String {
         curl(self.backend, request)
     }
-}
-
-pub(crate) fn curl(backend: &Backend, request: &RequestJson) -> String {
-    curl_to(backend, plumbline_protocol::chat::PATH, request)
-}
-
-fn curl_to(backend: &Backend, route: &str, request: &RequestJson) -> String {
-    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    let url = quote(&format!("{}{route}", backend.config.url));
-    let key = if backend.config.probe_key.is_some() {
-        " -H \"authorization: Bearer $PLUMBLINE_API_KEY\""
-    } else {
-        ""
-    };
-    // Outside its strings, where it can't hold them, JSON's line breaks mean nothing.
-    let body = String::from_utf8_lossy(&request.to_bytes()).replace(['\n', '\r', '\t'], " ");
-    format!("curl {url}{key} -H 'content-type: application/json' -d {}", quote(&body))
 }

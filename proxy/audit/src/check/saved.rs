@@ -10,7 +10,7 @@ use plumbline_protocol::request::Resume;
 use plumbline_protocol::saved::{NoRequest, SavedRequest};
 use plumbline_verdict::report::{Checked, Finding, Report, Stage, Verdict};
 
-use super::curl_to;
+use crate::curl::curl_to;
 use crate::incidents::Incident;
 use crate::replay;
 use crate::replay::server::Server;

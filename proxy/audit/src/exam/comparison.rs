@@ -9,16 +9,20 @@ use plumbline_verdict::report::{Checked, Finding, Report, SideBySide, Stage, Ver
 use plumbline_verdict::{Noise, excess_score, typical_error};
 use tokio::time::{Instant, timeout_at};
 
-use super::asking::{Answer, NoAnswer, ask, listing};
-use super::{Baseline, Recorded, prompt};
-use crate::check::curl;
+use super::{FAILING_SCORE, long};
+use crate::baseline::asking::{Answer, NoAnswer, ask, listing};
+use crate::baseline::{Baseline, Recorded, prompt};
 use crate::context::Audit;
-use crate::exam::{FAILING_SCORE, long};
+use crate::curl::curl;
 use crate::noise::{self, Allowance};
 use crate::reference::COMPARED;
 
 /// Without logprobs, answers are compared by so many of their first bytes.
 const OPENING_BYTES: usize = 12;
+/// Errors so many times the allowed ones are no pass, even if they are too few for a fail.
+const DOUBTFUL_EXCESS: f64 = 1.5;
+
+pub const NAN_CAUSE: &str = "A weight is corrupt or an activation overflows: suspect the checkpoint, or a quantized kernel.";
 
 pub struct Comparison<'a> {
     baseline: &'a Baseline,
@@ -100,9 +104,13 @@ impl<'a> Comparison<'a> {
             |it: &&Compared| !it.errors.is_empty() || opening(&it.answer) == opening(it.trusted);
         match self.answered.iter().filter(agrees).count() * 2 > self.baseline.questions.len() {
             _ if !self.findings().is_empty() => Verdict::Fail,
-            true => Verdict::Pass,
-            false => Verdict::Inconclusive,
+            true if self.doubtful_excess().is_none() => Verdict::Pass,
+            _ => Verdict::Inconclusive,
         }
+    }
+
+    fn doubtful_excess(&self) -> Option<f64> {
+        Some(typical_error(&self.errors())? / self.noise.typical).filter(|&it| it > DOUBTFUL_EXCESS)
     }
 
     pub fn to_report(&self) -> Report {
@@ -116,6 +124,9 @@ impl<'a> Comparison<'a> {
         report.typical_error_allowed = report.typical_error.map(|_| self.noise.typical);
         if errors.is_empty() && self.nan.is_none() {
             report.notes.push("The backend or the baseline has no logprobs, so only the answers' first words were compared.".into());
+        }
+        if let Some(excess) = self.doubtful_excess().filter(|_| report.findings.is_empty()) {
+            report.notes.push(format!("The logprobs are {excess:.1} times as far from the baseline's as rounding explains, but the answers part too early to be sure. A stricter precision would decide it."));
         }
         let checked = |compared: &Compared| {
             let mut checked = Checked::default();
@@ -172,7 +183,7 @@ impl<'a> Comparison<'a> {
             (Stage::FirstToken, name.to_owned(), reproduce);
         (finding.requests_affected, finding.summary) =
             (1, "The backend's logprobs are NaN.".into());
-        finding.cause = crate::check::NAN_CAUSE.into();
+        finding.cause = NAN_CAUSE.into();
         Some(finding)
     }
 
@@ -274,4 +285,33 @@ fn passed_over(answer: &Answer) -> usize {
         Some(token.top.first()?.1 - token.top.iter().find(|it| it.0 == token.text)?.1)
     });
     gaps.filter(|&gap| gap > CLEARLY).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn errors_that_are_too_large_and_too_few_are_no_pass() {
+        let (baseline, trusted) =
+            (Baseline::new(String::new(), String::new(), Vec::new()), Answer::default());
+        let verdict = |times_allowed: f64, positions: usize| {
+            let mut errors = vec![times_allowed * Noise::BITS_8.typical; positions];
+            errors[0] = Noise::BITS_8.typical;
+            let compared = Compared {
+                name: "short",
+                reproduce: String::new(),
+                answer: Answer::default(),
+                trusted: &trusted,
+                errors,
+                prompt_difference: None,
+            };
+            let (noise, answered) = (Noise::BITS_8, vec![compared]);
+            Comparison { baseline: &baseline, noise, answered, nan: None, notes: vec![] }.verdict()
+        };
+        assert_eq!(
+            [verdict(1.0, 12), verdict(1.8, 12), verdict(1.8, 400)],
+            [Verdict::Pass, Verdict::Inconclusive, Verdict::Fail]
+        );
+    }
 }

@@ -1,9 +1,11 @@
 //! Puts the fixed questions to a backend and grades its answers.
 
 mod audio;
+mod comparison;
 pub mod defects;
 pub mod long;
 mod questions;
+mod recording;
 
 use std::time::Duration;
 
@@ -22,9 +24,10 @@ use plumbline_verdict::typical_error;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
+pub use comparison::{Comparison, NAN_CAUSE};
 pub use questions::{Question, captioned_images, questions};
+pub use recording::record;
 
-use crate::baseline::Comparison;
 use crate::context::Audit;
 use crate::evidence::Grade;
 use crate::incidents;

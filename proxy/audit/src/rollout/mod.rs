@@ -37,6 +37,8 @@ use timing::Timing;
 const TICK: Duration = Duration::from_millis(100);
 const BY_OPERATOR: &str = "the operator said so";
 
+type Shared<T> = Arc<Mutex<T>>;
+
 /// The rollout's state, which outlives reloads.
 pub struct Rollout {
     /// `None` without a canary.
@@ -54,8 +56,8 @@ struct Run {
     /// What the file was last known to say of it.
     seen: Option<Progress>,
     /// Open requests keep the trial that they were drawn for.
-    trial: Arc<Mutex<Trial>>,
-    timing: Arc<Mutex<Timing>>,
+    trial: Shared<Trial>,
+    timing: Shared<Timing>,
     /// How long this step has been comparing requests.
     lasted: Duration,
     /// What is wrong with the state file. It may hold a rollback, so the canary gets no share.
@@ -169,7 +171,7 @@ impl Rollout {
         run
     }
 
-    fn trial_of(&self, canary: &Backend) -> Option<(Arc<Mutex<Trial>>, Arc<Mutex<Timing>>)> {
+    fn trial_of(&self, canary: &Backend) -> Option<(Shared<Trial>, Shared<Timing>)> {
         let slot = self.run.lock();
         let run = slot.as_ref().filter(|run| run.canary.id == canary.id && run.unread.is_none())?;
         Some((Arc::clone(&run.trial), Arc::clone(&run.timing)))
