@@ -41,12 +41,15 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HEALTHY_SAMPLES = {"healthy-vllm": 100, "healthy-llamacpp": 200, "healthy-granite": 100}
 # So many more are scored with `precision = "bf16"`, which leaves the least room.
 DECLARED_SAMPLES = 40
-# For each kind of traffic: its settings, and the requests sent, which must lead to a conviction.
+# For each kind of traffic: its settings, and how many requests are sent.
 TRAFFIC: dict[str, tuple[Json, int]] = {
     "greedy": ({"temperature": 0}, 15),
     "sampled": ({"temperature": 0.7}, 30),
 }
 LIVE_FAULTS = ("int4", "rope", "window", "penalty")
+# The rounding that an undeclared backend is allowed hides these in many a sample. So they are sent
+# again with `precision = "bf16"`, and it is then that they must be convicted.
+LOGIT_FAULTS = ("int4", "rope", "window")
 ANSWER_TOKENS = 48
 # The fault starts at 64 tokens of context, which a short prompt and 48 more barely pass.
 WINDOW_ANSWER_TOKENS = 96
@@ -188,7 +191,7 @@ def measure(case: str, args: argparse.Namespace) -> Json:
             for name, (settings, count) in TRAFFIC.items():
                 sent = requests(count, args.seed + name, tokens, settings)
                 send(name, sent)
-                if (case, name) == ("window", "sampled"):
+                if case in LOGIT_FAULTS and name == "sampled":
                     send("declared", sent, precision="bf16")
         return result
 
@@ -202,7 +205,8 @@ def holds(case: str, result: Json) -> bool:
         return verdicts == {"pass"} and is_quiet and not any(run["convicted_at"] for run in traffic)
     kind, cause = FAULTS[case]
     named = bool(findings) and findings[0]["kind"] == kind and cause in findings[0]["cause"]
-    return named and "pass" not in verdicts and all(run["convicted_at"] for run in traffic)
+    decisive = [result["live"]["declared"]] if case in LOGIT_FAULTS else traffic
+    return named and "pass" not in verdicts and all(run["convicted_at"] for run in decisive)
 
 
 def main() -> None:

@@ -27,6 +27,8 @@ tests:
         values: 0x120
       - series: plumbline_backend_verdict{job="m", instance="p1", backend="a", verdict="wrong"}
         values: 0x120
+      - series: plumbline_backend_verdict_since_timestamp_seconds{job="m", instance="p1", backend="a", verdict="sound", reason="passed_exam"}
+        values: 1x120
       - series: plumbline_convictions_total{job="m", instance="p1", backend="a", reason="divergence"}
         values: 0x30 1x90
       - series: plumbline_requests_total{job="m", instance="p1", route="chat"}

@@ -15,15 +15,16 @@ fn an_endless_template_is_stopped() {
                     {% endfor %}{% endfor %}{% endif %}";
     let mut request = ask("a");
     request["chat_template_kwargs"] = json!({"go": true});
+    let model = Model::with_template(template).load();
     on_a_small_stack(move || {
-        assert_fails(Model::with_template(template).prompt(&request), "too many steps");
+        assert_fails(model.canonicalize(&request.to_string()), "too many steps");
     });
 }
 
 #[test]
 fn a_hostile_request_is_refused_and_harms_no_other() {
-    on_a_small_stack(|| {
-        let model = Model::with_template(CHATML).load();
+    let model = Model::with_template(CHATML).load();
+    on_a_small_stack(move || {
         assert_fails(model.canonicalize(&"[".repeat(999_999)), "nests more than 128");
         assert_fails(model.canonicalize(&format!("[{}0]", "[],".repeat(1 << 20))), "JSON values");
         assert_fails(model.canonicalize(&ask("a".repeat(5 << 20)).to_string()), "without a break");

@@ -11,8 +11,10 @@ const PENALTIES: [f64; 8] = [1.02, 1.05, 1.1, 1.15, 1.2, 1.25, 1.3, 1.5];
 /// Errors are compared below this many tokens of context and above that many.
 const NEAR: usize = 128;
 const FAR: usize = 700;
-/// A wrong RoPE turns keys further the further apart they are. Wrong weights err alike at any length.
+/// A wrong RoPE turns keys further the further apart they are. Wrong weights err less in the long
+/// document, which is easy to predict. A growth between these two could be either.
 const GROWTH_OF_ROPE: f64 = 1.3;
+const GROWTH_OF_WEIGHTS: f64 = 0.9;
 /// Fewer positions show nothing.
 const FEWEST_POSITIONS: usize = 16;
 
@@ -60,14 +62,25 @@ pub fn of_logits(all: &[CheckedRequest]) -> String {
         );
     }
     match (excess(&|context| context < NEAR), excess(&|context| context > FAR)) {
-        (Some(near), Some(far)) if far > GROWTH_OF_ROPE * near => format!(
-            "The error grows with the context, from {near:.1} times what rounding explains to {far:.1} times: suspect the server's RoPE base or scaling."
-        ),
-        (Some(near), Some(far)) => format!(
-            "The error is {near:.1} times what rounding explains in short prompts and {far:.1} times in long ones, as coarse or wrong weights give. If they are 8-bit or 4-bit, say so with --precision."
-        ),
+        (Some(near), Some(far)) => by_growth(near, far),
         _ => "The backend computes another function from the start: suspect its model config (the RoPE base above all) or its weights. If they are 4-bit, say so with --precision.".into(),
     }
+}
+
+/// From the errors in short and in long prompts, as multiples of what rounding explains.
+fn by_growth(near: f64, far: f64) -> String {
+    if far > GROWTH_OF_ROPE * near {
+        return format!(
+            "The error grows with the context, from {near:.1} times what rounding explains to {far:.1} times: suspect the server's RoPE base or scaling."
+        );
+    }
+    let cause = match far < GROWTH_OF_WEIGHTS * near {
+        true => "as coarse or wrong weights give",
+        false => "which could be the server's RoPE base or its weights",
+    };
+    format!(
+        "The error is {near:.1} times what rounding explains in short prompts and {far:.1} times in long ones, {cause}. If they are 8-bit or 4-bit, say so with --precision."
+    )
 }
 
 fn assessments(all: &[CheckedRequest]) -> impl Iterator<Item = &Assessment> {
@@ -100,4 +113,15 @@ fn onset(all: &[CheckedRequest]) -> Option<usize> {
     let earliest = all.iter().filter_map(first_wrong).min()?;
     let answers = all.iter().filter_map(CheckedRequest::scored_answer);
     (answers.filter(|answer| answer.context.len() + 8 < earliest).count() >= 3).then_some(earliest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_that_neither_grows_nor_shrinks_names_both_causes() {
+        let named = |far| ["RoPE", "weights"].map(|word| by_growth(2.0, far).contains(word));
+        assert_eq!([3.0, 2.2, 1.5].map(named), [[true, false], [true, true], [false, true]]);
+    }
 }
