@@ -1,4 +1,4 @@
-"""The CUDA device's prefill beside transformers', as Markdown tables. See docs/gpu.md."""
+"""The CUDA device's prefill beside transformers', as Markdown tables."""
 
 import argparse
 import json

@@ -45,12 +45,11 @@ pub struct Config {
     pub model: Option<Model>,
     /// The inference servers, in order of preference within their role.
     pub backends: Vec<Backend>,
-    /// Loop detection ([guard.md](guard.md)) and rescue ([rescue.md](rescue.md)).
+    /// Finding [loops and broken answers](guard.md), and [rescuing](rescue.md) them.
     pub guard: Guard,
-    /// Checking and forcing prompts: see [enforcing.md](enforcing.md).
+    /// Checking and forcing [prompts](prompts.md#checking-and-enforcing).
     pub canonicalize: Canonicalize,
-    /// Comparing backends ([verdicts.md](verdicts.md)) with the reference
-    /// ([reference.md](reference.md)).
+    /// [Comparing backends](verdicts.md) with [the reference](reference.md).
     pub shadow: Shadow,
     /// Examining backends before they get traffic.
     pub admission: Admission,
@@ -131,7 +130,7 @@ pub struct Model {
     /// What the servers change in the model's config.json, as with vLLM's `--hf-overrides`.
     #[serde(default)]
     pub config_overrides: serde_json::Map<String, serde_json::Value>,
-    /// A [model profile](prompts.md), by its built-in name or its path.
+    /// A [model profile](prompts.md#model-profiles), by its built-in name or its path.
     pub profile: Option<String>,
     /// Read the model's files once a serving backend is up, and not at start: for a sidecar whose
     /// engine downloads them. While they can't be read, prompts and logits go unchecked.

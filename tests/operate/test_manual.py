@@ -16,7 +16,7 @@ from manifests import ROOT, run, tool
 
 from servers import MODEL
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
 LARGE_MODELS = ["Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
 # These need a GPU, a cluster or a container engine, or are the builds, tests and benchmarks.
 NOT_RUN = re.compile(
@@ -101,6 +101,9 @@ def test_the_commands_run_and_print_what_the_pages_show(plumbline, desk):
         runnable = [turn for turn in commands(page) if not NOT_RUN.match(turn[0])]
         script += f"{EACH_PAGE}\n" if runnable else ""
         for command, output in runnable:
+            # These take minutes with a real model, and tests/proxy runs them with a tiny one.
+            if re.search(r" --(record|baseline) ", command):
+                continue
             # Each takes a while, and they differ only in the model's name.
             if re.fullmatch(r"plumbline check --model \S+ --backend \S+", command):
                 if checked:

@@ -138,7 +138,7 @@ catalog! {
             ]),
             level: OneOf(&["suspect", "certain", "proven"])
         ];
-        /// Answers that were [broken](broken.md), whether or not the client got them. Each counts under
+        /// Answers that were [broken](guard.md#broken-answers), whether or not the client got them. Each counts under
         /// its worst kind.
         broken_answers: Counter "broken_answers_total" [
             backend: Backend,
