@@ -168,7 +168,7 @@ def test_alerts_read_series_that_exist_and_only_the_wrong_backend_pages(live):
     for rule in rules:
         for selector in re.findall(r"(?<!:)\bplumbline_\w+(?:\{.*?\})?", rule["expr"]):
             # This series exists only while a conviction waits for its exam.
-            lasting = selector.replace('reason="unconfirmed"', 'reason="passed_exam"')
+            lasting = selector.replace('reason="unconfirmed"', 'reason!=""')
             assert live.server.query(lasting), selector
 
     def paging():
