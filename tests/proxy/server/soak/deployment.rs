@@ -1,7 +1,6 @@
 //! A proxy with its servers, and what goes wrong around it. `b` or `c` is always left whole.
 
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::time::{Duration, Instant};
 
 use plumbline_test_support::*;
@@ -28,8 +27,8 @@ pub enum Disruption {
     Stall(usize),
     /// A broken file, and then one with other settings and a new revision of `a`.
     Reload,
-    /// Every write to the state folder fails, as on a full disk.
-    FillDisk,
+    /// Every write of an incident fails.
+    BreakDisk,
 }
 
 pub const DISRUPTIONS: [Disruption; 9] = [
@@ -39,7 +38,7 @@ pub const DISRUPTIONS: [Disruption; 9] = [
     Disruption::Kill(&[A, B]),
     Disruption::Stall(REFERENCE),
     Disruption::Kill(&[C, REFERENCE]),
-    Disruption::FillDisk,
+    Disruption::BreakDisk,
     Disruption::Stall(A),
     Disruption::Kill(&[B]),
 ];
@@ -102,15 +101,18 @@ impl Deployment {
                     assert_eq!(self.proxy.metric("config_valid", &[]), 1);
                 }
             }
-            Disruption::FillDisk => {
-                // Each incident is written here first, and /dev/full answers "no space left".
-                let draft = self.state.path().join("incidents/unfinished.tmp");
+            Disruption::BreakDisk => {
+                let folder = self.state.path().join("incidents");
                 let failed = || self.proxy.metric("incidents_total", &["result=failed"]);
                 let before = failed();
-                wait_until("the disk is full", || symlink("/dev/full", &draft).is_ok());
+                // The proxy may make the folder again between these two steps.
+                wait_until("a file is in the folder's place", || {
+                    let _ = fs::remove_dir_all(&folder);
+                    fs::write(&folder, "").is_ok()
+                });
                 wait_until("an incident is lost", || failed() > before);
                 last(Duration::ZERO);
-                fs::remove_file(draft).unwrap();
+                fs::remove_file(folder).unwrap();
             }
         }
         self.recover();
