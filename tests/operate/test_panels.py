@@ -98,8 +98,13 @@ def shows(live, board, title, label, **chosen):
 
 
 def eventually(live, get, expected):
+    def holds():
+        # A rate has no series until its target has been scraped again.
+        with suppress(KeyError):
+            return get() == expected
+
     with suppress(RuntimeError):
-        live.server.wait_for(lambda: get() == expected, 60)
+        live.server.wait_for(holds, 60)
     assert get() == expected
 
 

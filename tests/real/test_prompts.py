@@ -90,6 +90,7 @@ def test_check_names_the_template_first_and_then_the_missed_stop(plumbline, vllm
     assert [finding["kind"] for finding in report["findings"]] == ["prompt", "stop"]
 
 
+@pytest.mark.slow
 def test_a_vllm_with_sound_weights_can_be_the_reference(plumbline, test_data, vllm, llama):
     """Its own faults don't matter, since it is sent ids."""
     assert check(plumbline, llama, "--reference", vllm.url)["verdict"] == "pass"
