@@ -88,12 +88,10 @@ pub async fn assess_part(
                     || !part.handed.1.is_empty()
             }
         };
+    let limit = exchange.plan.max_answer_tokens;
     if !is_exact {
         case.first_token.as_ref().ok_or("other_api")?;
         case.answer = &unscored;
-    }
-    let limit = exchange.plan.max_answer_tokens;
-    if !is_exact {
         let assessment = scoring::assess(&audit.reference, model, case, limit).await?;
         return Ok(Assessment { answer: Err("other_api"), ..assessment });
     }

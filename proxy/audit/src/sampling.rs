@@ -97,11 +97,9 @@ pub async fn assess_sample(sample: Sample) {
         if let Some(id) = sample.incident.clone() {
             let scores = Some(incidents::scores(&assessment));
             audit.incidents.amend(id, move |it| {
-                it.answers
-                    .get_mut(number)
-                    .into_iter()
-                    .zip([scores])
-                    .for_each(|(it, scores)| it.scores = scores)
+                if let Some(answer) = it.answers.get_mut(number) {
+                    answer.scores = scores;
+                }
             });
         }
         let is_wrong =

@@ -14,6 +14,7 @@ use crate::curl::curl_to;
 use crate::incidents::Incident;
 use crate::replay;
 use crate::replay::server::Server;
+use crate::scoring::WRONG_SCORE;
 
 const TIMEOUT: Duration = Duration::from_secs(1800);
 
@@ -67,7 +68,7 @@ pub async fn check_as_it_came(
         report.findings.push(finding);
     };
     let score = replayed.assessment.as_ref().map(|it| it.score());
-    if score >= Some(0.5) {
+    if score >= Some(WRONG_SCORE) {
         let summary = "The answer has tokens that the request's sampler could not have chosen.";
         find(
             Stage::Answer,

@@ -30,10 +30,7 @@ pub use verdict::{Verdict, verdict};
 use crate::context::Audit;
 use crate::evidence::{Credit, Reason};
 use crate::exam;
-use crate::scoring::Assessment;
-
-/// From this score on a request is worth a second look.
-const NOTABLE_SCORE: f64 = 0.5;
+use crate::scoring::{Assessment, WRONG_SCORE};
 
 /// Takes in one scored part of a live exchange. True if it is wrong.
 pub(crate) fn weigh(
@@ -47,7 +44,7 @@ pub(crate) fn weigh(
     // A backend gets no blame for text that it was handed.
     let is_own = part.handed.0.is_empty() && part.handed.1.is_empty();
     let flaw = assessment.flaw(part.looped).filter(|_| is_own).map(Reason::Flaw);
-    let is_wrong = flaw.is_some() || score >= NOTABLE_SCORE;
+    let is_wrong = flaw.is_some() || score >= WRONG_SCORE;
     if part.backend.config.pool {
         return is_wrong;
     }
@@ -55,7 +52,7 @@ pub(crate) fn weigh(
     let prompt = BuildHasherDefault::<DefaultHasher>::new()
         .hash_one(context.map_err(|_| exchange.request.chat.raw("messages")));
     let mut evidence = audit.evidence(&part.backend);
-    if flaw.is_some() || (is_calibrated && score >= NOTABLE_SCORE) {
+    if flaw.is_some() || (is_calibrated && score >= WRONG_SCORE) {
         audit.failed_requests.keep(part.backend.id, exchange.clone(), exchange.request.size());
     }
     if is_wrong {

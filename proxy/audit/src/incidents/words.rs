@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::Incident;
+use crate::scoring::WRONG_SCORE;
 
 impl Incident {
     /// Each that it has, with its name.
@@ -117,7 +118,7 @@ fn describe_scores(scores: &Value) -> String {
     let score = number("/score").unwrap_or(0.0);
     let mut parts = vec![format!(
         "score {score:.2}, which is {}",
-        if score >= 0.5 { "wrong" } else { "sound" }
+        if score >= WRONG_SCORE { "wrong" } else { "sound" }
     )];
     match number("/first_token/largest_gap").zip(number("/tolerance")) {
         Some((gap, tolerance)) => parts.push(format!(

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::server::Replayed;
 use crate::incidents::Text;
 use crate::noise::{self, Allowance};
+use crate::scoring::WRONG_SCORE;
 
 /// Answers may be longer, shorter or slower by this factor.
 const ALLOWED_FACTOR: f64 = 1.25;
@@ -29,7 +30,7 @@ const SHARES: [(&str, IsWrong); 5] = [
     ("wrong", |it| {
         it.assessment
             .as_ref()
-            .map(|scored| scored.score() >= 0.5 || scored.flaw(it.attempt.looped).is_some())
+            .map(|scored| scored.score() >= WRONG_SCORE || scored.flaw(it.attempt.looped).is_some())
     }),
     ("cut", |it| Some(it.attempt.hit_length)),
 ];

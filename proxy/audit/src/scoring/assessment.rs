@@ -8,6 +8,9 @@ use plumbline_verdict::{
 
 use crate::reference::Skip;
 
+/// From this score on, an answer counts as wrong.
+pub const WRONG_SCORE: f64 = 0.5;
+
 pub struct Assessment {
     /// What it was allowed.
     pub noise: Noise,

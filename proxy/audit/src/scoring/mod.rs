@@ -22,7 +22,7 @@ use plumbline_verdict::{
 };
 use serde_json::Value;
 
-pub use assessment::{Assessment, Comparison, Flaw, LogprobErrors, ScoredAnswer};
+pub use assessment::{Assessment, Comparison, Flaw, LogprobErrors, ScoredAnswer, WRONG_SCORE};
 
 use crate::noise::Allowance;
 use crate::reference::{self, Endpoint, Reference, Skip};
