@@ -50,13 +50,13 @@ def plumbline(binary: Path, settings: str = "") -> Starter:
 
 
 @contextmanager
-def nginx(server: Server) -> Iterator[Server]:
+def nginx(server: Server, program: str | Path = "nginx") -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         address = server.url.removeprefix("http://")
         Path(folder, "conf").write_text(
             NGINX.replace("BACKEND", address).replace("PORT", f"{port}")
         )
-        with _listening(["nginx", "-e", "stderr", "-p", folder, "-c", "conf"], port) as proxy:
+        with _listening([program, "-e", "stderr", "-p", folder, "-c", "conf"], port) as proxy:
             yield proxy
 
 

@@ -1,7 +1,7 @@
 """What the proxy costs, beside nginx, vllm-router and SMG in one run. Needs Linux and nginx.
 
     cargo build --release --workspace --bins --example load
-    python bench/proxy.py target/release [peers] [client] [checks] [scale] [shadow]
+    python bench/proxy.py target/release [peers] [agent] [burst] [counts] [client] [checks] ...
 
 The proxies run on one core, and the backend and the clients on another. CPU time is the
 kernel's count for a proxy's processes, and memory is the sum of their resident peaks.
@@ -13,13 +13,16 @@ import re
 import resource
 import subprocess
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import cachegrind
 import peers
 from servers import MODEL, Json, Proxy, Server, running, table
 
@@ -40,11 +43,16 @@ class Load:
         return self.clients * self.each * (1 if self.gap_us is None else self.words)
 
 
+Runs = dict[tuple[str, Load], list[Json]]
+
 FILES_KEPT = 400
 STREAMS = Load(clients=200, each=1, words=240, gap_us=25_000)
 REQUESTS = Load(clients=32, each=800, words=32, gap_us=None)
 # Many short answers, so that the first token has a 99th percentile.
 SHORT_STREAMS = Load(clients=200, each=5, words=40, gap_us=25_000)
+# With its tools, an agent's request has 300 KB. Some 60 chunks of a call follow its reasoning.
+AGENT_STREAMS = Load(clients=100, each=2, words=120, gap_us=25_000, prompt_bytes=276_000, tools=30)
+AGENT_REQUESTS = replace(AGENT_STREAMS, clients=8, each=150, gap_us=None)
 
 
 @dataclass
@@ -64,6 +72,28 @@ class Bench:
 
     def plumbline(self, settings: str = "") -> peers.Starter:
         return peers.plumbline(self.folder / "plumbline", settings)
+
+    def with_peers(self) -> dict[str, peers.Starter]:
+        starters = {"nginx": peers.nginx, "Plumbline": self.plumbline()}
+        starters |= {"vllm-router": peers.vllm_router, "SMG": peers.smg}
+        if self.other_build:
+            starters[str(self.other_build)] = peers.plumbline(self.other_build)
+        return starters
+
+    def take_turns(
+        self, starters: dict[str, peers.Starter], loads: Sequence[Load]
+    ) -> tuple[Runs, dict[str, float]]:
+        """Also gives each one's peak memory. A direct connection gets the last load."""
+        with ExitStack() as stack:
+            servers = {name: stack.enter_context(self.start(it)) for name, it in starters.items()}
+            runs: Runs = defaultdict(list)
+            # They take turns, so that the machine's moods fall on all alike.
+            for _ in range(self.rounds):
+                runs["direct", loads[-1]].append(self.run(self.backend, loads[-1]))
+                for load in loads:
+                    for name, server in servers.items():
+                        runs[name, load].append(self.run(server, load))
+            return runs, {name: peak_mib(server) for name, server in servers.items()}
 
     def run(self, server: Server, load: Load, children: bool = True) -> Json:
         """What the clients saw, with the server's CPU microseconds for each unit of the load."""
@@ -115,11 +145,84 @@ def show(header: list[str], rows: list[list[str]]) -> None:
 
 
 def beside_peers(bench: Bench) -> None:
-    starters = {"nginx": peers.nginx, "Plumbline": bench.plumbline()}
-    starters |= {"vllm-router": peers.vllm_router, "SMG": peers.smg}
-    if bench.other_build:
-        starters[str(bench.other_build)] = peers.plumbline(bench.other_build)
-    compare(bench, starters)
+    compare(bench, bench.with_peers())
+
+
+def for_an_agent(bench: Bench) -> None:
+    runs, peaks = bench.take_turns(bench.with_peers(), (AGENT_REQUESTS, AGENT_STREAMS))
+    rows = [
+        [name, cost(runs, name, "nginx", AGENT_STREAMS, AGENT_STREAMS.words)]
+        + [cost(runs, name, "nginx", AGENT_REQUESTS), f"{peak:.0f}"]
+        + added_delay(runs[name, AGENT_STREAMS], runs["direct", AGENT_STREAMS])
+        for name, peak in peaks.items()
+    ]
+    show(["", "CPU µs per streamed answer", "per whole one", "peak MiB", *DELAYS], rows)
+
+
+def cost(runs: Runs, name: str, peer: str, load: Load, units: int = 1) -> str:
+    ours, theirs = (median(run["cpu_us"] for run in runs[it, load]) for it in (name, peer))
+    return f"{ours * units:,.{1 if ours * units < 1000 else 0}f} ({ours / theirs:.2f}×)"
+
+
+def beside_a_burst(bench: Bench) -> None:
+    """The longest gap in one stream, while 200 agents' requests arrive at once."""
+    side = Load(clients=1, each=1, words=1_000, gap_us=5_000)
+    burst = replace(AGENT_REQUESTS, clients=200, each=1)
+    enforce = table("model", source=MODEL) + table("admission", enabled=False)
+    enforce += table("canonicalize", mode="enforce") + table("shadow", sample=0)
+    cases = {
+        "300 KB": ("", burst),
+        "1 MB": ("", replace(burst, prompt_bytes=976_000)),
+        "300 KB, with `enforce`": (enforce, burst),
+    }
+
+    def longest_gap(starter: peers.Starter, load: Load) -> float:
+        with bench.start(starter) as proxy, ThreadPoolExecutor() as pool:
+            stream = pool.submit(bench.run, proxy, side)
+            time.sleep(0.5)
+            bench.run(proxy, load)
+            return float(stream.result()["between_us"][2]) / 1000
+
+    rows = []
+    for name, (settings, load) in cases.items():
+        # Text that the guard holds back would look like a stall.
+        starters = (peers.nginx, bench.plumbline(settings + table("guard", max_hold="0s")))
+        runs = [[longest_gap(it, load) for it in starters] for _ in range(bench.rounds)]
+        theirs, ours = (median(gaps) for gaps in zip(*runs, strict=True))
+        rows.append([name, f"{theirs:.0f}", f"{ours:.0f} ({ours / theirs:.2f}×)"])
+    show(["longest gap in ms, beside requests of", "nginx", "Plumbline"], rows)
+
+
+def in_instructions(bench: Bench) -> None:
+    """Cachegrind's counts, which the machine's moods don't move. They leave out the kernel."""
+    loads = {
+        # Slowly enough that chunks still arrive one by one.
+        "chunk": replace(STREAMS, words=100, gap_us=100_000),
+        "request": replace(REQUESTS, each=100),
+    }
+    proxies: dict[str, tuple[str | Path, Callable[[Path], peers.Starter]]] = {
+        "nginx": ("nginx", lambda program: partial(peers.nginx, program=program)),
+        "Plumbline": (bench.folder / "plumbline", peers.plumbline),
+    }
+
+    def count(name: str, load: Load) -> list[int]:
+        program, starter = proxies[name]
+        with cachegrind.counting(program) as counted:
+            with bench.start(starter(counted.program)) as proxy:
+                bench.run(proxy, load)
+            return counted.totals()
+
+    def per_unit(name: str, load: Load) -> list[float]:
+        half = replace(load, clients=load.clients // 2)
+        pairs = zip(count(name, load), count(name, half), strict=True)
+        return [(more - fewer) / (load.units - half.units) for more, fewer in pairs]
+
+    rows = []
+    for unit, load in loads.items():
+        theirs, ours = (per_unit(name, load) for name in proxies)
+        cells = [f"{a:,.0f} and {b:,.0f} ({b / a:.1f}×)" for a, b in zip(theirs, ours, strict=True)]
+        rows.append([unit, *cells])
+    show(["nginx and Plumbline, for a", *cachegrind.MEASURES], rows)
 
 
 def beside_hyper_util(bench: Bench) -> None:
@@ -145,27 +248,12 @@ def listening(command: list[str | Path]) -> Iterator[Server]:
 def compare(bench: Bench, starters: dict[str, peers.Starter]) -> None:
     """Costs are also given as multiples of the first's."""
     first = next(iter(starters))
-    with ExitStack() as stack:
-        servers = {name: stack.enter_context(bench.start(one)) for name, one in starters.items()}
-        runs: dict[tuple[str, Load], list[Json]] = {}
-        # They take turns, so that the machine's moods fall on all alike.
-        for _ in range(bench.rounds):
-            runs.setdefault(("direct", SHORT_STREAMS), []).append(
-                bench.run(bench.backend, SHORT_STREAMS)
-            )
-            for load in (STREAMS, REQUESTS, SHORT_STREAMS):
-                for name, server in servers.items():
-                    runs.setdefault((name, load), []).append(bench.run(server, load))
-
-        def cost(name: str, load: Load) -> str:
-            ours, theirs = (median(r["cpu_us"] for r in runs[n, load]) for n in (name, first))
-            return f"{ours:.1f} ({ours / theirs:.2f}×)"
-
-        rows = [
-            [name, cost(name, STREAMS), cost(name, REQUESTS), f"{peak_mib(server):.0f}"]
-            + added_delay(runs[name, SHORT_STREAMS], runs["direct", SHORT_STREAMS])
-            for name, server in servers.items()
-        ]
+    runs, peaks = bench.take_turns(starters, (STREAMS, REQUESTS, SHORT_STREAMS))
+    rows = [
+        [name, cost(runs, name, first, STREAMS), cost(runs, name, first, REQUESTS), f"{peak:.0f}"]
+        + added_delay(runs[name, SHORT_STREAMS], runs["direct", SHORT_STREAMS])
+        for name, peak in peaks.items()
+    ]
     show(["", "CPU µs per chunk", "per request", "peak MiB", *DELAYS], rows)
 
 
@@ -254,6 +342,9 @@ def with_a_model(bench: Bench) -> None:
 ENFORCED = "plumbline_prompts_enforced_total"
 PARTS = {
     "peers": beside_peers,
+    "agent": for_an_agent,
+    "burst": beside_a_burst,
+    "counts": in_instructions,
     "client": beside_hyper_util,
     "checks": with_and_without_checks,
     "scale": at_ten_times,

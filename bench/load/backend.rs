@@ -20,7 +20,9 @@ use tokio::net::TcpSocket;
 use tokio::time::{Instant, sleep_until};
 use tower::BoxError;
 
-use crate::{MODEL, tools, words};
+use crate::{MODEL, agent, words};
+
+const TOKEN_BYTES: usize = 4;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
@@ -38,7 +40,7 @@ struct RequestFields {
 
 impl RequestFields {
     fn call(&self) -> Option<(String, String)> {
-        self.tools.as_ref().map(|offered| tools::call(offered.len()))
+        self.tools.as_ref().map(|offered| agent::call(fastrand::u64(..), offered.len() as u64))
     }
 }
 
@@ -99,11 +101,15 @@ fn whole(fields: &RequestFields) -> String {
     let prompt =
         fields.kv_transfer_params.as_ref().map_or(200, |forced| forced.prompt_token_ids.len());
     let total = prompt + count;
-    let (calls, finish) = fields.call().map_or((String::new(), "length"), |(name, arguments)| {
-        (format!("{},", call_delta(Some(&name), &arguments)), "tool_calls")
-    });
+    let (message, finish) = match fields.call() {
+        None => (format!(r#""content":"{text}","reasoning":null"#), "length"),
+        Some((name, arguments)) => {
+            let calls = call_delta(Some(&name), &arguments);
+            (format!(r#""content":null,"reasoning":"{text}",{calls}"#), "tool_calls")
+        }
+    };
     format!(
-        r#"{opening},"choices":[{{"index":0,"message":{{"role":"assistant","content":"{text}",{calls}"refusal":null,"annotations":null,"audio":null,"function_call":null,"reasoning":null}},"logprobs":null,"finish_reason":"{finish}","stop_reason":null,"token_ids":null}}],"service_tier":null,"usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{count},"prompt_tokens_details":null}},"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":null}}"#
+        r#"{opening},"choices":[{{"index":0,"message":{{"role":"assistant",{message},"refusal":null,"annotations":null,"audio":null,"function_call":null}},"logprobs":null,"finish_reason":"{finish}","stop_reason":null,"token_ids":null}}],"service_tier":null,"usage":{{"prompt_tokens":{prompt},"total_tokens":{total},"completion_tokens":{count},"prompt_tokens_details":null}},"prompt_logprobs":null,"prompt_token_ids":null,"kv_transfer_params":null}}"#
     )
 }
 
@@ -126,15 +132,17 @@ fn stream(count: usize, call: Option<(String, String)>, gap: Duration) -> Body {
         );
         Ok(Frame::data(Bytes::from(format!("data: {opening},\"choices\":[{choice}]}}\n\n"))))
     };
-    let finish = if call.is_some() { r#""tool_calls""# } else { r#""length""# };
+    let (field, finish) =
+        if call.is_some() { ("reasoning", r#""tool_calls""#) } else { ("content", r#""length""#) };
     let mut pieces = Vec::new();
     if let Some((name, arguments)) = call {
         pieces.push(call_delta(Some(&name), ""));
-        pieces.extend(arguments.split_inclusive([' ', '"']).map(|piece| call_delta(None, piece)));
+        let tokens = arguments.as_bytes().chunks(TOKEN_BYTES).map(String::from_utf8_lossy);
+        pieces.extend(tokens.map(|token| call_delta(None, &token)));
     }
     let total = count + pieces.len();
     let content =
-        words(fastrand::u64(..)).take(count).map(|word| format!(r#""content":" {word}""#));
+        words(fastrand::u64(..)).take(count).map(move |word| format!(r#""{field}":" {word}""#));
     let frames = async_stream::stream! {
         let mut due = Instant::now();
         yield event(r#""role":"assistant","content":"""#, "null");

@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tower::BoxError;
 
-use crate::{MODEL, tools, words};
+use crate::{MODEL, agent, words};
 
 /// What browsers and proxies put on one connection.
 const HTTP2_STREAMS: u32 = 100;
@@ -46,20 +46,15 @@ struct Times {
 }
 
 pub async fn run(load: Load) -> Result<Value, BoxError> {
-    let mut prompt = String::new();
-    for word in words(1).take(load.prompt_bytes) {
-        prompt.extend([word, " "]);
-    }
-    prompt.truncate(load.prompt_bytes);
     let mut request = json!({
         "model": MODEL,
-        "messages": [{"role": "user", "content": prompt}],
+        "messages": if load.tools > 0 { agent::conversation(load.prompt_bytes, load.tools) } else { question(load.prompt_bytes) },
         "max_tokens": load.words,
         "stream": load.gap.is_some(),
         "user": load.gap.unwrap_or_default().as_micros().to_string(),
     });
     if load.tools > 0 {
-        request["tools"] = tools::offered(load.tools).into();
+        request["tools"] = agent::tools(load.tools).into();
     }
     let body = Bytes::from(request.to_string());
     let mut clients = JoinSet::new();
@@ -84,6 +79,11 @@ pub async fn run(load: Load) -> Result<Value, BoxError> {
         "between_us": percentiles(all.between),
         "most_open": MOST_OPEN.load(Ordering::Relaxed),
     }))
+}
+
+fn question(bytes: usize) -> Vec<Value> {
+    let prompt: String = words(1).flat_map(|word| word.chars().chain([' '])).take(bytes).collect();
+    vec![json!({"role": "user", "content": prompt})]
 }
 
 async fn connect(load: Load) -> std::io::Result<TokioIo<TcpStream>> {
@@ -130,7 +130,8 @@ async fn client(
             Sender::Http1(sender)
         }
     };
-    let word = memmem::Finder::new(r#""content":" "#);
+    let word =
+        memmem::Finder::new(if load.tools > 0 { r#""reasoning":" "# } else { r#""content":" "# });
     let mut times = Times::default();
     for _ in 0..load.each {
         let mut last = Instant::now();
@@ -164,8 +165,9 @@ async fn client(
     Ok(times)
 }
 
-/// The median and the 99th percentile, in microseconds.
-fn percentiles(mut times: Vec<Duration>) -> [Option<f64>; 2] {
+/// The median, the 99th percentile and the longest, in microseconds.
+fn percentiles(mut times: Vec<Duration>) -> [Option<f64>; 3] {
     times.sort_unstable();
-    [50, 99].map(|percent| Some(times.get(times.len() * percent / 100)?.as_secs_f64() * 1e6))
+    let place = |percent| times.len().saturating_sub(1) * percent / 100;
+    [50, 99, 100].map(|percent| Some(times.get(place(percent))?.as_secs_f64() * 1e6))
 }

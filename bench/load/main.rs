@@ -8,12 +8,12 @@
 //!
 //! Each of CLIENTS sends EACH requests with a prompt of BYTES, for answers of WORDS words. Those
 //! are streamed GAP_US apart, or come whole if GAP_US is `whole`. HTTP is the version, 1 or 2.
-//! A request offers so many TOOLS, and if it has any its answer ends with a call.
+//! With TOOLS a request is an agent's: its words are reasoning, and a call follows them.
 
+mod agent;
 mod backend;
 mod clients;
 mod forwarder;
-mod tools;
 
 use std::time::Duration;
 

@@ -3,6 +3,7 @@
 //!
 //! It depends on no other crate of Plumbline's.
 
+pub mod json;
 pub mod key;
 pub mod progress;
 pub mod text;

@@ -83,6 +83,11 @@ impl Config {
         self.rules.iter().any(|rule| rule.names_backends() && rule.when.reads_body())
     }
 
+    /// Whether a body can change a plan at all.
+    pub fn asks_about_bodies(&self) -> bool {
+        self.rules.iter().any(|rule| rule.when.reads_body())
+    }
+
     /// The name of each rule, if it has one.
     pub fn rule_names(&self) -> impl Iterator<Item = Option<&str>> {
         self.rules.iter().map(|rule| rule.name.as_deref())

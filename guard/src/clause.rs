@@ -19,7 +19,7 @@ pub struct Clause {
 
 impl Clause {
     /// Reads the symbol at `position`, which `periods` has read already.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, symbol: Symbol, position: usize, periods: &Periods) {
         if !matches!(symbol.class, Class::Letter | Class::Ideograph) {
             self.ended |= ends_clause(symbol.char);

@@ -79,7 +79,12 @@ impl Gibberish {
             if self.random.is_some() {
                 return;
             }
-            self.read(char);
+            if char.is_ascii_lowercase() && self.piece.last.is_ascii_alphabetic() {
+                self.piece.add_letter(char);
+                self.piece.add(char);
+            } else {
+                self.read(char);
+            }
             self.position += char.len_utf8();
         }
     }
@@ -119,10 +124,7 @@ impl Gibberish {
         piece.is_capitalized |= piece.length == 0 && char.is_uppercase();
         piece.mixes_scripts |= is_joint && last.is_alphabetic() && script(last) != script(char);
         match char {
-            _ if is_letter => {
-                piece.hash = piece.hash.wrapping_mul(31).wrapping_add(u64::from(char) | 0x20);
-                piece.letters += if char < '\u{3000}' { 1 } else { 2 };
-            }
+            _ if is_letter => piece.add_letter(char),
             '0'..='9' => piece.has_digit = true,
             '(' | '[' | '{' => piece.depth += 1,
             ')' | ']' | '}' => {
@@ -132,7 +134,7 @@ impl Gibberish {
             char::REPLACEMENT_CHARACTER if last != char => self.note_damage(),
             _ => {}
         }
-        (self.piece.length, self.piece.last) = (self.piece.length + 1, char);
+        self.piece.add(char);
     }
 
     fn end_word(&mut self) {
@@ -175,6 +177,15 @@ impl Gibberish {
 }
 
 impl Piece {
+    fn add(&mut self, char: char) {
+        (self.length, self.last) = (self.length + 1, char);
+    }
+
+    fn add_letter(&mut self, letter: char) {
+        self.hash = self.hash.wrapping_mul(31).wrapping_add(u64::from(letter) | 0x20);
+        self.letters += if letter < '\u{3000}' { 1 } else { 2 };
+    }
+
     fn points(&self, last: &Self) -> i32 {
         let is_new = self.known_words == 0 && self.new_words > 0;
         let follows_on = is_new && self.is_spaced;
@@ -192,7 +203,7 @@ impl Piece {
             (self.has_stray_bracket && self.new_words > 0, 7),
             (is_new && self.mixes_scripts, 17),
         ];
-        signs.into_iter().filter(|(applies, _)| *applies).map(|(_, points)| points).sum()
+        signs.iter().map(|&(applies, points)| i32::from(applies) * points).sum()
     }
 }
 

@@ -8,7 +8,7 @@ use crate::prompt::Prompt;
 use crate::reuse::{PhraseReuse, Place};
 use crate::standing::Standing;
 use crate::stutter::Stutter;
-use crate::symbol::Unescaper;
+use crate::symbol::{Class, Symbol, Unescaper};
 use crate::verbatim::Verbatim;
 use crate::words::{Word, Words};
 
@@ -60,7 +60,7 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// Starts at the beginning of an answer. Tables are allocated as the text comes.
+    /// Starts at the beginning of an answer. Its larger tables grow as the text comes.
     pub fn new(channel: Channel, prompt: Prompt) -> Self {
         Self {
             prompt,
@@ -84,7 +84,13 @@ impl Guard {
     /// Reads the next piece of the answer.
     pub fn push(&mut self, text: &str) {
         for char in text.chars() {
-            self.read(char);
+            // Most code points are small letters, and a copy of `read` for them has few branches.
+            if char.is_ascii_lowercase() && matches!(self.unescaper, Unescaper::Plain) {
+                self.read(Symbol { char, class: Class::Letter }, 1);
+            } else {
+                let symbol = self.unescaper.read(char);
+                self.read(symbol, char.len_utf8());
+            }
         }
     }
 
@@ -102,6 +108,13 @@ impl Guard {
         let lagging = self.repeats_from()?.max(self.position.saturating_sub(MAX_LAG));
         let endless = self.standing.at(Level::Certain).filter(|alarm| !alarm.kind.is_series());
         Some(endless.map_or(lagging, |alarm| alarm.onset.min(lagging)))
+    }
+
+    /// Whether it may soon need the prompt, which [`Prompt::read`] can read on another thread.
+    pub fn nears_prompt(&self) -> bool {
+        self.reuse.nears_prompt()
+            || self.verbatim.nears_prompt(self.position)
+            || self.noise.nears_prompt()
     }
 
     /// Stops holding the series that is under way, for when no other backend is going to replace it.
@@ -158,11 +171,11 @@ impl Guard {
         from
     }
 
-    fn read(&mut self, char: char) {
+    #[inline(always)]
+    fn read(&mut self, symbol: Symbol, bytes: usize) {
         let at = self.position;
         self.position += 1;
-        self.bytes += char.len_utf8();
-        let symbol = self.unescaper.read(char);
+        self.bytes += bytes;
         self.opened |= symbol.says_something();
 
         let finding = self.verbatim.read(symbol, self.position, &self.prompt);
@@ -180,6 +193,7 @@ impl Guard {
         }
     }
 
+    #[inline(never)]
     fn read_word(&mut self, word: Word) {
         let occurrence = self.phrases.observe(word);
         let in_explained_run = self.verbatim.is_explained(self.position);
@@ -196,9 +210,15 @@ impl Guard {
         self.raise(salad);
     }
 
-    #[inline]
+    #[inline(always)]
     fn raise(&mut self, finding: Option<Finding>) {
-        let Some(finding) = finding else { return };
+        if let Some(finding) = finding {
+            self.raise_to(finding);
+        }
+    }
+
+    #[cold]
+    fn raise_to(&mut self, finding: Finding) {
         self.standing.raise(finding, self.position);
         let gravity = |alarm: Option<Alarm>| {
             alarm.map(|it| (it.is_senseless && it.level >= Level::Certain, it.level))

@@ -50,7 +50,7 @@ pub struct Noise {
 
 impl Noise {
     /// Reads the symbol at `position`.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, symbol: Symbol, position: usize, prompt: &Prompt) -> Option<Finding> {
         let script = Script::of(symbol);
         if script.is_some() && script == self.script {
@@ -102,6 +102,10 @@ impl Noise {
         let may_be_asked = self.salad.score == SALAD_CERTAIN && prompt.digest().asks_for_many();
         let certain = if may_be_asked { NEVER } else { SALAD_CERTAIN };
         self.salad.judge(LoopKind::Garbage, SALAD_SUSPECT, certain).filter(|_| is_new)
+    }
+
+    pub fn nears_prompt(&self) -> bool {
+        self.soup.score >= 2 * ODDITY || self.salad.score >= SALAD_CERTAIN * 9 / 10
     }
 
     pub fn hold_from(&self) -> Option<usize> {

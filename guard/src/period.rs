@@ -30,22 +30,27 @@ impl Run {
     }
 }
 
-#[derive(Default)]
 pub struct Periods {
     history: History,
     trackers: [PeriodTracker; 2],
+    /// For each tracker, where each context was last seen: in 12 bits, under 4 more bits of its hash.
+    seen: Box<[[u16; SLOTS]; 2]>,
+}
+
+impl Default for Periods {
+    fn default() -> Self {
+        let history = History { text: Vec::with_capacity(SHORT_ANSWER), read: 0 };
+        Self { history, trackers: Default::default(), seen: Box::new([[0; SLOTS]; 2]) }
+    }
 }
 
 impl Periods {
     #[inline]
     pub fn read(&mut self, symbol: Symbol) {
-        if self.history.read == 0 {
-            self.history.text.reserve(SHORT_ANSWER);
-            self.trackers.iter_mut().for_each(|tracker| tracker.seen = vec![0; SLOTS]);
-        }
-        self.history.push(symbol.char);
-        self.trackers[0].track(&self.history, CONTEXTS[0]);
-        self.trackers[1].track(&self.history, CONTEXTS[1]);
+        let newest = narrow(symbol.char);
+        self.history.push(newest);
+        self.trackers[0].track(&self.history, &mut self.seen[0], newest, CONTEXTS[0]);
+        self.trackers[1].track(&self.history, &mut self.seen[1], newest, CONTEXTS[1]);
     }
 
     /// The runs that reach the end of the text. They may be empty, or the same.
@@ -94,17 +99,16 @@ impl Unit {
 }
 
 /// The last [`WINDOW`] code points, in 16 bits each.
-#[derive(Default)]
 struct History {
     text: Vec<u16>,
     read: usize,
 }
 
 impl History {
-    fn push(&mut self, char: char) {
+    fn push(&mut self, code: u16) {
         match self.text.get_mut(self.read % WINDOW) {
-            Some(oldest) => *oldest = narrow(char),
-            None => self.text.push(narrow(char)),
+            Some(oldest) => *oldest = code,
+            None => self.text.push(code),
         }
         self.read += 1;
     }
@@ -127,23 +131,20 @@ fn widen(code: u16) -> char {
 
 #[derive(Default)]
 struct PeriodTracker {
-    /// Where each context was last seen, in 12 bits, under 4 more bits of its hash.
-    seen: Vec<u16>,
     context_hash: u64,
     run: Run,
 }
 
 impl PeriodTracker {
     #[inline(always)] // Makes `context` a constant.
-    fn track(&mut self, history: &History, context: usize) {
+    fn track(&mut self, history: &History, seen: &mut [u16; SLOTS], newest: u16, context: usize) {
         const BASE: u64 = 0x9e37_79b9_7f4a_7c15;
-        let newest = history.back(0);
         let leaving =
             u64::from(history.back(context)).wrapping_mul(BASE.wrapping_pow(context as u32));
         let sum = self.context_hash.wrapping_add(newest.into()).wrapping_sub(leaving);
         self.context_hash = sum.wrapping_mul(BASE);
 
-        let slot = &mut self.seen[(self.context_hash >> 48) as usize % SLOTS];
+        let slot = &mut seen[(self.context_hash >> 48) as usize % SLOTS];
         let tag = (self.context_hash >> 60) as usize;
         let now = (tag * WINDOW + history.read % WINDOW) as u16;
         let before = std::mem::replace(slot, now);
@@ -158,6 +159,7 @@ impl PeriodTracker {
         }
     }
 
+    #[inline(never)]
     fn propose(&mut self, history: &History, context: usize, distance: usize) {
         let reach = history.text.len().saturating_sub(distance).min(MAX_LOOK_BACK);
         let same = |&back: &usize| history.back(back) == history.back(back + distance);

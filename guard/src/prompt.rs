@@ -1,6 +1,6 @@
 //! How much repetition the prompt explains, because it asks for it or contains it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use crate::novelty::{PhraseTable, entry};
 use crate::period::{Periods, Unit};
@@ -15,24 +15,47 @@ const TAIL_BYTES: usize = 224 << 10;
 const MAIN_RUN: usize = 2000;
 
 /// What the model was asked. Clones share the text, which is read only once an answer repeats.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Prompt(Arc<Shared>);
 
-#[derive(Default)]
 struct Shared {
-    text: String,
+    text: LazyLock<String, Box<dyn FnOnce() -> String + Send>>,
+    size: usize,
     digest: OnceLock<Digest>,
     has_undecoded: OnceLock<bool>,
 }
 
+impl Default for Prompt {
+    fn default() -> Self {
+        Self::new(String::new())
+    }
+}
+
 impl Prompt {
     /// Takes the text of all messages, oldest first. At most 256 KiB of it is kept.
-    pub fn new(mut text: String) -> Self {
-        if text.len() > HEAD_BYTES + TAIL_BYTES {
-            let tail = text.ceil_char_boundary(text.len() - TAIL_BYTES);
-            text = [&text[..text.floor_char_boundary(HEAD_BYTES)], &text[tail..]].concat();
-        }
-        Self(Arc::new(Shared { text, ..Shared::default() }))
+    pub fn new(text: String) -> Self {
+        let text = ends_of(text);
+        Self::deferred(text.len(), move || text)
+    }
+
+    /// The same for a text of about `size` bytes, which is made only if it is needed.
+    pub fn deferred(size: usize, text: impl FnOnce() -> String + Send + 'static) -> Self {
+        Self(Arc::new(Shared {
+            text: LazyLock::new(Box::new(|| ends_of(text()))),
+            size,
+            digest: OnceLock::new(),
+            has_undecoded: OnceLock::new(),
+        }))
+    }
+
+    /// About how many bytes a guard would have to read, if it needed the prompt now.
+    pub fn unread(&self) -> usize {
+        if self.0.digest.get().is_some() { 0 } else { self.0.size }
+    }
+
+    /// Reads it now, so that no guard has to.
+    pub fn read(&self) {
+        self.digest();
     }
 
     /// Whether what is kept of it has these words.
@@ -53,6 +76,14 @@ impl Prompt {
     pub(crate) fn digest(&self) -> &Digest {
         self.0.digest.get_or_init(|| Digest::new(&self.0.text))
     }
+}
+
+fn ends_of(text: String) -> String {
+    if text.len() <= HEAD_BYTES + TAIL_BYTES {
+        return text;
+    }
+    let tail = text.ceil_char_boundary(text.len() - TAIL_BYTES);
+    [&text[..text.floor_char_boundary(HEAD_BYTES)], &text[tail..]].concat()
 }
 
 /// All that the guard needs of a prompt, in 1 to 40 KiB.

@@ -112,6 +112,10 @@ impl PhraseReuse {
         self.explained_words >= EXPLAINED_PASSAGE
     }
 
+    pub fn nears_prompt(&self) -> bool {
+        self.has_reached(CONSULT_PERCENT * 4 / 5)
+    }
+
     pub fn hold_from(&self) -> Option<usize> {
         self.has_reached(HOLD_PERCENT).then_some(self.cusum.onset)
     }

@@ -66,7 +66,7 @@ struct Cycle {
 
 impl Verbatim {
     /// Reads the symbol that ends at `position`.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, symbol: Symbol, position: usize, prompt: &Prompt) -> Option<Finding> {
         self.periods.read(symbol);
         let [near, far] = self.periods.runs();
@@ -77,7 +77,7 @@ impl Verbatim {
         self.judge(position, prompt)
     }
 
-    #[inline(never)]
+    #[cold]
     fn judge(&mut self, position: usize, prompt: &Prompt) -> Option<Finding> {
         let mut strongest: Option<Finding> = None;
         for (run, slot) in self.periods.runs().into_iter().zip(&mut self.cycles) {
@@ -124,6 +124,10 @@ impl Verbatim {
                 Finding { level: Level::Proven, kind, onset, period: Some(period), is_senseless };
             (cycle.has_words && position >= onset + least).then_some(finding)
         })
+    }
+
+    pub fn nears_prompt(&self, position: usize) -> bool {
+        self.cycles.iter().flatten().any(|cycle| position - cycle.run.0 >= cycle.suspect * 2 / 3)
     }
 
     pub fn periods(&self) -> &Periods {

@@ -78,7 +78,7 @@ pub struct Words {
 
 impl Words {
     /// Reads the symbol at `position`, and returns the word that ended just before it.
-    #[inline]
+    #[inline(always)]
     pub fn read(&mut self, symbol: Symbol, position: usize) -> Option<Word> {
         let continues = match (symbol.class, self.open.shape) {
             (Class::Escape, _) => return None,

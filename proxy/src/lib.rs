@@ -4,6 +4,8 @@
 //! Start reading at `stack`, which names the stages of a request's way.
 
 mod admin;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod offline;
 mod reload;
 mod server;

@@ -58,6 +58,8 @@ pub struct ServerOptions {
     pub defer_gpu: bool,
     /// What every request but those for `/health` must present as its bearer key.
     pub key: Option<Key>,
+    /// Whether a whole answer that is a call in bare JSON becomes a tool call, as the demo needs.
+    pub parses_calls: bool,
 }
 
 struct Server {
@@ -91,7 +93,7 @@ pub fn serve(
             other => other?,
         }
     }
-    let chat = Chat::load(files, &reference, &options.model_name).map(Arc::new).map_err(|error| {
+    let chat = Chat::load(files, &reference, &options).map(Arc::new).map_err(|error| {
         tracing::warn!("serving scores only, without chat completions: {error}");
         format!("this reference serves scores only: {error}")
     });

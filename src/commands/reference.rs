@@ -31,6 +31,9 @@ pub struct Args {
     /// Use only cores that nothing else wants, and download no weights that are larger than memory
     #[arg(long, hide = true)]
     in_background: bool,
+    /// Turn a whole answer that is a call in bare JSON into a tool call
+    #[arg(long, hide = true)]
+    parse_calls: bool,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
@@ -62,6 +65,7 @@ pub fn run(args: Args) -> Result<Outcome> {
         model_name: args.served_model_name.unwrap_or(args.model.model),
         defer_gpu: args.supervised,
         key,
+        parses_calls: args.parse_calls,
     };
     let ready = || writeln!(io::stdout(), "listening on http://{address}");
     plumbline_shadow::serve(listener, &files, reference, options, ready)?;

@@ -80,3 +80,4 @@ def test_both_installs_run_the_demo_outside_the_checkout(tmp_path):
     for binary in (tmp_path / "bin/plumbline", unpacked(archive, tmp_path) / "plumbline"):
         story = output(binary, "demo", cwd=tmp_path, timeout=START_SECONDS)
         assert "rescued from a loop" in story and "a mismatch" in story
+        assert "the call get_weather" in story

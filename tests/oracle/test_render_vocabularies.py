@@ -14,7 +14,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from test_render_models import SMOLLM, ask, picture, render
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.kimi_k25.image_processing_kimi_k25 import Kimi_K25ImageProcessor
 
@@ -60,6 +60,46 @@ def test_vocab_and_merges(plumbline, tmp_path, model):
     assert (
         ids_of(plumbline, tmp_path, some) == AutoTokenizer.from_pretrained(tmp_path)(some).input_ids
     )
+
+
+DECODER = {
+    "added_tokens_decoder": {
+        49160: {"content": "<late>", "special": False},
+        49152: {"content": "<early>", "special": True, "lstrip": True},
+        2: {"content": "<|im_end|>", "special": True, "rstrip": True},
+    }
+}
+NAMED = {
+    "image_token": "<image>",
+    "pad_token": {"__type": "AddedToken", "content": "<pad>", "rstrip": True},
+    "bos_token": "<early>",
+    "eos_token": "<|im_end|>",
+}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config_json": DECODER, "added_tokens_json": {"<pad>": 49153}},
+        {"tokenizer_config_json": NAMED | {"additional_special_tokens": ["<late>", "ing"]}},
+        {"tokenizer_config_json": DECODER | NAMED | {"extra_special_tokens": {"a_token": "<a>"}}},
+        {
+            "tokenizer_config_json": {"eos_token": "<a>"},
+            "special_tokens_map_json": {
+                "eos_token": "<pad>",
+                "additional_special_tokens": ["<image>"],
+            },
+            "added_tokens_json": {"<late>": 49153, "<early>": 49152, "<a>": 2},
+        },
+    ],
+)
+def test_tokens_that_only_other_files_list(plumbline, tmp_path, files):
+    shutil.copy(hf_hub_download(SMOLLM, "tokenizer.json"), tmp_path)
+    prompt_files.write(tmp_path, chat_template_jinja=ECHO, **files)
+    some = texts("<early>", "<late>", "<image>", "<pad>", "<a>", "<|im_end|>", "  ", "sing")
+    expected = PreTrainedTokenizerFast.from_pretrained(tmp_path)(some).input_ids
+    assert any(token >= 49152 for ids in expected for token in ids)
+    assert ids_of(plumbline, tmp_path, some) == expected
 
 
 @pytest.fixture(scope="module")

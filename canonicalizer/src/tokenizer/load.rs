@@ -10,6 +10,7 @@ use tokenizers::{
     DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
 };
 
+use super::listed::ListedTokens;
 use super::{ByteLevel, Cache, SpecialTokens, Splitter, Tekken, Tokenizer};
 use super::{guarded, tekken, vocabulary};
 use crate::canonicalizer::Configs;
@@ -66,7 +67,12 @@ impl Tokenizer {
             return Ok(kimi);
         }
         if let Some(json) = files.text(FILE)? {
-            return Self::build(files, FILE, || parse(&json));
+            let listed = ListedTokens::read(files, config)?;
+            return Self::build(files, FILE, || {
+                let mut tokenizer = parse(&json)?;
+                listed.add_to(&mut tokenizer)?;
+                Ok(tokenizer)
+            });
         }
         if let Some(tekken) = Tekken::read(files)? {
             return Self::of_tekken(files, &tekken);

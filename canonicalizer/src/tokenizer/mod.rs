@@ -3,6 +3,7 @@
 mod byte_level;
 mod bytes;
 mod cache;
+mod listed;
 mod load;
 mod pieces;
 mod special;

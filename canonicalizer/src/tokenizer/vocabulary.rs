@@ -15,6 +15,7 @@ use tokenizers::{AddedToken, Result, Tokenizer};
 use super::SpecialTokens;
 use super::byte_level::GPT2_PATTERN;
 use super::bytes::char_of_byte;
+use super::listed::numbered_in;
 use crate::canonicalizer::Configs;
 
 const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -60,7 +61,7 @@ pub fn of_merges(
     let pairs = lines.map(|line| line.split_once(' ').map(|(a, b)| (a.to_owned(), b.to_owned())));
     let merges = pairs.collect::<Option<_>>().ok_or("a line of merges.txt is not two tokens")?;
 
-    let mut added = added_tokens(config)?;
+    let mut added = numbered_in(config)?;
     if added.is_empty() {
         for (token, id) in listed.as_object().into_iter().flatten() {
             let id = serde_json::from_value(id.clone())?;
@@ -91,7 +92,7 @@ pub fn of_kimi(ranks: &str, config: &Value) -> Result<Tokenizer> {
     };
     let vocab = ranks.lines().filter(|line| !line.is_empty()).map(rank);
     let vocab: Vocab = vocab.collect::<Result<_>>()?;
-    let (first, mut added) = (u32::try_from(vocab.len())?, added_tokens(config)?);
+    let (first, mut added) = (u32::try_from(vocab.len())?, numbered_in(config)?);
     for id in first..first + KIMI_RESERVED {
         if added.iter().all(|(named, _)| *named != id) {
             added.push((id, AddedToken::from(format!("<|reserved_token_{id}|>"), true)));
@@ -125,19 +126,6 @@ pub fn spelled(base64: &str) -> Result<String> {
         return Err(format!("a token is longer than {MAX_TOKEN_BYTES} bytes").into());
     }
     Ok(bytes.into_iter().map(char_of_byte).collect())
-}
-
-fn added_tokens(config: &Value) -> Result<Added> {
-    let token = |(id, token): (&String, &Value)| {
-        let content = token["content"].as_str().ok_or("an added token has no `content`")?;
-        let added = AddedToken::from(content, token["special"] == true)
-            .normalized(token["normalized"] == true)
-            .lstrip(token["lstrip"] == true)
-            .rstrip(token["rstrip"] == true)
-            .single_word(token["single_word"] == true);
-        Ok((id.parse()?, added))
-    };
-    config["added_tokens_decoder"].as_object().into_iter().flatten().map(token).collect()
 }
 
 fn assemble(

@@ -10,7 +10,7 @@
 #![expect(missing_docs, reason = "only the proxy's own crates use it")]
 
 pub mod auditor;
-mod baseline;
+pub mod baseline;
 pub mod check;
 pub mod context;
 mod curl;

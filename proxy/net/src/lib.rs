@@ -12,5 +12,6 @@ pub mod lifecycle;
 pub mod listener;
 pub mod memory;
 pub mod offload;
+pub mod pacing;
 pub mod tls;
 mod wake_filter;

@@ -3,6 +3,8 @@
 //! The proxy's own scanner doesn't recurse, but the servers' parsers do: past their stack they
 //! answer 500 or crash, and failover would carry such a request on to the next.
 
+use plumbline_common::json::plain_run;
+
 #[derive(Clone, Copy)]
 enum Place {
     Start,
@@ -30,7 +32,7 @@ impl Depth {
         loop {
             // Nearly all of a request is strings.
             if let Place::Text = self.place {
-                piece = &piece[memchr::memchr2(b'"', b'\\', piece).unwrap_or(piece.len())..];
+                piece = &piece[plain_run(piece)..];
             }
             let Some((&byte, rest)) = piece.split_first() else { return true };
             piece = rest;
@@ -69,7 +71,7 @@ mod tests {
     /// A value, and its depth.
     fn random(rng: &mut fastrand::Rng, most: usize) -> (Value, usize) {
         let text = |rng: &mut fastrand::Rng| -> String {
-            (0..rng.usize(..6))
+            (0..rng.usize(..6) * rng.usize(..12))
                 .filter_map(|_| rng.choice("[]{}\"\\é\n".chars().collect::<Vec<_>>()))
                 .collect()
         };
@@ -93,7 +95,7 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(9);
         for _ in 0..500 {
             let (value, depth) = random(&mut rng, 12);
-            let (body, size) = (format!("\u{feff} {value}"), rng.usize(1..9));
+            let (body, size) = (format!("\u{feff} {value}"), rng.usize(1..9) * rng.usize(1..12));
             for limit in [depth - 1, depth] {
                 let mut meter = Depth::new(limit);
                 let is_admitted = body.as_bytes().chunks(size).all(|piece| meter.admits(piece));

@@ -39,7 +39,7 @@ impl BodyFacts {
             images: info.images,
             tools: info.tools,
             temperature: info.temperature.unwrap_or(1.0),
-            prompt_bytes: text.len(),
+            prompt_bytes: text.read().len(),
         }
     }
 
@@ -100,7 +100,7 @@ impl BodyFacts {
 }
 
 /// Whether its facts are sure to be what a server finds. The codecs pass over what they can't
-/// decode, so a message with half an emoji counts as having no text and no images.
+/// decode, so a message with half an emoji counts as having no text.
 pub fn is_fully_read(request: &ParsedRequest) -> bool {
     is_unambiguous(request.original_json().unwrap_or(&request.chat))
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use plumbline_common::json::Scanner;
 use serde::Serialize;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
@@ -30,9 +31,12 @@ pub struct RequestJson {
 
 impl RequestJson {
     pub fn parse(body: Bytes) -> Option<Self> {
-        let fields = (fields(&body)?.into_iter())
-            .map(|(name, value)| (name, body.slice_ref(value.get().as_bytes())))
-            .collect();
+        let (mut scanner, mut fields) = (Scanner::new(&body)?, Vec::with_capacity(USUAL_FIELDS));
+        scanner.object(|name, scanner| {
+            fields.push((name.to_owned(), body.slice_ref(scanner.value()?.as_bytes())));
+            (fields.len() <= MAX_FIELDS).then_some(())
+        })?;
+        scanner.is_at_end().then_some(())?;
         Some(Self { fields: Arc::new(fields), unedited: Some(body) })
     }
 
@@ -169,7 +173,7 @@ pub fn is_truncated(body: &[u8]) -> bool {
     body.starts_with(b"{") && (!body.ends_with(b"}") || runs_out())
 }
 
-/// The fields of an object, each as its JSON text.
+/// The fields of an object in an answer, each as JSON that can be written out again.
 pub(crate) fn fields(object: &[u8]) -> Option<Vec<(String, &RawValue)>> {
     serde_json::from_slice(object).ok().map(|Fields(fields)| fields)
 }

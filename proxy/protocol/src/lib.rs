@@ -29,6 +29,7 @@ pub mod json;
 pub mod lax;
 mod messages;
 mod meter;
+pub mod prompt_text;
 mod queue;
 pub mod request;
 pub mod responses;

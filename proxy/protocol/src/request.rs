@@ -1,17 +1,16 @@
 //! What the proxy needs to know about a request, read once.
 
 use std::borrow::Cow;
-use std::cmp::Ordering;
 
 use bytes::Bytes;
 use serde::Deserialize;
 
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use crate::aliases::Alias;
 use crate::conversation::Conversation;
 use crate::json::RequestJson;
+use crate::prompt_text::{Message, PromptText};
 
 /// Eight times what OpenAI allows. A request for more is relayed without being guarded.
 pub const MAX_CHOICES: usize = 1024;
@@ -34,8 +33,7 @@ pub const GRAMMARS: [&str; 10] = [
 #[derive(Default)]
 pub struct ParsedRequest {
     pub info: RequestInfo,
-    /// What the guard may find repeated in the answer.
-    pub text: String,
+    pub text: PromptText,
     /// The request in the chat API's words.
     pub chat: RequestJson,
     /// What the client sent, where that is not `chat` itself.
@@ -165,20 +163,6 @@ impl Tool<'_> {
     }
 }
 
-#[derive(Deserialize)]
-struct Message<'a> {
-    #[serde(borrow, default)]
-    role: Cow<'a, str>,
-    content: Option<&'a RawValue>,
-}
-
-#[derive(Deserialize)]
-struct Part<'a> {
-    #[serde(borrow, default, rename = "type")]
-    kind: Cow<'a, str>,
-    text: Option<String>,
-}
-
 impl RequestInfo {
     /// Reads the fields that chat and completions spell alike.
     pub fn from_settings(request: &RequestJson) -> Self {
@@ -199,8 +183,8 @@ impl RequestInfo {
     }
 
     /// Also gives the text of all messages. `None` if this isn't a chat request that we can guard.
-    pub fn from_chat(request: &RequestJson) -> Option<(Self, String)> {
-        let messages: Vec<Message> = request.get("messages")?;
+    pub fn from_chat(request: &RequestJson) -> Option<(Self, PromptText)> {
+        let messages = Message::all_in(request.raw("messages")?)?;
         let tools: Vec<Tool> = request.get("tools").unwrap_or_default();
         let mut info = Self {
             tools: tools.len(),
@@ -219,36 +203,36 @@ impl RequestInfo {
         let first_turn = messages.iter().position(|it| it.role == "user").unwrap_or(messages.len());
         for (at, message) in messages.iter().enumerate() {
             let (start, media) = (text.len(), info.media);
-            info.read_message(message, &mut text);
+            info.read_parts(message);
+            if at > first_turn {
+                conversation.is_first_turn &= message.role != "assistant";
+                continue;
+            }
+            message.add_text_to(&mut text);
             // Clients move their cache markers from turn to turn, so it is the text that counts.
             let content = message.content.filter(|_| info.media > media);
-            let content = content.map_or(&text[start..], RawValue::get);
-            match at.cmp(&first_turn) {
-                Ordering::Less => conversation.add_to_preamble(content),
-                Ordering::Equal => conversation.add_to_first_turn(content),
-                Ordering::Greater => conversation.is_first_turn &= message.role != "assistant",
+            let content = content.unwrap_or(&text[start..]);
+            if at < first_turn {
+                conversation.add_to_preamble(content);
+            } else {
+                conversation.add_to_first_turn(content);
             }
         }
         info.conversation = Some(conversation);
+        let text = match messages.len() > first_turn + 1 {
+            true => PromptText::of_messages(request.raw("messages")?),
+            false => PromptText::Plain(text),
+        };
         (info.choices <= MAX_CHOICES).then_some((info, text))
     }
 
-    fn read_message(&mut self, message: &Message, text: &mut String) {
-        let Some(json) = message.content.map(RawValue::get) else { return };
-        let parts = match serde_json::from_str(json) {
-            Ok(whole) => vec![Part { kind: "text".into(), text: Some(whole) }],
-            Err(_) => serde_json::from_str(json).unwrap_or_default(),
-        };
+    fn read_parts(&mut self, message: &Message) {
+        let parts = message.parts();
         let is_split = parts.iter().filter(|part| part.text.is_some()).count() > 1;
         self.split_text |= is_split;
         self.split_tool_text |= is_split && message.role == "tool";
-        for part in parts {
-            if let Some(words) = part.text {
-                if !text.is_empty() {
-                    text.push('\n');
-                }
-                text.push_str(&words);
-            } else if ["image", "video", "audio"].iter().any(|kind| part.kind.contains(kind)) {
+        for part in parts.iter().filter(|part| part.text.is_none()) {
+            if ["image", "video", "audio"].iter().any(|kind| part.kind.contains(kind)) {
                 self.media += 1;
                 self.images += usize::from(part.kind.contains("image"));
             }

@@ -7,6 +7,8 @@ use bytes::{Bytes, BytesMut};
 /// Collects bytes and hands out whole events, each with the blank line that ends it.
 #[derive(Default)]
 pub struct Splitter {
+    /// A piece that came as exactly one event, as nearly all do. It comes before `buffer`.
+    whole: Option<Bytes>,
     buffer: BytesMut,
     /// Everything before this has been searched, so a long event is read once.
     searched: usize,
@@ -14,17 +16,23 @@ pub struct Splitter {
 
 impl Splitter {
     pub fn push(&mut self, bytes: &[u8]) {
-        self.buffer.extend_from_slice(bytes);
+        if self.whole.is_none()
+            && self.buffer.is_empty()
+            && event_end(bytes, 0) == Some(bytes.len())
+        {
+            self.whole = Some(Bytes::copy_from_slice(bytes));
+        } else {
+            self.buffer.extend_from_slice(bytes);
+        }
     }
 
     pub fn next_event(&mut self) -> Option<Bytes> {
-        let unsearched = self.buffer.get(self.searched..)?;
-        let mut line_ends = memchr::memchr_iter(b'\n', unsearched).map(|at| self.searched + at);
-        let blank_line = line_ends.find(|&at| {
-            matches!(&self.buffer[..at], [] | [b'\r'] | [.., b'\n'] | [.., b'\n', b'\r'])
-        });
-        self.searched = if blank_line.is_some() { 0 } else { self.buffer.len() };
-        Some(self.buffer.split_to(blank_line? + 1).freeze())
+        if self.whole.is_some() || self.buffer.is_empty() {
+            return self.whole.take();
+        }
+        let end = event_end(&self.buffer, self.searched);
+        self.searched = if end.is_some() { 0 } else { self.buffer.len() };
+        Some(self.buffer.split_to(end?).freeze())
     }
 
     /// Whether the event being collected has more than `limit` bytes.
@@ -32,11 +40,19 @@ impl Splitter {
         self.searched as u64 > limit
     }
 
-    /// What follows the last whole event.
+    /// What has not been handed out.
     pub fn take_rest(&mut self) -> Bytes {
-        self.searched = 0;
-        self.buffer.split().freeze()
+        let Self { whole, buffer, .. } = std::mem::take(self);
+        [&whole.unwrap_or_default()[..], &buffer].concat().into()
     }
+}
+
+/// Just after the first blank line that ends at `from` or later.
+fn event_end(bytes: &[u8], from: usize) -> Option<usize> {
+    let mut line_ends = memchr::memchr_iter(b'\n', bytes.get(from..)?).map(|at| from + at);
+    let is_blank =
+        |&at: &usize| matches!(&bytes[..at], [] | [b'\r'] | [.., b'\n'] | [.., b'\n', b'\r']);
+    line_ends.find(is_blank).map(|at| at + 1)
 }
 
 /// An event's payload: its `data` lines, joined. `None` for a comment.

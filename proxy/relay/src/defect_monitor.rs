@@ -1,7 +1,5 @@
 //! Runs the checks for broken answers over a response's deltas, each choice alone.
 
-use std::collections::BTreeMap;
-
 use plumbline_protocol::defect::{Defect, Inspector, Place};
 use plumbline_protocol::event::Delta;
 use plumbline_protocol::request::{Medium, Resume};
@@ -9,12 +7,13 @@ use plumbline_request::exchange::Exchange;
 use plumbline_request::observer::Inspection;
 
 use crate::delivered::Delivered;
+use crate::per_choice::PerChoice;
 
 #[derive(Default)]
 pub struct DefectMonitor {
     /// None if the answer isn't checked.
     choices: usize,
-    inspectors: BTreeMap<usize, Inspector>,
+    inspectors: PerChoice<Box<Inspector>>,
     /// Of an answer with one choice: how far it has come, and from where it may turn out broken.
     place: Option<Place>,
     doubts_from: Option<Place>,
@@ -37,7 +36,7 @@ impl DefectMonitor {
         if choice >= self.choices {
             return;
         }
-        let inspector = self.inspectors.entry(choice).or_default();
+        let inspector = self.inspectors.get_or_default(choice);
         exchange.with_checks(|context| {
             inspector.recall(context, &delivered.reasoning, &delivered.content, &delivered.calls)
         });
@@ -55,7 +54,7 @@ impl DefectMonitor {
         if delta.choice >= self.choices {
             return None;
         }
-        let inspector = self.inspectors.entry(delta.choice).or_default();
+        let inspector = self.inspectors.get_or_default(delta.choice);
         if inspector.is_closed() {
             return None;
         }

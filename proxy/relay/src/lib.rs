@@ -25,6 +25,7 @@ mod loop_monitor;
 mod onset;
 mod open;
 pub mod passthrough;
+mod per_choice;
 mod relay;
 mod retry_budget;
 mod seam;

@@ -1,7 +1,5 @@
 //! Runs the guard over a response's deltas: each choice alone, each channel alone.
 
-use std::collections::BTreeMap;
-
 use plumbline_config::OnLoop;
 use plumbline_guard::{Alarm, Channel, Guard, Level, LoopKind, Prompt};
 use plumbline_protocol::event::{Delta, Finish, Silence};
@@ -11,6 +9,7 @@ use plumbline_request::fault::LoopAlarm;
 use smallvec::SmallVec;
 
 use crate::onset::byte_of;
+use crate::per_choice::PerChoice;
 
 /// Tokens without text in a row. A healthy run is a few parts of one character, or a few
 /// control tokens.
@@ -19,6 +18,9 @@ const SILENT_TOKENS_PROVEN: u64 = 96;
 /// A whole answer this long without any text is more than one unfinished character. One that is
 /// this many copies of a mark is more than an ellipsis.
 const MUTE_ANSWER_SUSPECT: u64 = 4;
+
+/// A guard takes a tenth of a millisecond to read this much.
+const LONG_PROMPT_BYTES: usize = 4 << 10;
 
 /// Where a delta's text ends.
 #[derive(Clone, Copy)]
@@ -36,10 +38,11 @@ pub type Marks = SmallVec<[Mark; 1]>;
 pub struct LoopMonitor {
     /// `None` if loops aren't looked for.
     prompt: Option<Prompt>,
+    is_prompt_long: bool,
     /// Silent tokens that a server's own hold-back explains. `None`: any number may be a parser's.
     silence_allowed: Option<u64>,
     choices: usize,
-    watches: BTreeMap<usize, Watch>,
+    watches: PerChoice<Watch>,
 }
 
 #[derive(Default)]
@@ -80,9 +83,10 @@ impl LoopMonitor {
         Self {
             prompt: (exchange.plan.guard.on_loop != OnLoop::Off && info.medium != Medium::Speech)
                 .then(|| exchange.prompt_text.clone()),
+            is_prompt_long: exchange.prompt_text.unread() > LONG_PROMPT_BYTES,
             silence_allowed: (!may_be_silent).then_some(longest_stop),
             choices: info.choices,
-            watches: BTreeMap::new(),
+            watches: PerChoice::default(),
         }
     }
 
@@ -101,7 +105,7 @@ impl LoopMonitor {
         watch.earlier[usize::from(channel == Channel::Content)] =
             length.saturating_sub(watch.position());
         watch.opening = Opening::Other;
-        self.watches.insert(choice, watch);
+        *self.watches.get_or_default(choice) = watch;
     }
 
     /// Reads one delta. Gives an alarm that is new, has risen, or stands at the finish.
@@ -109,7 +113,7 @@ impl LoopMonitor {
         let Some(prompt) = self.prompt.as_ref().filter(|_| delta.choice < self.choices) else {
             return (None, None);
         };
-        let watch = self.watches.entry(delta.choice).or_default();
+        let watch = self.watches.get_or_default(delta.choice);
         let finish = if delta.ends_window { Some(Finish::Length) } else { delta.finish };
         let (is_whole, passage) = (watch.active.is_none() && finish.is_some(), watch.passage);
         watch.push(prompt, Channel::Reasoning, 0, &delta.reasoning);
@@ -146,9 +150,19 @@ impl LoopMonitor {
         (Some(mark), watch.alarm.filter(|_| Some(alarm.level) > reported || finish.is_some()))
     }
 
+    /// A long prompt that a guard is about to read, which is better done on another thread: a
+    /// faulty server makes all of its streams loop at once.
+    pub fn prompt_to_read(&self) -> Option<Prompt> {
+        let is_near = || self.watches.values().filter_map(Watch::guard).any(Guard::nears_prompt);
+        self.prompt
+            .as_ref()
+            .filter(|it| self.is_prompt_long && is_near() && it.unread() > 0)
+            .cloned()
+    }
+
     /// The alarm that stands on a choice.
     pub fn alarm(&self, choice: usize) -> Option<LoopAlarm> {
-        self.watches.get(&choice)?.alarm
+        self.watches.get(choice)?.alarm
     }
 
     pub fn has_alarm(&self) -> bool {
@@ -157,19 +171,19 @@ impl LoopMonitor {
 
     /// The code points of a choice's last channel that have been read.
     pub fn length(&self, choice: usize) -> usize {
-        self.watches.get(&choice).map_or(0, |it| it.before(it.channel()) + it.position())
+        self.watches.get(choice).map_or(0, |it| it.before(it.channel()) + it.position())
     }
 
     /// For a series that no other backend is going to replace.
     pub fn let_series_flow(&mut self, choice: usize) {
-        if let Some((.., guard)) = self.watches.get_mut(&choice).and_then(|it| it.active.as_mut()) {
+        if let Some((.., guard)) = &mut self.watches.get_or_default(choice).active {
             guard.let_series_flow();
         }
     }
 
     /// Whether the delta that ended at `mark` should still wait.
     pub fn holds(&self, mark: Mark) -> bool {
-        self.watches.get(&mark.choice).is_some_and(|watch| {
+        self.watches.get(mark.choice).is_some_and(|watch| {
             let repeats =
                 || watch.guard().and_then(Guard::hold_from).is_some_and(|from| from < mark.end);
             let is_still_silent =
@@ -193,6 +207,7 @@ impl Watch {
         self.active.get_or_insert_with(fresh).2.push(text);
         for c in text.chars() {
             self.opening = match self.opening {
+                Opening::Other => break,
                 Opening::Empty if !c.is_alphanumeric() => Opening::Run(c, 1),
                 Opening::Run(mark, copies) if mark == c => Opening::Run(c, copies + 1),
                 _ => Opening::Other,

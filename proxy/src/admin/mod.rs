@@ -7,7 +7,7 @@ mod incidents;
 mod metrics;
 mod orders;
 mod status;
-mod ui;
+pub mod ui;
 
 use std::convert::Infallible;
 use std::sync::Arc;

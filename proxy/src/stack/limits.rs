@@ -10,10 +10,13 @@ use hyper::body::Incoming;
 use plumbline_net::body::{ApiError, Response};
 use plumbline_net::listener::Limit;
 use plumbline_net::memory::MemoryBudget;
+use plumbline_net::pacing::take_turn;
 use plumbline_protocol::depth::Depth;
 use tokio::time::timeout_at;
 
 use super::{Arrival, Stage};
+
+const GROWTH: u64 = 8;
 
 #[derive(Clone)]
 pub struct Limits;
@@ -76,9 +79,20 @@ async fn read(
         within(Limit::BodySize, (bytes.len() + piece.len()) as u64 <= largest)?;
         within(Limit::BufferedSize, reservation.grow(piece.len() as u64, limits.buffered_size))?;
         within(Limit::JsonDepth, depth.admits(&piece))?;
+        // Room is made in few steps, but never on a promise alone.
+        if bytes.capacity() - bytes.len() < piece.len() {
+            let room = promised.min(GROWTH * (bytes.len() + piece.len()) as u64);
+            bytes.reserve_exact((room as usize).saturating_sub(bytes.len()));
+        }
         // Even a lone piece is copied: it shares a buffer with the head, and so with the client's
         // key, and a body may be kept for long.
         bytes.extend_from_slice(&piece);
+        let length = piece.len();
+        // hyper can reuse its buffer only once this is gone.
+        drop(piece);
+        take_turn(length).await;
     }
+    // For parsing it and sending it on.
+    take_turn(bytes.len()).await;
     Ok(reservation.attach(bytes.into_boxed_slice().into()))
 }

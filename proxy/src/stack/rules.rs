@@ -21,6 +21,9 @@ pub enum Reading {
 
 impl Reading {
     pub fn of_guarded(config: &Config, parsed: &ParsedRequest) -> Self {
+        if !config.asks_about_bodies() {
+            return Self::Full(BodyFacts::none());
+        }
         let is_enough = !config.confines_by_body() || facts::is_fully_read(parsed);
         (if is_enough { Self::Full } else { Self::Partial })(BodyFacts::of(parsed))
     }

@@ -48,12 +48,14 @@ where
     }
 
     fn call(&mut self, input: In) -> Self::Future {
-        let Self { stage, inner } = self.clone();
+        let Self { stage, mut inner } = self.clone();
         Box::pin(async move {
-            match stage.run(input).await {
-                Ok(next) => inner.oneshot(next).await,
-                Err(response) => Ok(response),
-            }
+            let next = match stage.run(input).await {
+                Ok(next) => next,
+                Err(response) => return Ok(response),
+            };
+            // `oneshot` would copy the inner future, which is large.
+            inner.ready().await?.call(next).await
         })
     }
 }

@@ -7,14 +7,15 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use plumbline_canonicalizer::{Canonicalizer, ModelFiles, Settings};
 use plumbline_kernels::Model;
+use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 
-use super::CLIENT_TIMEOUT;
 use super::completion::CompletionWriter;
 use super::reply::{self, ApiError, Reply};
 use super::request::{self, Fields};
+use super::{CLIENT_TIMEOUT, ServerOptions};
 use crate::generate::{GenerationParams, Step, StepSink, generate};
 use crate::scoring::Limits;
 use crate::{Error, Reference};
@@ -26,6 +27,7 @@ const STEPS_AHEAD: usize = 64;
 
 pub struct Chat {
     model_name: String,
+    parses_calls: bool,
     model: Arc<dyn Model>,
     limits: Limits,
     canonicalizer: Arc<Canonicalizer>,
@@ -40,11 +42,12 @@ impl Chat {
     pub fn load(
         files: &ModelFiles,
         reference: &Reference,
-        model_name: &str,
+        options: &ServerOptions,
     ) -> crate::Result<Self> {
         let generation_config = files.json("generation_config.json")?.unwrap_or_default();
         Ok(Self {
-            model_name: model_name.to_owned(),
+            model_name: options.model_name.clone(),
+            parses_calls: options.parses_calls,
             model: Arc::clone(&reference.cpu),
             limits: reference.limits,
             canonicalizer: Arc::new(Canonicalizer::load(files, Settings::default())?),
@@ -115,12 +118,13 @@ impl Chat {
             &self.generation_config,
             self.limits,
         )?;
-        let writer = CompletionWriter::new(
+        let mut writer = CompletionWriter::new(
             &fields,
             &self.model_name,
             &params.prompt,
             Arc::clone(&self.canonicalizer),
         )?;
+        writer.parses_calls = self.parses_calls && fields.get::<Value>("tools")?.is_some();
         Ok((params, writer))
     }
 }

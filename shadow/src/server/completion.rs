@@ -16,6 +16,7 @@ const FINGERPRINT: &str = concat!("plumbline-", env!("CARGO_PKG_VERSION"));
 /// Writes one answer.
 pub struct CompletionWriter {
     pub streams: bool,
+    pub parses_calls: bool,
     id: String,
     created: u64,
     model: String,
@@ -32,6 +33,15 @@ pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
+fn call_in(text: &str) -> Option<Value> {
+    let call: Value = serde_json::from_str(text).ok()?;
+    let function =
+        json!({"name": call["name"].as_str()?, "arguments": call.get("arguments")?.to_string()});
+    Some(
+        json!({"id": format!("call_{:016x}", fastrand::u64(..)), "type": "function", "function": function}),
+    )
+}
+
 impl CompletionWriter {
     pub fn new(
         fields: &Fields,
@@ -42,6 +52,7 @@ impl CompletionWriter {
         let stream_options: Fields = fields.get("stream_options")?.unwrap_or_default();
         Ok(Self {
             streams: fields.flag("stream")?,
+            parses_calls: false,
             id: format!("chatcmpl-{:016x}", fastrand::u64(..)),
             created: now(),
             model: model.to_owned(),
@@ -57,8 +68,12 @@ impl CompletionWriter {
     pub fn completion(&self, steps: &[Step]) -> Value {
         let content: String = steps.iter().map(|step| step.text.as_str()).collect();
         let message = json!({"role": "assistant", "content": content, "refusal": null});
-        let mut completion =
-            self.envelope("chat.completion", [self.choice("message", message, steps)]);
+        let mut choice = self.choice("message", message, steps);
+        if let Some(call) = call_in(&content).filter(|_| self.parses_calls) {
+            choice["message"] = json!({"role": "assistant", "content": null, "tool_calls": [call]});
+            choice["finish_reason"] = "tool_calls".into();
+        }
+        let mut completion = self.envelope("chat.completion", [choice]);
         completion["system_fingerprint"] = FINGERPRINT.into();
         completion["usage"] = self.usage(steps.len());
         completion["prompt_token_ids"] = json!(self.prompt_token_ids);

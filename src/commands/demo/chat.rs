@@ -76,7 +76,7 @@ pub fn top_tokens(server: &str, request: &Value) -> Result<Vec<(String, f64)>> {
     Ok(top.context("the server sent no logprobs")?.iter().filter_map(read).collect())
 }
 
-fn post(server: &str, request: &Value) -> Result<Response<Body>> {
+pub fn post(server: &str, request: &Value) -> Result<Response<Body>> {
     let url = format!("{server}/v1/chat/completions");
     let post = http::agent(TIMEOUT).post(&url).content_type("application/json");
     post.send(request.to_string()).with_context(|| format!("cannot ask {url}"))

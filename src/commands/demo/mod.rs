@@ -1,7 +1,8 @@
-//! `plumbline demo`: a real fault, a real rescue and a real verdict, on a small model.
+//! `plumbline demo`: real faults, real rescues and a real verdict, on a small model.
 
 mod chat;
 mod servers;
+mod tool_call;
 
 use std::io::{Write, stdout};
 use std::time::{Duration, Instant};
@@ -47,7 +48,7 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
     runtime.spawn(proxy.run(std::future::pending()));
     writeln!(
         out,
-        "Two servers run {model}. The faulty one has a RoPE base of {}, where the model was trained with {}.",
+        "Two servers run {model}. The faulty one has no tool parser, and a RoPE base of {} where the model was trained with {}.",
         servers.wrong_base, servers.right_base
     )?;
     wait_for(&admin, |status| {
@@ -83,6 +84,7 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
         "\n   -> the shadow finds `faulty` {divergence:.2} nats from the reference, where rounding explains {tolerance:.2}: {verdict}\n"
     )?;
     write!(out, "{}", status::describe(&status))?;
+    tool_call::show(out, &model, faulty, &proxy_url)?;
 
     if keep {
         let body = request.to_string().replace('\'', r"'\''");
@@ -94,7 +96,7 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
         writeln!(out, "  plumbline status --admin {admin}")?;
         writeln!(
             out,
-            "\nThe incident, with both answers side by side, is at http://{admin}/ui/incidents"
+            "\nThe incidents, with the answers side by side, are at http://{admin}/ui/incidents"
         )?;
         runtime.block_on(async {
             serve::interrupted()?.await;

@@ -1,4 +1,5 @@
-//! The demo's two servers: the model as it is, and the same weights with a wrong RoPE base.
+//! The demo's two servers: the model as it is, and the same weights with a wrong RoPE base and
+//! no tool parser.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -37,7 +38,7 @@ impl Servers {
             bail!("{model} has no config.json");
         };
         // It downloads whatever is missing, which the faulty copy then links to.
-        let healthy = Server::start(program, model.as_ref(), model)?;
+        let healthy = Server::start(program, model.as_ref(), model, &["--parse-calls"])?;
 
         let rope = if config["rope_parameters"].is_object() {
             &mut config["rope_parameters"]
@@ -59,16 +60,16 @@ impl Servers {
             }
         }
         std::fs::write(folder.path().join("config.json"), config.to_string())?;
-        let faulty = Server::start(program, folder.path(), model)?;
+        let faulty = Server::start(program, folder.path(), model, &[])?;
         Ok(Self { healthy, faulty, right_base, wrong_base, _faulty_files: folder })
     }
 }
 
 impl Server {
-    fn start(program: &Path, model: &Path, name: &str) -> Result<Self> {
+    fn start(program: &Path, model: &Path, name: &str, flags: &[&str]) -> Result<Self> {
         let mut command = Command::new(program);
         command.args(["reference", "--supervised", "--device=cpu", "--listen=127.0.0.1:0"]);
-        command.arg("--served-model-name").arg(name).arg("--model").arg(model);
+        command.arg("--served-model-name").arg(name).arg("--model").arg(model).args(flags);
         if std::env::var_os("PLUMBLINE_LOG").is_none() {
             command.env("PLUMBLINE_LOG", "warn");
         }

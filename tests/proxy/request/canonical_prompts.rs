@@ -45,6 +45,15 @@ fn enforce_sends_the_ids_by_each_servers_own_means_and_reports_the_rest() {
 }
 
 #[test]
+fn a_request_that_llm_d_sends_to_a_prefill_pod_gets_no_ids() {
+    let (model, a) = (Model::chatml(), retemplated(Vllm));
+    let proxy = Proxy::in_front_of(&[&a], &settings(&model, "enforce"));
+    proxy.chat_with(&[("x-prefiller-host-port", "127.0.0.1:9")], whole(json!({}))).whole();
+    assert_eq!(a.last_call().body["kv_transfer_params"], Value::Null);
+    proxy.expect_metric("prompts_skipped_total", &["reason=cannot_force"], 1);
+}
+
+#[test]
 fn auto_and_verify_report_an_operators_template_and_leave_it_alone() {
     let model = Model::chatml();
     let cases = [

@@ -45,24 +45,26 @@ pub struct Recorded {
 
 impl Baseline {
     pub fn read(path: &Path) -> Result<Self, String> {
-        let read = || {
-            let text = text::read_text(path, MAX_BYTES).map_err(|error| error.to_string())?;
-            let not_one = |error| format!("it is no file from `check --record`: {error}");
-            let file: Value = serde_json::from_str(&text).map_err(not_one)?;
-            if let Some(version) = file["version"].as_u64().filter(|&it| it > FORMAT_VERSION) {
-                return Err(format!(
-                    "it has format version {version}, which is newer than this Plumbline"
-                ));
-            }
-            let baseline: Self = serde_json::from_value(file).map_err(not_one)?;
-            match baseline.questions.len() {
-                FEWEST_QUESTIONS..=MAX_QUESTIONS => Ok(baseline),
-                count => Err(format!(
-                    "it has {count} questions, and must have {FEWEST_QUESTIONS} to {MAX_QUESTIONS}"
-                )),
-            }
-        };
-        read().map_err(|why| format!("cannot read the baseline {}: {why}", path.display()))
+        let text = text::read_text(path, MAX_BYTES).map_err(|error| error.to_string());
+        text.and_then(|text| Self::parse(&text))
+            .map_err(|why| format!("cannot read the baseline {}: {why}", path.display()))
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let not_one = |error| format!("it is no file from `check --record`: {error}");
+        let file: Value = serde_json::from_str(text).map_err(not_one)?;
+        if let Some(version) = file["version"].as_u64().filter(|&it| it > FORMAT_VERSION) {
+            return Err(format!(
+                "it has format version {version}, which is newer than this Plumbline"
+            ));
+        }
+        let baseline: Self = serde_json::from_value(file).map_err(not_one)?;
+        match baseline.questions.len() {
+            FEWEST_QUESTIONS..=MAX_QUESTIONS => Ok(baseline),
+            count => Err(format!(
+                "it has {count} questions, and must have {FEWEST_QUESTIONS} to {MAX_QUESTIONS}"
+            )),
+        }
     }
 
     /// Leaves the old file or the new one, whatever fails.

@@ -4,7 +4,6 @@ use futures_util::future::join_all;
 use plumbline_config::OnBroken;
 use plumbline_fleet::backend::Backend;
 use plumbline_fleet::health::State;
-use plumbline_guard::Prompt;
 use plumbline_protocol::defect::{Context, Defect, Expected, Inspector};
 use plumbline_protocol::event::{Delta, Finish};
 use plumbline_protocol::json::RequestJson;
@@ -61,7 +60,7 @@ pub async fn inspect(
     let context = Context {
         expected: &Expected::new(request.clone()),
         checks: &audit.config().guard.checks,
-        prompt: &Prompt::new(text.unwrap_or_default()),
+        prompt: &text.unwrap_or_default().into_prompt(),
         is_special: &|word| model.is_some_and(|model| model.is_control_token(word)),
     };
     let defect = Inspector::default().read(context, &answer);

@@ -194,7 +194,13 @@ async fn play(
         Probed { prompt: probed.prompt.or_else(|| by_usage(later)), ..probed }
     };
     let probed = answers[1..].iter().map(complete).collect();
-    Ok(Round { id: saved.id.unwrap_or_default(), text: parsed.text, answers, probed, is_renamed })
+    Ok(Round {
+        id: saved.id.unwrap_or_default(),
+        text: parsed.text.read().into(),
+        answers,
+        probed,
+        is_renamed,
+    })
 }
 
 /// Empty for a request that can't be put as a chat.

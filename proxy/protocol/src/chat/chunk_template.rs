@@ -6,7 +6,7 @@
 use memchr::memmem;
 
 use super::Chat;
-use crate::event::{Chunk, Delta, Payload, Reader, ReasoningField};
+use crate::event::{CallDelta, Chunk, Delta, Payload, Reader, ReasoningField};
 
 /// A server that puts a count or a nonce in each chunk isn't worth learning from for longer.
 const MAX_MISSES: u8 = 8;
@@ -27,8 +27,17 @@ struct ChunkTemplate {
     bytes: Box<[u8]>,
     gap: usize,
     choice: usize,
-    /// `None` if the text is content.
-    reasoning_field: Option<ReasoningField>,
+    field: Field,
+    names_text: bool,
+}
+
+/// Which text a chunk has.
+#[derive(Clone, Copy, PartialEq)]
+enum Field {
+    Content,
+    Reasoning(ReasoningField),
+    /// Of the call with this index.
+    Arguments(usize),
 }
 
 impl Reader for TemplateReader {
@@ -38,11 +47,11 @@ impl Reader for TemplateReader {
             return Payload::Chunk(Chunk::of(delta));
         }
         let payload = Chat.event(data);
-        if let Some(delta) = plain_text(&payload)
+        if let Some(plain) = plain_text(&payload)
             && self.misses < MAX_MISSES
         {
             self.misses += 1;
-            self.template = ChunkTemplate::of(data, delta).or(self.template.take());
+            self.template = ChunkTemplate::of(data, plain).or(self.template.take());
         }
         payload
     }
@@ -53,53 +62,66 @@ impl Reader for TemplateReader {
 }
 
 impl ChunkTemplate {
-    fn of(data: &[u8], delta: &Delta) -> Option<Self> {
-        let text = text_of(delta);
-        if data.len() > MAX_TEMPLATE_BYTES || !needs_no_escape(text.as_bytes()) {
+    fn of(data: &[u8], (delta, field, text): (&Delta, Field, &str)) -> Option<Self> {
+        if data.len() > MAX_TEMPLATE_BYTES {
             return None;
         }
-        let gap = memmem::rfind(data, format!("\"{text}\"").as_bytes())? + 1;
-        let (before, after) = (data.get(..gap)?, data.get(gap + text.len()..)?);
+        let written = serde_json::to_string(text).ok()?;
+        let gap = memmem::rfind(data, written.as_bytes())? + 1;
+        let (before, after) = (data.get(..gap)?, data.get(gap + written.len() - 2..)?);
         let probed = Chat.event(&[before, PROBE.as_bytes(), after].concat());
-        let is_its_place = text != PROBE && plain_text(&probed).map(text_of) == Some(PROBE);
+        let is_its_place = text != PROBE
+            && plain_text(&probed).is_some_and(|(_, place, it)| (place, it) == (field, PROBE));
+        let &Delta { choice, names_text, .. } = delta;
         is_its_place.then(|| Self {
             bytes: [before, after].concat().into(),
             gap,
-            choice: delta.choice,
-            reasoning_field: delta.content.is_empty().then_some(delta.reasoning_field),
+            choice,
+            field,
+            names_text,
         })
     }
 
     fn read(&self, data: &[u8]) -> Option<Delta> {
         let (before, after) = self.bytes.split_at_checked(self.gap)?;
-        let text = data.strip_prefix(before)?.strip_suffix(after)?;
-        let text =
-            str::from_utf8(text).ok().filter(|_| !text.is_empty() && needs_no_escape(text))?;
-        let mut delta =
-            Delta { choice: self.choice, names_text: true, tokens: 1, ..Delta::default() };
-        match self.reasoning_field {
-            Some(field) => (delta.reasoning, delta.reasoning_field) = (text.to_owned(), field),
-            None => delta.content = text.to_owned(),
+        let written = data.strip_prefix(before)?.strip_suffix(after)?;
+        let text = match written {
+            [] => return None,
+            _ if needs_no_escape(written) => str::from_utf8(written).ok()?.to_owned(),
+            _ => serde_json::from_slice(data.get(self.gap - 1..=self.gap + written.len())?).ok()?,
+        };
+        let &Self { choice, names_text, .. } = self;
+        let mut delta = Delta { choice, names_text, tokens: 1, ..Delta::default() };
+        match self.field {
+            Field::Content => delta.content = text,
+            Field::Reasoning(field) => (delta.reasoning, delta.reasoning_field) = (text, field),
+            Field::Arguments(index) => {
+                delta.calls = vec![CallDelta { index, arguments: text, ..CallDelta::default() }]
+            }
         }
         Some(delta)
     }
 }
 
-/// The delta of a chunk that has one token's text in one channel, and nothing else.
-fn plain_text(payload: &Payload) -> Option<&Delta> {
+/// The delta of a chunk that has one token's text in one field, and nothing else.
+fn plain_text(payload: &Payload) -> Option<(&Delta, Field, &str)> {
     let Payload::Chunk(Chunk { deltas, usage: None, .. }) = payload else { return None };
     let [delta @ Delta { tokens: 1, has_role: false, finish: None, stop_string: None, .. }] =
         &deltas[..]
     else {
         return None;
     };
-    let has_one_text = delta.content.is_empty() != delta.reasoning.is_empty();
-    let has_more = !(delta.calls.is_empty() && delta.ids.is_empty() && delta.extras.is_empty());
-    (has_one_text && !has_more).then_some(delta)
-}
-
-fn text_of(delta: &Delta) -> &str {
-    if delta.content.is_empty() { &delta.reasoning } else { &delta.content }
+    let is_bare = |call: &CallDelta| {
+        call.id.is_empty() && call.name.is_empty() && call.kind.is_none() && call.extras.is_empty()
+    };
+    let (field, text) = match (&*delta.content, &*delta.reasoning, &delta.calls[..]) {
+        (text, "", []) => (Field::Content, text),
+        ("", text, []) => (Field::Reasoning(delta.reasoning_field), text),
+        ("", "", [call]) if is_bare(call) => (Field::Arguments(call.index), &*call.arguments),
+        _ => return None,
+    };
+    (!text.is_empty() && delta.ids.is_empty() && delta.extras.is_empty())
+        .then_some((delta, field, text))
 }
 
 fn needs_no_escape(text: &[u8]) -> bool {
@@ -110,7 +132,12 @@ fn needs_no_escape(text: &[u8]) -> bool {
 mod tests {
     use super::*;
 
-    const SHAPES: [&str; 12] = [
+    const SHAPES: [&str; 17] = [
+        r#"{"choices":[{"delta":{"tool_calls":[{"index":1,"function":{"arguments":"@"}}]}}]}"#,
+        r#"{"choices":[{"delta":{"content":"","tool_calls":[{"function":{"arguments":"@"}}]}}]}"#,
+        r#"{"choices":[{"delta":{"tool_calls":[{"id":"@","function":{"arguments":"word"}}]}}]}"#,
+        r#"{"choices":[{"delta":{"tool_calls":[{"function":{"name":"f","arguments":"@"}}]}}]}"#,
+        r#"{"choices":[{"delta":{"tool_calls":[{"type":"custom","function":{"arguments":"@"}}]}}]}"#,
         r#"{"choices":[{"delta":{"content":"@","refusal":"word"}}]}"#,
         r#"{"choices":[{"delta":{"refusal":"@","content":"word"}}]}"#,
         r#"{"choices":[{"delta":{"content":"@","refusal":null,"tool_calls":[]}}]}"#,
@@ -124,7 +151,10 @@ mod tests {
         r#"{"choices":[{"delta":{"content":"@"}}],"usage":{"prompt_tokens":3}}"#,
         r#"{"choices":[{"delta":{"role":"assistant","content":"@"}}]}"#,
     ];
-    const TEXTS: [&str; 12] = [
+    const TEXTS: [&str; 15] = [
+        "\\",
+        r"\ud83d",
+        "\n",
         "word",
         " é",
         "",
@@ -145,9 +175,19 @@ mod tests {
             let texts = (&delta.content, &delta.reasoning, delta.reasoning_field as u8);
             let marks =
                 (delta.has_role, delta.names_text, delta.finish.is_some(), delta.extras.size());
+            let calls =
+                delta.calls.iter().map(|it| (it.index, &it.id, &it.name, &it.arguments, &it.kind));
             format!(
                 "{:?}",
-                (delta.choice, texts, marks, delta.tokens, &delta.ids, delta.has_text())
+                (
+                    delta.choice,
+                    texts,
+                    Vec::from_iter(calls),
+                    marks,
+                    delta.tokens,
+                    &delta.ids,
+                    delta.has_text()
+                )
             )
         });
         format!("{:?} {}", deltas.collect::<Vec<_>>(), chunk.usage.is_some())

@@ -16,6 +16,7 @@ use crate::dialect::DialectTable;
 use crate::event::Reader;
 use crate::format::{AnswerContext, Format, Whole, Writer};
 use crate::json::RequestJson;
+use crate::prompt_text::PromptText;
 use crate::request::{Content, MAX_CHOICES, ParsedRequest, RequestInfo, Resume};
 use plumbline_config::Dialect;
 use stream::{Echo, TextReader, TextWriter};
@@ -84,7 +85,8 @@ impl Api for Completions {
         let texts: Vec<&str> =
             prompts.iter().filter_map(Prompt::text).chain(suffix.as_deref()).collect();
         info.conversation = Conversation::of_prompt(&info.model, texts.first().unwrap_or(&""));
-        Some(ParsedRequest { info, text: texts.join("\n"), chat: request, original: None })
+        let text = PromptText::Plain(texts.join("\n"));
+        Some(ParsedRequest { info, text, chat: request, original: None })
     }
 
     fn format(&self) -> &'static dyn Format {

@@ -11,6 +11,7 @@ use crate::json::RequestJson;
 pub struct Expected {
     /// As the client sent it. A request of another API may have no chat form.
     request: RequestJson,
+    has_tools: bool,
     tools: OnceLock<Arc<[Tool]>>,
     format: OnceLock<Option<Format>>,
 }
@@ -30,7 +31,8 @@ pub enum ToolChoice {
 
 impl Expected {
     pub fn new(request: RequestJson) -> Self {
-        Self { request, tools: OnceLock::new(), format: OnceLock::new() }
+        let has_tools = request.uses("tools");
+        Self { request, has_tools, tools: OnceLock::new(), format: OnceLock::new() }
     }
 
     pub(super) fn request(&self) -> &RequestJson {
@@ -38,7 +40,7 @@ impl Expected {
     }
 
     pub fn has_tools(&self) -> bool {
-        self.request.uses("tools")
+        self.has_tools
     }
 
     /// Empty if they can't be read.

@@ -160,8 +160,8 @@ impl Inspector {
             found.push(RepeatedTurns.because("the last turns made this call, with one result"));
         }
         let invents = |[user, assistant]: [&str; 2]| {
-            let next_turn = content.text.find(user).map(|at| &content.text[at..]);
-            next_turn.is_some_and(|it| it.contains(assistant))
+            let next_turn = memchr::memmem::find(content.text.as_bytes(), user.as_bytes());
+            next_turn.is_some_and(|at| content.text[at..].contains(assistant))
                 && !context.prompt.contains(user.trim())
         };
         if [["\nUser:", "\nAssistant:"], ["\nuser\n", "\nassistant\n"]].into_iter().any(invents) {

@@ -113,7 +113,7 @@ fn resends_within(text: &str) -> bool {
         return false;
     }
     let opening = &text[..text.ceil_char_boundary(RESENT)];
-    let mut starts = text.match_indices(opening).skip(1).map(|(at, _)| at);
+    let mut starts = memchr::memmem::find_iter(text.as_bytes(), opening).skip(1);
     let (Some(second), Some(third)) = (starts.next(), starts.next()) else { return false };
     let is_glued = |at: usize| text[..at].ends_with(char::is_alphanumeric);
     let (first, again) = (&text[..second], &text[second..third]);

@@ -130,6 +130,13 @@ mod tests {
     }
 
     #[test]
+    fn the_deepest_schema_fits_a_threads_stack() {
+        let nested = |inner, wrap: fn(Value) -> Value| (1..MAX_DEPTH).fold(inner, |it, _| wrap(it));
+        let schema = nested(json!({"type": "string"}), |it| json!({"items": it}));
+        assert!(breaks(schema, nested(json!(1), |it| json!([it]))));
+    }
+
+    #[test]
     fn a_schema_whose_cost_has_no_bound_is_not_checked() {
         let level = |n: usize| {
             let next = json!({"$ref": format!("#/$defs/d{}", n + 1)});

@@ -45,6 +45,8 @@ pub fn stream(input: &[u8]) {
         for (slot, choice) in json["choices"].as_array().into_iter().flatten().enumerate() {
             let content = choice["delta"]["content"].as_str();
             assert!(content.is_none_or(|content| chunk.deltas[slot].content == content));
+            let arguments = choice["delta"]["tool_calls"][0]["function"]["arguments"].as_str();
+            assert!(arguments.is_none_or(|it| chunk.deltas[slot].calls[0].arguments == it));
         }
     }
 }

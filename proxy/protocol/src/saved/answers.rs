@@ -56,7 +56,10 @@ pub fn answers_in(json: &str) -> Option<Vec<SavedAnswer>> {
             _ => return None,
         }
     };
-    let prompt = SavedRequest::read(json).ok().and_then(|it| it.parse()).map(|parsed| parsed.text);
+    let prompt = SavedRequest::read(json)
+        .ok()
+        .and_then(|it| it.parse())
+        .map(|parsed| parsed.text.read().into_owned());
     answers
         .iter_mut()
         .for_each(|it: &mut SavedAnswer| (it.id, it.prompt) = (id_of(&row), prompt.clone()));

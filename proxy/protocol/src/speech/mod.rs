@@ -15,6 +15,7 @@ use crate::api::Api;
 use crate::bulk;
 use crate::event::{Chunk, Delta, Finish, Frame, Payload, Reader};
 use crate::format::{AnswerContext, Format, Whole, Writer};
+use crate::prompt_text::PromptText;
 use crate::request::{Content, Medium, ParsedRequest, RequestInfo};
 use crate::transcript::Transcriptions;
 
@@ -41,7 +42,12 @@ impl Api for Speech {
             ..RequestInfo::default()
         };
         let original = Some(Content::Json(request));
-        Some(ParsedRequest { info, text, original, ..ParsedRequest::default() })
+        Some(ParsedRequest {
+            info,
+            text: PromptText::Plain(text),
+            original,
+            ..ParsedRequest::default()
+        })
     }
 
     fn format(&self) -> &'static dyn Format {

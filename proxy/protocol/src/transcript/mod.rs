@@ -12,6 +12,7 @@ use crate::api::Api;
 use crate::event::Reader;
 use crate::form::Form;
 use crate::format::{AnswerContext, Format, Whole, Writer};
+use crate::prompt_text::PromptText;
 use crate::request::{Content, Medium, ParsedRequest, RequestInfo};
 use stream::{Transcript, TranscriptReader};
 
@@ -37,7 +38,12 @@ impl Api for Transcriptions {
             ..RequestInfo::default()
         };
         let (text, original) = (text("prompt").to_owned(), Some(Content::Raw(body)));
-        Some(ParsedRequest { info, text, original, ..ParsedRequest::default() })
+        Some(ParsedRequest {
+            info,
+            text: PromptText::Plain(text),
+            original,
+            ..ParsedRequest::default()
+        })
     }
 
     fn format(&self) -> &'static dyn Format {

@@ -42,6 +42,7 @@ pub async fn of_model(handover: Handover<'_>) -> Option<Resumed> {
 pub async fn of_backend(handover: Handover<'_>) -> Option<Resumed> {
     let Handover { exchange, backend, request, .. } = handover;
     let is_possible = backend.profile().takes_ids
+        && force::ids_arrive(exchange, backend)
         && exchange.request.info.media == 0
         && exchange.plan.canonicalize != CanonicalizeMode::Off
         && !backend.refuses(Change::Ids, &exchange.request);

@@ -1,7 +1,6 @@
 //! The client's side of a stream. It gets the backend's own bytes until a rescue, and after
 //! one, events that its API's writer makes to match.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,6 +13,7 @@ use serde_json::Value;
 
 use crate::delivered::Delivered;
 use crate::log::AnswerLog;
+use crate::per_choice::PerChoice;
 
 pub struct ClientStream {
     exchange: Arc<Exchange>,
@@ -24,7 +24,7 @@ pub struct ClientStream {
     rewriting: bool,
     rescued: Option<Cause>,
     writer: Box<dyn Writer>,
-    choices: BTreeMap<usize, Delivered>,
+    choices: PerChoice<Delivered>,
     /// The client got data that we couldn't read.
     has_gaps: bool,
     is_done: bool,
@@ -39,7 +39,7 @@ impl ClientStream {
             rewriting: false,
             rescued: None,
             writer: exchange.api.format().writer(exchange.answer_context()),
-            choices: BTreeMap::new(),
+            choices: PerChoice::default(),
             has_gaps: false,
             is_done: false,
         }
@@ -56,7 +56,7 @@ impl ClientStream {
     }
 
     pub fn delivered(&mut self, choice: usize) -> &mut Delivered {
-        let delivered = self.choices.entry(choice).or_default();
+        let delivered = self.choices.get_or_default(choice);
         delivered.has_gaps |= self.has_gaps;
         delivered
     }
@@ -82,7 +82,7 @@ impl ClientStream {
     /// An event that resets a client's idle timer, if one fits here.
     pub fn keep_alive(&mut self) -> Bytes {
         let open = self.choices.iter().find(|(_, choice)| !choice.is_finished && !self.is_done);
-        let event = open.and_then(|(&choice, _)| self.writer.empty_event(choice));
+        let event = open.and_then(|(choice, _)| self.writer.empty_event(choice));
         event.map_or_else(|| self.comment(), Bytes::from)
     }
 
@@ -93,7 +93,7 @@ impl ClientStream {
     /// Tells the log what the client has.
     pub fn tell(&mut self, log: &mut AnswerLog) {
         log.note_id(|| self.writer.id());
-        log.note_delivered(|_| self.choices.get(&0).map(Delivered::to_generated));
+        log.note_delivered(|_| self.choices.get(0).map(Delivered::to_generated));
     }
 
     pub fn deliver(&mut self, event: Event) {
@@ -156,7 +156,7 @@ impl ClientStream {
         if delta.choice >= self.exchange.request.info.choices || self.is_done {
             return;
         }
-        let delivered = self.choices.entry(delta.choice).or_default();
+        let delivered = self.choices.get_or_default(delta.choice);
         let says_nothing = !delta.has_text()
             && delta.extras.is_empty()
             && delta.echo.is_empty()

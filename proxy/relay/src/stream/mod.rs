@@ -28,6 +28,7 @@ use http_body::Frame;
 use http_body_util::StreamBody;
 use plumbline_fleet::backend::Backend;
 use plumbline_net::body::{self, Response};
+use plumbline_net::offload;
 use plumbline_protocol::event::Usage;
 use plumbline_request::fault::Fault;
 use plumbline_request::span::Span;
@@ -150,6 +151,12 @@ impl Stream {
             }
             if leg.is_spent() {
                 self.retire();
+            } else if let Some(prompt) = leg.source.monitor.prompt_to_read() {
+                if let Some(bytes) = self.client.take() {
+                    return Step::Send(bytes);
+                }
+                offload::in_background(move || prompt.read()).await;
+                now = Instant::now();
             } else if !leg.read_through(&mut self.log, now, |event| self.client.deliver(event)) {
                 if let Some(bytes) = self.client.take() {
                     return Step::Send(bytes);

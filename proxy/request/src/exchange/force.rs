@@ -1,7 +1,7 @@
 //! Decides when a backend is sent the canonical ids, and sends them.
 
 use plumbline_canonicalizer::Prompt;
-use plumbline_config::CanonicalizeMode;
+use plumbline_config::{CanonicalizeMode, Dialect};
 use plumbline_fleet::backend::{Backend, Change};
 use plumbline_protocol::dialect::DialectTable;
 use plumbline_protocol::json::RequestJson;
@@ -131,7 +131,14 @@ pub fn known_fault(exchange: &Exchange, backend: &Backend) -> Option<&'static st
 async fn forcible<'a>(exchange: &'a Exchange, backend: &Backend) -> Option<&'a Prompt> {
     let (info, profile) = (&exchange.request.info, backend.profile());
     let takes_ids = if info.media == 0 { profile.takes_ids } else { profile.takes_ids_with_images };
-    if takes_ids && may_change(exchange, backend) { exchange.prompt().await } else { None }
+    let is_possible = takes_ids && may_change(exchange, backend) && ids_arrive(exchange, backend);
+    if is_possible { exchange.prompt().await } else { None }
+}
+
+/// vLLM takes ids in `kv_transfer_params`. llm-d's routing sidecar replaces that field in a request
+/// whose header names a prefill pod, which no probe's does.
+pub fn ids_arrive(exchange: &Exchange, backend: &Backend) -> bool {
+    !(exchange.has_prefill_pod && backend.dialect() == Dialect::Vllm)
 }
 
 pub fn template_agrees(exchange: &Exchange, backend: &Backend) -> bool {

@@ -37,6 +37,7 @@ impl Exchange {
             request: Arc::clone(&self.request),
             plan: self.plan.clone(),
             placement: Placement::Any,
+            has_prefill_pod: self.has_prefill_pod,
             prompt_text: plumbline_guard::Prompt::default(),
             canonical: self.canonical.clone(),
             // Parsed anew, since the original shares one buffer with all of the request's head.

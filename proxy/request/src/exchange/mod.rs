@@ -54,6 +54,8 @@ pub struct Exchange {
     pub prompt_text: plumbline_guard::Prompt,
     /// What the answer is checked against.
     pub expected: Expected,
+    /// llm-d has picked a pod for its prefill.
+    has_prefill_pod: bool,
     /// Set by [`Exchange::canonicalize`], if this request can be rendered.
     canonical: Option<Canonical>,
     uri: Uri,
@@ -100,11 +102,12 @@ impl Exchange {
             span: Span::default(),
             arrived,
             api,
-            prompt_text: plumbline_guard::Prompt::new(std::mem::take(&mut request.text)),
+            prompt_text: std::mem::take(&mut request.text).into_prompt(),
             expected: Expected::new(request.original_json().unwrap_or(&request.chat).clone()),
             request: Arc::new(request),
             plan,
             placement: Placement::Any,
+            has_prefill_pod: headers.keys().any(|name| name.as_str().contains("-prefiller-")),
             canonical: None,
             uri,
             headers,

@@ -29,7 +29,7 @@ pub async fn view(app: &App, request: &Parts, id: &str, query: &Query) -> Result
     Ok(view)
 }
 
-fn describe(incident: &Incident, quotes_text: bool) -> Value {
+pub fn describe(incident: &Incident, quotes_text: bool) -> Value {
     let answers = incident.answers.iter().enumerate().map(|(at, answer)| {
         let text = answer.text.as_ref();
         json!({

@@ -3,7 +3,7 @@
 //! Every link is relative, so that they also work below a prefix, as behind `kubectl proxy`.
 
 mod fleet;
-mod incident;
+pub mod incident;
 mod marks;
 
 use std::sync::LazyLock;
