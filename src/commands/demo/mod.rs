@@ -81,9 +81,8 @@ pub fn run(Args { keep, model }: Args) -> Result<Outcome> {
     let divergence = check["last_noise"].as_f64().unwrap_or(f64::INFINITY);
     writeln!(
         out,
-        "\n   -> the shadow finds `faulty` {divergence:.2} nats from the reference, where rounding explains {tolerance:.2}: {verdict}\n"
+        "\n   -> the shadow finds `faulty` {divergence:.2} nats from the reference, where rounding explains {tolerance:.2}: {verdict}"
     )?;
-    write!(out, "{}", status::describe(&status))?;
     tool_call::show(out, &model, faulty, &proxy_url)?;
 
     if keep {
