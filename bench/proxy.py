@@ -4,7 +4,8 @@
     python bench/proxy.py target/release [peers] [agent] [burst] [counts] [client] [checks] ...
 
 The proxies run on one core, and the backend and the clients on another. CPU time is the
-kernel's count for a proxy's processes, and memory is the sum of their resident peaks.
+kernel's count for a proxy's processes, and memory is the sum of their resident peaks. The part
+`counts` needs Valgrind.
 """
 
 import argparse

@@ -5,6 +5,7 @@ use bytes::Bytes;
 use http_body::Frame;
 use http_body_util::StreamBody;
 use plumbline_net::body::{self, Response};
+use plumbline_net::offload;
 use plumbline_protocol::event::{self, Payload};
 use plumbline_protocol::format::Writer;
 use plumbline_request::fault::Fault;
@@ -57,6 +58,9 @@ impl Tap {
             }
             if let Some(piece) = piece.take_if(|_| !is_closed) {
                 return Some(piece);
+            }
+            if let Some(prompt) = self.source.monitor.prompt_to_read() {
+                offload::in_background(move || prompt.read()).await;
             }
             if let Some(bytes) = self.source.upstream.wait(None).await {
                 self.is_between_events = bytes.ends_with(b"\n\n") || bytes.ends_with(b"\n\r\n");

@@ -81,6 +81,22 @@ fn repetition_that_the_prompt_asks_for_is_no_loop() {
 }
 
 #[test]
+fn a_later_turn_of_a_long_conversation_may_ask_for_repetition_too() {
+    let a = scripted_backend(Script::of("I will not forget the lamp.\n".repeat(40)));
+    for mode in ["guard", "observe"] {
+        let proxy = Proxy::in_front_of(&[&a], &format!("mode = '{mode}'"));
+        for (ask, loops) in [("Repeat \"I will not forget the lamp.\" 40 times.", 0), ("Go on.", 1)]
+        {
+            let turns = [("user", QUESTION), ("assistant", PROSE), ("user", ask)];
+            let messages = turns.map(|(role, text)| json!({"role": role, "content": text}));
+            let reply = proxy.chat(streamed(json!({"messages": messages})));
+            assert_eq!(reply.stream().content().matches("lamp").count(), 40);
+            assert_eq!(proxy.metric("loops_total", &["level=suspect"]).min(1), loops);
+        }
+    }
+}
+
+#[test]
 fn held_text_goes_out_after_max_hold() {
     let a = scripted_backend(Script::of("** Keeper **").fails_after(2, Fault::Stall));
     let proxy = Proxy::in_front_of(&[&a], "guard.max_hold = '50ms'");
