@@ -195,7 +195,7 @@ def beside_a_burst(bench: Bench) -> None:
 
 
 def in_instructions(bench: Bench) -> None:
-    """Cachegrind's counts, which the machine's moods don't move. They leave out the kernel."""
+    """Cachegrind's counts, which other load doesn't change. They leave out the kernel."""
     loads = {
         # Slowly enough that chunks still arrive one by one.
         "chunk": replace(STREAMS, words=100, gap_us=100_000),

@@ -16,6 +16,7 @@ use tokio::time::timeout_at;
 
 use super::{Arrival, Stage};
 
+/// The room for a body is at most this many times what has arrived of it.
 const GROWTH: u64 = 8;
 
 #[derive(Clone)]
