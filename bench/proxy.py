@@ -25,7 +25,7 @@ from statistics import median
 
 import cachegrind
 import peers
-from servers import MODEL, Json, Proxy, Server, running, table
+from servers import MODEL, Json, Proxy, Server, resident_peak_mib, running, table
 
 
 @dataclass(frozen=True)
@@ -122,8 +122,7 @@ def cpu_seconds(pids: list[int]) -> float:
 
 
 def peak_mib(server: Server) -> float:
-    pages = (Path(f"/proc/{pid}/status").read_text() for pid in family(server.process.pid))
-    return sum(int(page.partition("VmHWM:")[2].split()[0]) for page in pages) / 1024
+    return sum(map(resident_peak_mib, family(server.process.pid)))
 
 
 def added_delay(runs: list[Json], direct: list[Json]) -> list[str]:

@@ -24,6 +24,8 @@ os.environ["TRANSFORMERS_VERBOSITY"] = "error"
 
 from transformers import PreTrainedTokenizerFast
 
+from servers import resident_peak_mib
+
 Json = dict[str, Any]
 ROOT = Path(__file__).resolve().parent.parent
 # English with some code in it, on every machine that has Python.
@@ -104,19 +106,15 @@ def compare(name: str, requests: Iterable[Json], render: Any, tokenizer: Any) ->
     )
 
 
-def peak_mib(pid: int) -> float:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--template", type=Path, help="default: ChatML with tools")
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/plumbline")
     args = parser.parse_args()
-    before = peak_mib(os.getpid())
+    before = resident_peak_mib(os.getpid())
     tokenizer = PreTrainedTokenizerFast.from_pretrained(args.model)
-    theirs = peak_mib(os.getpid()) - before
+    theirs = resident_peak_mib(os.getpid()) - before
     tokenizer.chat_template = args.template.read_text("utf-8") if args.template else TEMPLATE
     with tempfile.NamedTemporaryFile("w", encoding="utf-8") as template:
         print(tokenizer.chat_template, end="", file=template, flush=True)
@@ -126,7 +124,7 @@ def main() -> None:
         ) as render:
             rng = random.Random(0)
             compare("cold chat with tools", cold_chats(rng), render, tokenizer)
-            ours = peak_mib(render.pid)
+            ours = resident_peak_mib(render.pid)
             print(
                 f"peak memory: {ours:.0f} MiB for all of plumbline, {theirs:.0f} MiB more for "
                 f"transformers' tokenizer, {theirs / ours:.1f}x"

@@ -170,6 +170,10 @@ def serve(binary: Path, config: str, *more: str, probed: bool = True) -> Iterato
             yield proxy
 
 
+def resident_peak_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+
+
 def backend(name: str, server: Server, **keys: object) -> str:
     """A server's entry in the configuration file."""
     return table("[backends]", name=name, url=server.url, **keys)

@@ -4,6 +4,7 @@
 //! bound what reading costs.
 
 use bytes::Bytes;
+use plumbline_common::json::plain_run;
 
 use crate::json::RequestJson;
 
@@ -28,13 +29,13 @@ fn values_in(mut json: &[u8]) -> usize {
 }
 
 fn after_string(mut json: &[u8]) -> &[u8] {
-    while let Some(at) = memchr::memchr2(b'"', b'\\', json) {
-        if json[at] == b'"' {
-            return &json[at + 1..];
-        }
-        json = json.get(at + 2..).unwrap_or_default();
+    loop {
+        json = match &json[plain_run(json)..] {
+            [b'"', rest @ ..] => return rest,
+            [b'\\', _, rest @ ..] | [_, rest @ ..] => rest,
+            [] => return &[],
+        };
     }
-    &[]
 }
 
 #[cfg(test)]

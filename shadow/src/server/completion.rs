@@ -69,7 +69,9 @@ impl CompletionWriter {
         let content: String = steps.iter().map(|step| step.text.as_str()).collect();
         let message = json!({"role": "assistant", "content": content, "refusal": null});
         let mut choice = self.choice("message", message, steps);
-        if let Some(call) = call_in(&content).filter(|_| self.parses_calls) {
+        if self.parses_calls
+            && let Some(call) = call_in(&content)
+        {
             choice["message"] = json!({"role": "assistant", "content": null, "tool_calls": [call]});
             choice["finish_reason"] = "tool_calls".into();
         }
