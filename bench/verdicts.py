@@ -15,8 +15,9 @@ import re
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import repeat
 from pathlib import Path
 from urllib.error import HTTPError
 
@@ -53,6 +54,10 @@ LOGIT_FAULTS = ("int4", "rope", "window")
 ANSWER_TOKENS = 48
 # The fault starts at 64 tokens of context, which a short prompt and 48 more barely pass.
 WINDOW_ANSWER_TOKENS = 96
+
+
+def model_of(case: str) -> str:
+    return GRANITE if "granite" in case else MODEL
 
 
 def check(binary: Path, server: Server, *flags: str) -> Json:
@@ -139,7 +144,7 @@ def live(binary: Path, server: Server, reference: Server, sent: list[Json], **en
 
 def start(case: str, args: argparse.Namespace, stack: ExitStack) -> Server:
     data, flags = Path(os.environ["PLUMBLINE_TEST_DATA"]), []
-    model = GRANITE if "granite" in case else MODEL
+    model = model_of(case)
     checkpoint: str | Path = model
     if case in FAULTS:
         # Any fault gives a copy, and this one changes no logit.
@@ -157,7 +162,7 @@ def start(case: str, args: argparse.Namespace, stack: ExitStack) -> Server:
 
 
 def measure(case: str, args: argparse.Namespace) -> Json:
-    binary, model = args.binary, GRANITE if "granite" in case else MODEL
+    binary, model = args.binary, model_of(case)
     with ExitStack() as stack:
         server = start(case, args, stack)
         reference = stack.enter_context(servers.reference(binary, model, name=model))
@@ -209,6 +214,23 @@ def holds(case: str, result: Json) -> bool:
     return named and "pass" not in verdicts and all(run["convicted_at"] for run in decisive)
 
 
+def run(cases: list[str], args: argparse.Namespace) -> list[str]:
+    """Returns the cases that missed."""
+    missed = []
+    for case in cases:
+        file = args.results / f"{case}.json"
+        if not file.exists():
+            file.write_text(json.dumps(measure(case, args)))
+        result = json.loads(file.read_text())
+        checked = result["check"]
+        stages = [finding["kind"] for finding in checked["findings"]]
+        convicted = {name: run["convicted_at"] for name, run in result["live"].items()}
+        print(f"{case}: {checked['verdict']} {stages} in {checked['seconds']} s; ", end="")
+        print(f"convicted at samples {convicted}", flush=True)
+        missed += [] if holds(case, result) else [case]
+    return missed
+
+
 def main() -> None:
     cases = [*HEALTHY_SAMPLES, *FAULTS]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -222,18 +244,12 @@ def main() -> None:
     os.environ["PLUMBLINE_LOG"] = "plumbline=info,plumbline_audit=debug"
     # On a CPU without bf16, one step of Granite can take minutes.
     os.environ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = "3000"
-    missed = []
-    for case in args.cases or cases:
-        file = args.results / f"{case}.json"
-        if not file.exists():
-            file.write_text(json.dumps(measure(case, args)))
-        result = json.loads(file.read_text())
-        checked = result["check"]
-        stages = [finding["kind"] for finding in checked["findings"]]
-        convicted = {name: run["convicted_at"] for name, run in result["live"].items()}
-        print(f"{case}: {checked['verdict']} {stages} in {checked['seconds']} s; ", end="")
-        print(f"convicted at samples {convicted}", flush=True)
-        missed += [] if holds(case, result) else [case]
+    # A server keeps one core busy, so the models run side by side. Each one's cases run in turn:
+    # the first records the baseline, and two Granites would need twice the memory.
+    groups = [[c for c in args.cases or cases if model_of(c) == m] for m in (MODEL, GRANITE)]
+    # Processes and not threads, so that Ctrl-C reaches each and it stops its servers.
+    with ProcessPoolExecutor(len(groups)) as pool:
+        missed = [case for group in pool.map(run, groups, repeat(args)) for case in group]
     sys.exit(f"missed: {', '.join(missed)}" if missed else 0)
 
 

@@ -1,4 +1,4 @@
-"""Eight faults and two healthy servers: what `check` and the live shadow make of each."""
+"""Ten faults and three healthy servers: what `check` and the live shadow make of each."""
 
 import subprocess
 import sys
