@@ -32,17 +32,22 @@ def stack():
 
 
 @pytest.fixture
-def serve(plumbline, stack):
+def serve(plumbline, stack, request):
     """Starts a proxy from pieces of TOML. A test that fails shows its log and counters.
 
     It has no admission probes, so that a faulty backend gets requests, and no shadow unless asked.
     """
+    failed_before = request.session.testsfailed
+
+    def show(proxy):
+        if request.session.testsfailed > failed_before:
+            print(proxy.log(), *proxy.metrics().samples, sep="\n")
 
     def start(*pieces, model=MODEL, sample=0):
         config = table("model", source=model) if model else ""
         config += table("admission", enabled=False) + table("shadow", sample=sample, eject=False)
         proxy = stack.enter_context(servers.serve(plumbline, config + "".join(pieces)))
-        stack.callback(lambda: print(proxy.log(), *proxy.metrics().samples, sep="\n"))
+        stack.callback(show, proxy)
         proxy.wait_for(lambda: set(proxy.states().values()) == {"healthy"})
         return proxy
 
